@@ -1,0 +1,1 @@
+"""Point-cloud segmentation with kernel point convolution."""
