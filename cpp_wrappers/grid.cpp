@@ -1,0 +1,142 @@
+#include "grid.h"
+
+#include <numeric>
+
+#include "parallel.h"
+
+namespace kpconv {
+namespace {
+
+constexpr int64_t kBlock = 1 << 15;
+constexpr int kDigitBits = 11;
+constexpr uint64_t kDigits = 1 << kDigitBits;
+
+// std::floor is a library call unless the build targets SSE4.1.
+int64_t floor_to_int(double value) {
+    const auto truncated = static_cast<int64_t>(value);
+    return truncated - (value < static_cast<double>(truncated));
+}
+
+int bits_to_hold(uint64_t value) {
+    int bits = 0;
+    for (; value != 0; value >>= 1) ++bits;
+    return bits;
+}
+
+struct Locator {
+    const Stack& points;
+    double cell_size;
+    std::vector<int32_t> item_of;
+
+    Locator(const Stack& points, double cell_size) : points(points), cell_size(cell_size) {
+        item_of.reserve(points.size());
+        for (int32_t item = 0; item < points.items(); ++item)
+            item_of.resize(points.offsets[item + 1], item);
+    }
+    Cell cell_at(int64_t item, const double* p) const {
+        return {item, floor_to_int(p[0] / cell_size), floor_to_int(p[1] / cell_size),
+                floor_to_int(p[2] / cell_size)};
+    }
+    Cell operator()(int64_t index) const { return cell_at(item_of[index], points.point(index)); }
+
+    std::pair<Cell, Cell> bounds() const {
+        double low[3], high[3];
+        for (int axis = 0; axis < 3; ++axis) low[axis] = high[axis] = points.xyz[axis];
+        for (int64_t i = 1; i < points.size(); ++i)
+            for (int axis = 0; axis < 3; ++axis) {
+                low[axis] = std::min(low[axis], points.point(i)[axis]);
+                high[axis] = std::max(high[axis], points.point(i)[axis]);
+            }
+        return {cell_at(0, low), cell_at(points.items() - 1, high)};
+    }
+};
+
+// A stable radix sort of `order` by the low `bits` of `keys`.
+void sort_by_keys(std::vector<int32_t>& order, std::vector<uint64_t>& keys, int bits, int threads) {
+    const auto size = static_cast<int64_t>(order.size());
+    const int64_t part_size = std::max(kBlock, count_blocks(size, threads));
+    std::vector<int32_t> next_order(size);
+    std::vector<uint64_t> next_keys(size);
+    for (int shift = 0; shift < bits; shift += kDigitBits) {
+        std::vector<std::array<int32_t, kDigits>> slots(count_blocks(size, part_size));
+        for_each_block(size, part_size, threads, [&](int64_t begin, int64_t end) {
+            auto& counts = slots[begin / part_size];
+            for (int64_t i = begin; i < end; ++i) ++counts[(keys[i] >> shift) % kDigits];
+        });
+        int32_t total = 0;
+        for (uint64_t digit = 0; digit < kDigits; ++digit)
+            for (auto& part : slots) {
+                const int32_t count = part[digit];
+                part[digit] = total;
+                total += count;
+            }
+        for_each_block(size, part_size, threads, [&](int64_t begin, int64_t end) {
+            auto& free_slots = slots[begin / part_size];
+            for (int64_t i = begin; i < end; ++i) {
+                const int32_t slot = free_slots[(keys[i] >> shift) % kDigits]++;
+                next_keys[slot] = keys[i];
+                next_order[slot] = order[i];
+            }
+        });
+        order.swap(next_order);
+        keys.swap(next_keys);
+    }
+}
+
+// Packs a cell into one 64-bit key. A cloud too wide for that takes several rounds, z first.
+void sort_by_cell(std::vector<int32_t>& order, const Locator& locate, int threads) {
+    const std::pair<Cell, Cell> bounds = locate.bounds();
+    const Cell& low = bounds.first;
+    int bits[4];
+    for (int axis = 0; axis < 4; ++axis) bits[axis] = bits_to_hold(bounds.second[axis] - low[axis]);
+
+    std::vector<uint64_t> keys(order.size());
+    for (int last = 4, first = 4; last > 0; last = first) {
+        int key_bits = 0;
+        while (first > 0 && key_bits + bits[first - 1] <= 64) key_bits += bits[--first];
+        for_each_block(order.size(), kBlock, threads, [&](int64_t begin, int64_t end) {
+            for (int64_t i = begin; i < end; ++i) {
+                const Cell cell = locate(order[i]);
+                uint64_t key = 0;
+                for (int axis = first; axis < last; ++axis)
+                    key = key << bits[axis] | static_cast<uint64_t>(cell[axis] - low[axis]);
+                keys[i] = key;
+            }
+        });
+        sort_by_keys(order, keys, key_bits, threads);
+    }
+}
+
+bool differ(const Cell& a, const Cell& b) {
+    return ((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3])) != 0;
+}
+
+}  // namespace
+
+Grid::Grid(const Stack& points, double cell_size, int threads) : order(points.size()) {
+    const Locator locate(points, cell_size);
+    std::iota(order.begin(), order.end(), 0);
+    if (points.size() > 0) sort_by_cell(order, locate, threads);
+
+    std::vector<uint8_t> opens_cell(points.size());
+    for_each_block(points.size(), kBlock, threads, [&](int64_t begin, int64_t end) {
+        Cell previous = begin == 0 ? Cell{-1, 0, 0, 0} : locate(order[begin - 1]);
+        for (int64_t i = begin; i < end; ++i) {
+            const Cell cell = locate(order[i]);
+            opens_cell[i] = differ(cell, previous);
+            previous = cell;
+        }
+    });
+    cells.resize(std::count(opens_cell.begin(), opens_cell.end(), 1));
+    starts.resize(cells.size() + 1);
+    for (int32_t i = 0, cell = 0; i < points.size(); ++i) {
+        starts[cell] = i;
+        cell += opens_cell[i];
+    }
+    starts.back() = static_cast<int32_t>(points.size());
+    for_each_block(size(), kBlock, threads, [&](int64_t begin, int64_t end) {
+        for (int64_t cell = begin; cell < end; ++cell) cells[cell] = locate(order[starts[cell]]);
+    });
+}
+
+}  // namespace kpconv

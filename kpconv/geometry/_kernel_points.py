@@ -1,0 +1,52 @@
+"""Where the points of a kernel go."""
+
+import functools
+
+import numpy as np
+
+from kpconv.geometry._arguments import check_count
+
+_MEAN_DISTANCE = 0.66
+_FIXED_POINTS = {"none": 0, "center": 1, "verticals": 3}
+_TRIALS = 12
+_STEPS = 400
+
+
+def kernel_points(count: int = 15, fixed: str = "center") -> np.ndarray:
+    """`count` points (K, 3) that fill a kernel of radius 1; the same ones at every call.
+
+    They repel each other and are drawn to the centre. `fixed` is "center" (the first point stays
+    there), "verticals" (the next two also stay on the z axis) or "none". The points away from
+    the centre lie at a mean distance of 0.66.
+    """
+    if fixed not in _FIXED_POINTS:
+        raise ValueError(f"fixed must be one of {', '.join(_FIXED_POINTS)}, got {fixed!r}")
+    if check_count("count", count) < _FIXED_POINTS[fixed]:
+        raise ValueError(f"fixed={fixed!r} needs at least {_FIXED_POINTS[fixed]} kernel points")
+    return _settle(count, fixed).copy()
+
+
+@functools.cache
+def _settle(count: int, fixed: str) -> np.ndarray:
+    if count == 1:
+        return np.zeros((1, 3))
+    free = np.ones((count, 3))
+    points = np.random.default_rng(0).normal(size=(_TRIALS, count, 3))
+    if fixed != "none":
+        free[0] = points[:, 0] = 0
+    if fixed == "verticals":
+        free[1:3, :2] = 0
+        points[:, 1:3] = [[0, 0, 1], [0, 0, -1]]
+
+    velocity = np.zeros_like(points)
+    for _ in range(_STEPS):
+        gaps = points[:, :, None] - points[:, None]  # (trial, K, K, 3)
+        closeness = 1 / (np.linalg.norm(gaps, axis=-1) + np.diag(np.full(count, np.inf)))
+        force = (gaps * closeness[..., None] ** 3).sum(axis=2) / count - points
+        velocity = 0.9 * velocity + 0.1 * np.clip(force, -1, 1) * free
+        points += velocity
+
+    energy = closeness.sum(axis=(1, 2)) / count + (points**2).sum(axis=(1, 2))
+    best = points[energy.argmin()]
+    distances = np.linalg.norm(best, axis=1)
+    return best * _MEAN_DISTANCE / distances[distances > 0.1 * distances.max()].mean()
