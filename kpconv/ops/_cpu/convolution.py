@@ -1,0 +1,172 @@
+"""The fused convolution: sum a chunk of queries into a buffer, multiply it by the weights, repeat.
+
+Nothing of size (Q, H, ...) or (Q, K, C) is ever built, and nothing but the inputs is kept for the
+backward pass, which sums each chunk again.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from kpconv.ops._cpu import convolution_kernels as kernels
+from kpconv.ops._cpu.launcher import thread_count
+from kpconv.ops._cpu.simd import HALF
+from kpconv.ops._cpu.tensors import as_table, pad_channels
+from kpconv.ops._cpu.touches import CONSTANT, GAUSSIAN, LINEAR, Geometry
+
+_BUFFER_FLOATS_PER_THREAD = 256 * 1024  # about a core's level-2 cache
+_FEWEST_ROWS_PER_THREAD = 256  # With fewer, reading the weights costs more than using them.
+
+_ARGUMENTS = (
+    "Tensor x, Tensor weights, Tensor queries, Tensor supports, Tensor neighbors, "
+    "Tensor kernel_points, Tensor? modulations, float extent, str influence, str aggregation"
+)
+torch.library.define("kpconv::convolve", f"({_ARGUMENTS}) -> Tensor")
+torch.library.define(
+    "kpconv::convolve_backward",
+    f"(Tensor grad, bool wants_x, bool wants_kernel, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+)
+convolve = torch.ops.kpconv.convolve.default
+
+
+def _geometry(
+    queries: Tensor,
+    supports: Tensor,
+    neighbors: Tensor,
+    kernel_points: Tensor,
+    modulations: Tensor | None,
+    extent: float,
+    influence: str,
+    aggregation: str,
+) -> Geometry:
+    deformed = kernel_points.ndim == 3
+    tensors = (
+        queries,
+        supports,
+        as_table(neighbors),
+        kernel_points if deformed else kernel_points[None],
+        queries.new_empty(0, 0) if modulations is None else modulations,
+    )
+    arrays = [tensor.detach().contiguous().numpy() for tensor in tensors]
+    shape = {"linear": LINEAR, "gaussian": GAUSSIAN, "constant": CONSTANT}[influence]
+    return Geometry._make([*arrays, np.float32(extent), shape, aggregation == "closest", deformed])
+
+
+def _rows_per_thread(queries_each: int, width: int) -> int:
+    """Chunks of equal size, so that the last is no sliver."""
+    most = max(_BUFFER_FLOATS_PER_THREAD // width, _FEWEST_ROWS_PER_THREAD)
+    return max(1, -(-queries_each // max(1, -(-queries_each // most))))
+
+
+@torch.library.impl("kpconv::convolve", "cpu")
+def _forward(x: Tensor, weights: Tensor, *geometry_arguments: Any) -> Tensor:
+    geometry, threads = _geometry(*geometry_arguments), thread_count()
+    x, matrix = pad_channels(x, HALF), pad_channels(weights, HALF).flatten(0, 1)
+    out = x.new_empty(len(geometry.queries), matrix.shape[1])
+    rows = threads * _rows_per_thread(-(-len(out) // threads), len(matrix))
+    buffer = x.new_empty(rows, len(matrix))
+    for first in range(0, len(out), rows):
+        sums = buffer[: len(out) - first]
+        kernels.sum_features(geometry, x, first, sums, threads)
+        torch.mm(sums, matrix, out=out[first : first + rows])
+    return out
+
+
+class _FeatureGradient:
+    """A private part of the gradient of x for each thread, added up in a fixed order.
+
+    Each thread keeps to one range of the queries. Stacked points lie near their neighbours, so
+    the parts together are little larger than x.
+    """
+
+    def __init__(self, geometry: Geometry, x: Tensor, threads: int, queries_each: int) -> None:
+        self.spans = np.empty((threads, 2), np.int64)
+        kernels.find_support_spans(geometry.neighbors, len(x), queries_each, self.spans)
+        ends = np.cumsum(self.spans[:, 1] - self.spans[:, 0])
+        self.shifts = ends - self.spans[:, 1]
+        self.parts = x.new_zeros(int(ends[-1]), x.shape[1])
+
+    def total(self, rows: int, channels: int) -> Tensor:
+        grad = self.parts.new_zeros(rows, channels)
+        for (low, high), shift in zip(self.spans.tolist(), self.shifts.tolist(), strict=True):
+            grad[low:high] += self.parts[low + shift : high + shift, :channels]
+        return grad
+
+
+@torch.library.impl("kpconv::convolve_backward", "cpu")
+def _backward(
+    grad: Tensor,
+    wants_x: bool,
+    wants_kernel: bool,
+    x: Tensor,
+    weights: Tensor,
+    *geometry_arguments: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    geometry, threads = _geometry(*geometry_arguments), thread_count()
+    kernel_size, channels, outputs = weights.shape
+    x, matrix = pad_channels(x, HALF), pad_channels(weights, HALF).flatten(0, 1)
+    grad_by_thread = pad_channels(grad, threads, dim=0).view(
+        threads, -(-len(grad) // threads), outputs
+    )
+    queries_each = grad_by_thread.shape[1]
+
+    grad_x = _FeatureGradient(geometry, x, threads, queries_each if wants_x else 0)
+    grad_matrix = torch.zeros_like(matrix)
+    grad_kernel = x.new_zeros(len(grad) if wants_kernel else 0, kernel_size, 4)
+    step = _rows_per_thread(queries_each, 2 * len(matrix))
+    buffers = x.new_empty(2, threads * step, len(matrix))
+    for first in range(0, queries_each, step):
+        grad_chunk = grad_by_thread[:, first : first + step].flatten(0, 1)
+        grad_sums, sums = buffers[:, : len(grad_chunk)]
+        if wants_x or wants_kernel:
+            torch.mm(grad_chunk, matrix.T, out=grad_sums)
+        first_queries = first + queries_each * np.arange(threads)
+        kernels.spread_gradients(
+            geometry, x, first_queries, grad_sums, sums, grad_x.parts, grad_x.shifts, grad_kernel
+        )
+        grad_matrix.addmm_(sums.T, grad_chunk)
+    grad_weights = grad_matrix.view(kernel_size, -1, outputs)[:, :channels].contiguous()
+    return grad_x.total(len(x) if wants_x else 0, channels), grad_weights, grad_kernel
+
+
+@torch.library.register_fake("kpconv::convolve")
+def _(x: Tensor, weights: Tensor, queries: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(queries.shape[0], weights.shape[2])
+
+
+@torch.library.register_fake("kpconv::convolve_backward")
+def _(
+    grad: Tensor, wants_x: bool, wants_kernel: bool, x: Tensor, weights: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        x.new_empty(x.shape[0] if wants_x else 0, x.shape[1]),
+        x.new_empty(weights.shape),
+        x.new_empty(grad.shape[0] if wants_kernel else 0, weights.shape[0], 4),
+    )
+
+
+def _save_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:7])
+    ctx.options = inputs[7:]
+
+
+@once_differentiable
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    wants_x, _, _, _, _, wants_points, wants_modulations = ctx.needs_input_grad[:7]
+    grad_x, grad_weights, grad_kernel = torch.ops.kpconv.convolve_backward(
+        grad, wants_x, wants_points or wants_modulations, *ctx.saved_tensors, *ctx.options
+    )
+    return (
+        grad_x if wants_x else None,
+        grad_weights,
+        *[None] * 3,
+        grad_kernel[..., :3] if wants_points else None,
+        grad_kernel[..., 3] if wants_modulations else None,
+        *[None] * 3,
+    )
+
+
+torch.library.register_autograd("kpconv::convolve", _differentiate, setup_context=_save_inputs)

@@ -1,0 +1,68 @@
+"""Compiles numba kernels and runs them on torch's threads."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from numba.core import event
+
+_log = logging.getLogger(__name__)
+# numba's `workqueue` threading layer aborts the process when two threads call at once.
+_lock = threading.Lock()
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
+
+# A helper of a kernel. It cannot allocate; in return no array's reference count is touched,
+# which threads would fight over.
+inline = numba.njit(_nrt=False, forceinline=True, **_OPTIONS)
+
+
+def thread_count() -> int:
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+@inline
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """The bounds of one of several equal parts of range(count)."""
+    return count * part // parts, count * (part + 1) // parts
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Turn a function with a `prange` loop into one that takes tensors for its arrays."""
+    compiled = numba.njit(parallel=True, nogil=True, **_OPTIONS)(function)
+    try:
+        compiled.enable_caching()
+    except RuntimeError:
+        _log.debug("No writable folder for numba's cache; set NUMBA_CACHE_DIR to have one.")
+
+    @functools.wraps(function)
+    def launch(*arguments: Any) -> None:
+        arrays = [a.detach().numpy() if isinstance(a, torch.Tensor) else a for a in arguments]
+        with _lock:
+            torch_threads = torch.get_num_threads()
+            numba.set_num_threads(thread_count())
+            if compiled.signatures:
+                compiled(*arrays)
+            else:
+                with event.install_listener("numba:compile", _CompileNotice()):
+                    compiled(*arrays)
+            # Starting numba's threads resets the OpenMP count, which torch shares.
+            if torch.get_num_threads() != torch_threads:
+                torch.set_num_threads(torch_threads)
+
+    return launch
+
+
+class _CompileNotice(event.Listener):
+    shown = False
+
+    def on_start(self, _: event.Event) -> None:
+        if not _CompileNotice.shown:
+            _CompileNotice.shown = True
+            _log.info("Compiling the CPU kernels for this machine; later runs reuse them.")
+
+    def on_end(self, _: event.Event) -> None:
+        pass

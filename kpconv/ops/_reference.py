@@ -1,0 +1,65 @@
+"""The ops in plain torch: the dense formulation of the paper, for any device and precision.
+
+It is the oracle of the tests and the baseline of the benchmarks, so it stays plain.
+"""
+
+import torch
+from torch import Tensor
+
+GAUSSIAN_WIDTH = 0.3  # the standard deviation, in extents
+
+
+def convolve(
+    x: Tensor,
+    weights: Tensor,
+    queries: Tensor,
+    supports: Tensor,
+    neighbors: Tensor,
+    kernel_points: Tensor,
+    modulations: Tensor | None,
+    extent: float,
+    influence: str,
+    aggregation: str,
+) -> Tensor:
+    squared = _squared_distances(queries, supports, neighbors, kernel_points)  # (Q, H, K)
+    strengths = _influence(squared, extent, influence)
+    if aggregation == "closest":
+        ranks = torch.arange(squared.shape[2], device=x.device)
+        strengths = strengths * (squared.argmin(dim=2, keepdim=True) == ranks)
+    if kernel_points.ndim == 3:
+        strengths = strengths * (squared.amin(dim=2, keepdim=True) < extent**2)
+    sums = strengths.transpose(1, 2).to(x.dtype) @ _gather(x, neighbors)  # (Q, K, C)
+    if modulations is not None:
+        sums = sums * modulations[:, :, None]
+    return sums.flatten(1) @ weights.flatten(0, 1)
+
+
+def max_pool(x: Tensor, pools: Tensor) -> Tensor:
+    return _gather(x, pools).max(dim=1).values
+
+
+def upsample(x: Tensor, nearest: Tensor) -> Tensor:
+    return _gather(x, nearest)
+
+
+def _gather(values: Tensor, table: Tensor) -> Tensor:
+    """The rows of `values` that `table` names, and zeros for padding."""
+    padded = torch.cat([values, values.new_zeros(1, values.shape[1])])
+    return padded.index_select(0, table.flatten()).view(*table.shape, values.shape[1])
+
+
+def _squared_distances(
+    queries: Tensor, supports: Tensor, neighbors: Tensor, kernel_points: Tensor
+) -> Tensor:
+    relative = _gather(supports, neighbors) - queries[:, None]  # (Q, H, 3)
+    gaps = relative[:, :, None] - kernel_points.unsqueeze(-3)  # (Q, H, K, 3)
+    return (gaps * gaps).sum(dim=3)
+
+
+def _influence(squared: Tensor, extent: float, influence: str) -> Tensor:
+    if influence == "linear":
+        # The floor gives a distance of zero the gradient zero instead of NaN.
+        return (1 - squared.clamp(min=1e-30).sqrt() / extent).clamp(min=0)
+    if influence == "gaussian":
+        return torch.exp(squared / (-2 * (GAUSSIAN_WIDTH * extent) ** 2))
+    return torch.ones_like(squared)
