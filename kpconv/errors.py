@@ -1,4 +1,4 @@
-"""The mistakes a user can mend. Each message names the cause and, where there is one, the remedy."""
+"""The mistakes a user can mend. Each message names the cause and, if it can, the remedy."""
 
 __all__ = ["DataError", "KPConvError", "ModelError", "SettingsError"]
 

@@ -1,0 +1,54 @@
+"""Progress on standard error: a bar on a terminal, otherwise a log line now and then."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+_log = logging.getLogger("kpconv")
+_SECONDS_BETWEEN_LINES = 30
+
+Report = Callable[[float, str], None]  # the share that is done, and a note
+
+
+def duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+@contextlib.contextmanager
+def progress(title: str) -> Iterator[Report]:
+    """Silent unless the "kpconv" logger is set to show INFO, as the command line sets it."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=24),
+        TextColumn("{task.fields[status]}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not (sys.stderr.isatty() and _log.isEnabledFor(logging.INFO)),
+    )
+    task = bar.add_task(title, total=1, status="")
+    last_line = time.monotonic()
+    first: tuple[float, float] | None = None  # The pace counts from here, after any warming up.
+
+    def report(done: float, note: str) -> None:
+        nonlocal first, last_line
+        now, done = time.monotonic(), min(done, 1)
+        started, done_at_start = first = first or (now, done)
+        left = ""
+        if done > done_at_start:
+            left = f"{duration((now - started) * (1 - done) / (done - done_at_start))} left"
+        status = ", ".join(filter(None, [f"{done:.0%}", left, note]))
+        bar.update(task, completed=done, status=status)
+        if bar.disable and now - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = now
+            _log.info("%s: %s", title, status)
+
+    with contextlib.nullcontext() if bar.disable else bar:
+        yield report

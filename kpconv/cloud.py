@@ -1,0 +1,88 @@
+"""A point cloud in memory, whatever file it came from."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from kpconv.errors import DataError
+
+__all__ = ["Cloud"]
+
+# What programs call the same field, in order of preference. Spelling is compared loosely.
+_SYNONYMS = {
+    "label": ("label", "labels", "class", "classification", "classid", "semantic", "semclass"),
+    "red": ("red", "r", "diffusered"),
+    "green": ("green", "g", "diffusegreen"),
+    "blue": ("blue", "b", "diffuseblue"),
+    "intensity": ("intensity", "reflectance", "remission", "i"),
+    "return_number": ("returnnumber", "returnnum"),
+    "number_of_returns": ("numberofreturns", "numreturns"),
+    "nx": ("nx", "normalx"),
+    "ny": ("ny", "normaly"),
+    "nz": ("nz", "normalz"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Cloud:
+    """Positions as the file gives them, and every other value of each point, by name."""
+
+    xyz: np.ndarray  # (N, 3) float64
+    fields: dict[str, np.ndarray] = field(default_factory=dict)  # each (N, ...)
+    name: str = field(default="the cloud", kw_only=True)  # for messages
+    crs: str | None = field(default=None, kw_only=True)  # as WKT
+    # Metres in a unit of x, y and z; NaN for degrees; None when the file does not say.
+    units: tuple[float, float, float] | None = field(default=None, kw_only=True)
+    # Whether `classification` holds the LAS standard's codes, where 7 and 18 are noise.
+    las_codes: bool = field(default=False, kw_only=True)
+    # The fields that an earlier `kpconv predict` added, which a new one may replace.
+    predicted_fields: tuple[str, ...] = field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        xyz = np.asarray(self.xyz, dtype=np.float64)
+        if xyz.ndim != 2 or xyz.shape[1] != 3:
+            raise DataError(f"{self.name}: xyz must have shape (N, 3), got {xyz.shape}.")
+        fields = {name: np.asarray(values) for name, values in self.fields.items()}
+        for name, values in fields.items():
+            if values.shape[:1] != (len(xyz),):
+                raise DataError(
+                    f"{self.name}: the field {name!r} has shape {values.shape}, "
+                    f"but there are {len(xyz)} points."
+                )
+        object.__setattr__(self, "xyz", xyz)
+        object.__setattr__(self, "fields", fields)
+
+    def __len__(self) -> int:
+        return len(self.xyz)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Cloud":
+        """The points that a mask, a slice or an array of indices picks."""
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return replace(self, xyz=self.xyz[rows], fields=fields)
+
+    def find(self, name: str) -> np.ndarray | None:
+        """The field of that name, in any letter case or under one of its usual other names."""
+        found = match_field(name, self.fields)
+        return None if found is None else self.fields[found]
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"^scalar_|[\W_]", "", name.lower())
+
+
+def match_field(name: str, available: Iterable[str]) -> str | None:
+    names = list(available)
+    if name in names:
+        return name
+    spellings = _SYNONYMS.get(name, (_loosely(name),))
+    return next((n for spelling in spellings for n in names if _loosely(n) == spelling), None)
+
+
+def join_clouds(parts: Sequence[Cloud]) -> Cloud:
+    """Parts with the same fields, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    fields = {name: np.concatenate([p.fields[name] for p in parts]) for name in parts[0].fields}
+    return replace(parts[0], xyz=np.concatenate([part.xyz for part in parts]), fields=fields)

@@ -1,0 +1,133 @@
+"""Writes LAS: a copy of a user's file with fields added, or a new file from a cloud."""
+
+import copy as copying
+import logging
+import math
+from pathlib import Path
+from typing import BinaryIO
+
+import laspy
+import numpy as np
+import pyproj
+
+from kpconv.cloud import Cloud, match_field
+from kpconv.errors import DataError
+from kpconv.io._added import Additions
+from kpconv.io._columns import flat_fields
+from kpconv.io._las.extra_bytes import (
+    ExtraField,
+    as_bytes,
+    extra_fields,
+    set_extra_fields,
+    standard_size,
+)
+from kpconv.io._las.reader import laz_backend, open_las, point_chunks
+
+_log = logging.getLogger(__name__)
+
+_WAVEFORM_DATA = ("LASF_Spec", 65535)
+_FINEST_SCALE = 1e-7
+
+
+def copy(source: Path, stream: BinaryIO, additions: Additions, suffix: str) -> None:
+    with open_las(source) as reader:
+        kept = [field for field in extra_fields(reader.header) if not field.is_ours]
+        taken = [*reader.header.point_format.standard_dimension_names, *(f.name for f in kept)]
+        names = additions.names_beside(taken, str(source))
+        ours = additions.fields(slice(0, 0)).items()
+        header = _plain_header(reader.header, source)
+        set_extra_fields(header, kept + [ExtraField.new(names[n], v.dtype, True) for n, v in ours])
+
+        with _open_writer(stream, header, suffix) as writer:
+            first = 0
+            for points in point_chunks(reader, source):
+                records, rows = as_bytes(points.array), slice(first, first + len(points))
+                parts = [records[:, : standard_size(header)], *(f.bytes_in(records) for f in kept)]
+                parts += map(as_bytes, additions.fields(rows).values())
+                writer.write_points(_joined(parts, header))
+                first = rows.stop
+            if header.evlrs:
+                writer.write_evlrs(header.evlrs)
+
+
+def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
+    if not np.isfinite(cloud.xyz).all():
+        raise DataError(f"{cloud.name} has coordinates that are not finite; LAS cannot hold them.")
+    header = _new_header(cloud)
+    points = laspy.PackedPointRecord.zeros(len(cloud), header.point_format)
+    for axis, name in enumerate("XYZ"):
+        points[name] = np.round((cloud.xyz[:, axis] - header.offsets[axis]) / header.scales[axis])
+    points["return_number"] = points["number_of_returns"] = np.ones(len(cloud), np.uint8)
+
+    extras = flat_fields(cloud)
+    for dimension in list(header.point_format.standard_dimensions)[3:]:
+        found = match_field(dimension.name, extras)
+        if found is not None and _fits(extras[found], dimension):
+            points[dimension.name] = extras.pop(found).astype(
+                np.asarray(points[dimension.name]).dtype
+            )
+        elif found == dimension.name:
+            _log.warning(
+                "The values of %r do not fit LAS's field; they are in %r.", found, found + "_"
+            )
+            extras[found + "_"] = extras.pop(found)
+    set_extra_fields(
+        header,
+        [ExtraField.new(n, v.dtype, n in cloud.predicted_fields) for n, v in extras.items()],
+    )
+    with _open_writer(stream, header, suffix) as writer:
+        writer.write_points(_joined(list(map(as_bytes, [points.array, *extras.values()])), header))
+
+
+def _open_writer(stream: BinaryIO, header: laspy.LasHeader, suffix: str) -> laspy.LasWriter:
+    return laspy.LasWriter(
+        stream, header, suffix == ".laz", laz_backend(), closefd=False, encoding_errors="replace"
+    )
+
+
+def _joined(parts: list[np.ndarray], header: laspy.LasHeader) -> laspy.PackedPointRecord:
+    records = np.concatenate(parts, axis=1).reshape(-1).view(header.point_format.dtype())
+    return laspy.PackedPointRecord(records, header.point_format)
+
+
+def _plain_header(original: laspy.LasHeader, source: Path) -> laspy.LasHeader:
+    """A copy without what points at byte positions, which change: COPC's index and waveforms."""
+    header = copying.deepcopy(original)
+    for records in (header.vlrs, header.evlrs or []):
+        records[:] = [
+            record
+            for record in records
+            if record.user_id != "copc" and (record.user_id, record.record_id) != _WAVEFORM_DATA
+        ]
+    encoding = header.global_encoding
+    if (
+        header.start_of_waveform_data_packet_record
+        or encoding.waveform_data_packets_internal
+        or encoding.waveform_data_packets_external
+    ):
+        _log.warning("%s has waveform packets, which the output does not carry.", source)
+        header.start_of_waveform_data_packet_record = 0
+        encoding.waveform_data_packets_internal = encoding.waveform_data_packets_external = False
+    if header.version.minor == 0:
+        header.version = laspy.header.Version(1, 1)  # The same layout; laspy cannot write 1.0.
+    return header
+
+
+def _new_header(cloud: Cloud) -> laspy.LasHeader:
+    header = laspy.LasHeader(version="1.4", point_format=6 if cloud.find("red") is None else 7)
+    header.generating_software = "kpconv"
+    header.global_encoding.wkt = True
+    if cloud.crs is not None:
+        header.add_crs(pyproj.CRS(cloud.crs))
+    if len(cloud):
+        header.offsets = np.floor(cloud.xyz.min(axis=0))
+        span = max((cloud.xyz.max(axis=0) - header.offsets).max(), 1)
+        header.scales = np.full(3, max(10.0 ** math.ceil(math.log10(span / 2e9)), _FINEST_SCALE))
+    return header
+
+
+def _fits(values: np.ndarray, dimension: laspy.DimensionInfo) -> bool:
+    if dimension.kind == laspy.DimensionKind.FloatingPoint:
+        return True
+    whole = values == np.round(values)
+    return bool((whole & (values >= dimension.min) & (values <= dimension.max)).all())
