@@ -29,6 +29,10 @@ def thread_count(requested: int | None) -> int:
         return max(1, requested)
     if torch := sys.modules.get("torch"):
         return torch.get_num_threads()
+    return available_cores()
+
+
+def available_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

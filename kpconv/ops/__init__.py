@@ -5,6 +5,6 @@ fastest back end that can serve its arguments; all back ends compute the same th
 """
 
 from kpconv.ops._backend import use_backend
-from kpconv.ops._functional import convolve, max_pool, upsample
+from kpconv.ops._functional import convolve, max_pool, nearest_to_kernel, upsample
 
-__all__ = ["convolve", "max_pool", "upsample", "use_backend"]
+__all__ = ["convolve", "max_pool", "nearest_to_kernel", "upsample", "use_backend"]

@@ -56,6 +56,20 @@ def convolve(
     )
 
 
+def nearest_to_kernel(
+    queries: Tensor, supports: Tensor, neighbors: Tensor, kernel_points: Tensor
+) -> Tensor:
+    """The nearest neighbour, or padding, of each point of each kernel (Q, K, 3): (Q, K)."""
+    _check_shape("supports", supports, "S", 3)
+    _check_shape("queries", queries, "Q", 3)
+    _check_shape("neighbors", neighbors, queries.shape[0], "H")
+    _check_shape("kernel_points", kernel_points, queries.shape[0], "K", 3)
+    table = _check_table("neighbors", neighbors, supports.shape[0])
+    return backend_for(queries, supports, kernel_points).nearest_to_kernel(
+        queries.detach(), supports.detach(), table, kernel_points.detach()
+    )
+
+
 def max_pool(x: Tensor, pools: Tensor) -> Tensor:
     """The maximum of `x` (S, C) over each row of `pools` (Q, H): (Q, C). Padding counts as zero."""
     _check_shape("x", x, "S", "C")

@@ -34,6 +34,14 @@ def convolve(
     return sums.flatten(1) @ weights.flatten(0, 1)
 
 
+def nearest_to_kernel(
+    queries: Tensor, supports: Tensor, neighbors: Tensor, kernel_points: Tensor
+) -> Tensor:
+    squared = _squared_distances(queries, supports, neighbors, kernel_points)
+    real_only = squared.masked_fill((neighbors == supports.shape[0])[:, :, None], torch.inf)
+    return neighbors.gather(1, real_only.argmin(dim=1)).int()
+
+
 def max_pool(x: Tensor, pools: Tensor) -> Tensor:
     return _gather(x, pools).max(dim=1).values
 

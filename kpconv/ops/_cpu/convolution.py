@@ -29,7 +29,12 @@ torch.library.define(
     "kpconv::convolve_backward",
     f"(Tensor grad, bool wants_x, bool wants_kernel, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
 )
+torch.library.define(
+    "kpconv::nearest_to_kernel",
+    "(Tensor queries, Tensor supports, Tensor neighbors, Tensor kernel_points) -> Tensor",
+)
 convolve = torch.ops.kpconv.convolve.default
+nearest_to_kernel = torch.ops.kpconv.nearest_to_kernel.default
 
 
 def _geometry(
@@ -37,10 +42,10 @@ def _geometry(
     supports: Tensor,
     neighbors: Tensor,
     kernel_points: Tensor,
-    modulations: Tensor | None,
-    extent: float,
-    influence: str,
-    aggregation: str,
+    modulations: Tensor | None = None,
+    extent: float = 1.0,
+    influence: str = "linear",
+    aggregation: str = "sum",
 ) -> Geometry:
     deformed = kernel_points.ndim == 3
     tensors = (
@@ -130,6 +135,19 @@ def _backward(
         grad_matrix.addmm_(sums.T, grad_chunk)
     grad_weights = grad_matrix.view(kernel_size, -1, outputs)[:, :channels].contiguous()
     return grad_x.total(len(x) if wants_x else 0, channels), grad_weights, grad_kernel
+
+
+@torch.library.impl("kpconv::nearest_to_kernel", "cpu")
+def _(queries: Tensor, supports: Tensor, neighbors: Tensor, kernel_points: Tensor) -> Tensor:
+    nearest = torch.empty(kernel_points.shape[:2], dtype=torch.int32)
+    geometry = _geometry(queries, supports, neighbors, kernel_points)
+    kernels.find_nearest_to_kernel(geometry, nearest, thread_count())
+    return nearest
+
+
+@torch.library.register_fake("kpconv::nearest_to_kernel")
+def _(queries: Tensor, supports: Tensor, neighbors: Tensor, kernel_points: Tensor) -> Tensor:
+    return queries.new_empty(kernel_points.shape[:2], dtype=torch.int32)
 
 
 @torch.library.register_fake("kpconv::convolve")

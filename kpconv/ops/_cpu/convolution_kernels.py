@@ -15,6 +15,8 @@ from kpconv.ops._cpu.touches import (
     find_touches,
     make_touches,
     offset_to,
+    place_kernel,
+    squared_distances,
     strength_slope,
 )
 
@@ -149,3 +151,32 @@ def spread_gradients(
                 start = row * width + touches.kernel_points[i] * channels
                 grad_strength = _dot(grad_sums, start, x, touches.supports[i] * channels, channels)
                 _add_kernel_gradients(geometry, query, touches, i, grad_strength, grad_kernel)
+
+
+@inline
+def _nearest_row(geometry: Geometry, query: int, touches: Touches, nearest: np.ndarray) -> None:
+    place_kernel(geometry, query, touches)
+    for first in range(0, nearest.shape[1], LANES):
+        best, winner = simd.splat(np.inf), simd.splat(len(geometry.supports))
+        for column in range(geometry.neighbors.shape[1]):
+            support = geometry.neighbors[query, column]
+            if support < len(geometry.supports):
+                offset = offset_to(geometry, query, support)
+                squared = squared_distances(touches.kernel_xyz, first, offset)
+                nearer = best > squared
+                best, winner = (
+                    simd.where(nearer, squared, best),
+                    simd.where(nearer, support, winner),
+                )
+        simd.store(touches.supports, first, winner)
+    for k in range(nearest.shape[1]):
+        nearest[query, k] = touches.supports[k]
+
+
+@kernel
+def find_nearest_to_kernel(geometry: Geometry, nearest: np.ndarray, threads: int) -> None:
+    for thread in prange(threads):
+        touches = make_touches(geometry)
+        begin, end = share(len(nearest), thread, threads)
+        for query in range(begin, end):
+            _nearest_row(geometry, query, touches, nearest)

@@ -53,7 +53,8 @@ def make_touches(geometry: Geometry) -> Touches:
         np.empty(size, np.float32),
         np.empty((3, lanes), np.float32),
     )
-    place_kernel(geometry, 0, touches)
+    if not geometry.deformed:
+        place_kernel(geometry, 0, touches)
     return touches
 
 

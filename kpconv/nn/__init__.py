@@ -1,0 +1,7 @@
+"""Layers and networks."""
+
+from kpconv.nn._kpconv import KPConv
+from kpconv.nn._loss import deformation_regularizer
+from kpconv.nn._networks import KPCNN, KPFCNN
+
+__all__ = ["KPCNN", "KPFCNN", "KPConv", "deformation_regularizer"]

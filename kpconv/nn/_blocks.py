@@ -1,0 +1,151 @@
+"""The blocks that an architecture names. Each maps features and their batch to new features."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from kpconv import ops
+from kpconv.batch import Batch
+from kpconv.config import Config
+from kpconv.nn._kpconv import KPConv
+
+SLOPE = 0.1
+
+
+def activate(x: Tensor) -> Tensor:
+    return functional.leaky_relu(x, SLOPE)
+
+
+class _PointNorm(nn.BatchNorm1d):
+    def forward(self, x: Tensor) -> Tensor:
+        if len(x) > 1:
+            return super().forward(x)
+        # One point has no spread of its own.
+        statistics = self.running_mean, self.running_var
+        return functional.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps)
+
+
+class _Bias(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.bias
+
+
+def _norm(channels: int, config: Config) -> nn.Module:
+    if config.batch_norm:
+        return _PointNorm(channels, momentum=config.batch_norm_momentum)
+    return _Bias(channels)
+
+
+class Projection(nn.Module):
+    """Linear, then norm."""
+
+    def __init__(self, in_channels: int, out_channels: int, config: Config) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_channels, out_channels, bias=False)
+        self.norm = _norm(out_channels, config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.linear(x))
+
+
+class Unary(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int, config: Config) -> None:
+        super().__init__()
+        self.project = Projection(in_channels, out_channels, config)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return activate(self.project(x))
+
+
+class Simple(nn.Module):
+    """KPConv, norm, activation. A strided one answers at the points of the next level."""
+
+    def __init__(
+        self, name: str, in_channels: int, out_channels: int, level: int, config: Config
+    ) -> None:
+        super().__init__()
+        self.level, self.strided = level, name.endswith("_strided")
+        cell, deformable = config.cell_size * 2**level, "_deformable" in name
+        self.conv = KPConv(
+            in_channels,
+            out_channels,
+            radius=config.conv_radius * cell,
+            extent=config.extent * cell,
+            kernel_size=config.kernel_size,
+            influence=config.influence,
+            aggregation=config.aggregation,
+            fixed_kernel_points=config.fixed_kernel_points,
+            deformable=deformable,
+            modulated=deformable and config.modulated,
+        )
+        self.norm = _norm(out_channels, config)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        table = (batch.pools if self.strided else batch.neighbors)[self.level]
+        queries, supports = batch.points[self.level + self.strided], batch.points[self.level]
+        return activate(self.norm(self.conv(x, queries, supports, table)))
+
+
+class Bottleneck(nn.Module):
+    """The residual block: narrow to a quarter, convolve, widen, add the shortcut."""
+
+    def __init__(
+        self, name: str, in_channels: int, out_channels: int, level: int, config: Config
+    ) -> None:
+        super().__init__()
+        inner = out_channels // 4
+        self.narrow = Unary(in_channels, inner, config) if in_channels != inner else None
+        self.convolve = Simple(name, inner, inner, level, config)
+        self.widen = Projection(inner, out_channels, config)
+        self.pool = MaxPool(level) if self.convolve.strided else None
+        self.shortcut = (
+            Projection(in_channels, out_channels, config) if in_channels != out_channels else None
+        )
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        narrowed = self.narrow(x, batch) if self.narrow else x
+        residual = self.widen(self.convolve(narrowed, batch))
+        x = self.pool(x, batch) if self.pool else x
+        return activate(residual + (self.shortcut(x) if self.shortcut else x))
+
+
+class _AtLevel(nn.Module):
+    def __init__(self, level: int) -> None:
+        super().__init__()
+        self.level = level
+
+
+class MaxPool(_AtLevel):
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return ops.max_pool(x, batch.pools[self.level])
+
+
+class Upsample(_AtLevel):
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return ops.upsample(x, batch.upsamples[self.level - 1])
+
+
+class GlobalAverage(_AtLevel):
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        lengths = batch.lengths[self.level]
+        ends, rows = lengths.cumsum(0)[:, None], torch.arange(x.shape[0], device=x.device)
+        members = (rows < ends) & (rows >= ends - lengths[:, None])  # (B, N)
+        return members.to(x.dtype) @ x / lengths.clamp(min=1)[:, None]
+
+
+def make_block(
+    name: str, in_channels: int, width: int, level: int, config: Config
+) -> tuple[nn.Module, int]:
+    """The block of that name, and how many channels it gives."""
+    if name == "unary":
+        return Unary(in_channels, width, config), width
+    if name.startswith("simple"):
+        return Simple(name, in_channels, width // 2, level, config), width // 2
+    if name.startswith("resnetb"):
+        return Bottleneck(name, in_channels, width, level, config), width
+    kinds = {"max_pool": MaxPool, "nearest_upsample": Upsample, "global_average": GlobalAverage}
+    return kinds[name](level), in_channels

@@ -1,0 +1,78 @@
+"""KPFCNN, which labels points, and KPCNN, which labels whole items."""
+
+import torch
+from torch import Tensor, nn
+
+from kpconv.batch import Batch
+from kpconv.config import Config, feature_width, starts_level
+from kpconv.errors import SettingsError
+from kpconv.nn._blocks import SLOPE, make_block
+
+_CLASSIFIER_WIDTH = 1024
+
+
+class _BlockNetwork(nn.Module):
+    """The blocks of an architecture in order, with a skip around each level, then a head."""
+
+    def __init__(self, config: Config, head_width: int) -> None:
+        super().__init__()
+        if not config.classes:
+            raise SettingsError("The settings have no classes. Set them, or call kpconv.prepare.")
+        self.names = config.architecture
+        self.blocks = nn.ModuleList()
+        channels, width = sum(map(feature_width, config.features)), config.width
+        skipped: list[int] = []  # the channels of each open skip; their number is the level
+        for name in self.names:
+            if name == "nearest_upsample" and not skipped:
+                raise SettingsError("The architecture upsamples more often than it strides.")
+            block, out_channels = make_block(name, channels, width, len(skipped), config)
+            self.blocks.append(block)
+            if starts_level(name):
+                skipped.append(channels)
+                width *= 2
+            elif name == "nearest_upsample":
+                out_channels += skipped.pop()
+                width //= 2
+            channels = out_channels
+        self.head = nn.Sequential(
+            nn.Linear(channels, head_width),
+            nn.LeakyReLU(SLOPE),
+            nn.Linear(head_width, len(config.classes)),
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        x, skips = batch.features, []
+        for name, block in zip(self.names, self.blocks, strict=True):
+            if starts_level(name):
+                skips.append(x)
+            x = block(x, batch)
+            if name == "nearest_upsample":
+                x = torch.cat([x, skips.pop()], dim=1)
+        return self.head(x)
+
+
+class KPFCNN(_BlockNetwork):
+    """Maps a `Batch` to logits for each of its points: (N, classes)."""
+
+    def __init__(self, config: Config) -> None:
+        names = config.architecture
+        if names.count("nearest_upsample") != config.levels - 1 or "global_average" in names:
+            raise SettingsError(
+                "To label points, the architecture needs a nearest_upsample for each of its "
+                f"{config.levels - 1} strided blocks, and no global_average."
+            )
+        super().__init__(config, config.width)
+
+
+class KPCNN(_BlockNetwork):
+    """Maps a `Batch` to logits for each of its items: (B, classes)."""
+
+    def __init__(self, config: Config) -> None:
+        if (
+            config.architecture[-1] != "global_average"
+            or "global_average" in config.architecture[:-1]
+        ):
+            raise SettingsError(
+                "To label whole shapes, the architecture must end in global_average."
+            )
+        super().__init__(config, _CLASSIFIER_WIDTH)
