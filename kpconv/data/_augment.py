@@ -1,0 +1,50 @@
+"""Random changes to a crop that leave its labels true."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kpconv.config import Config
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The default changes nothing."""
+
+    matrix: np.ndarray = field(default_factory=lambda: np.eye(3))  # applied to rows, on the right
+    noise: np.ndarray | float = 0.0
+    dropped: tuple[str, ...] = ()  # features that become zero
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator, points: int, config: Config) -> "Augmentation":
+        low, high = config.augment_scale
+        scales = np.resize(rng.uniform(low, high, 3 if config.augment_anisotropic else 1), 3)
+        for axis in config.augment_mirror:
+            scales["xyz".index(axis)] *= rng.choice([-1, 1])
+        return cls(
+            matrix=_rotation(rng, config.augment_rotation) * scales,
+            noise=config.augment_noise * rng.standard_normal((points, 3), np.float32),
+            dropped=("color",) if rng.random() < config.augment_color_drop else (),
+        )
+
+    def move(self, points: np.ndarray) -> np.ndarray:
+        return (_times(points, self.matrix) + self.noise).astype(np.float32)
+
+    def turn_normals(self, normals: np.ndarray) -> np.ndarray:
+        turned = _times(normals, np.linalg.inv(self.matrix).T)
+        return turned / np.maximum(np.linalg.norm(turned, axis=1, keepdims=True), 1e-6)
+
+
+def _times(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    # Not `@`: BLAS would wake threads of its own, which then spin beside the network's.
+    return rows[:, :1] * matrix[0] + rows[:, 1:2] * matrix[1] + rows[:, 2:] * matrix[2]
+
+
+def _rotation(rng: np.random.Generator, kind: str) -> np.ndarray:
+    if kind == "all":
+        basis, triangle = np.linalg.qr(rng.standard_normal((3, 3)))
+        basis *= np.sign(np.diag(triangle))
+        return basis * np.linalg.det(basis)
+    angle = rng.uniform(0, 2 * np.pi) if kind == "vertical" else 0.0
+    cos, sin = np.cos(angle), np.sin(angle)
+    return np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])

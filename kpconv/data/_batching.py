@@ -1,0 +1,50 @@
+"""From crops to a Batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from kpconv.batch import Batch
+from kpconv.config import Config, starts_level
+from kpconv.data._augment import Augmentation
+from kpconv.data._cells import Crop
+from kpconv.data._features import crop_features
+from kpconv.geometry import Pyramid, build_pyramid
+
+
+def pyramid_for(points: np.ndarray, lengths: Sequence[int], config: Config) -> Pyramid:
+    """The pyramid that the architecture needs: a table is wider where a kernel deforms."""
+    radii = {strided: [config.conv_radius] * config.levels for strided in (False, True)}
+    level = 0
+    for block in config.architecture:
+        if "_deformable" in block:
+            radii[starts_level(block)][level] = config.deform_radius
+        level += starts_level(block) - (block == "nearest_upsample")
+    return build_pyramid(
+        points,
+        config.cell_size,
+        config.levels,
+        lengths=lengths,
+        neighbor_limits=config.neighbor_limits or None,
+        conv_radius=radii[False],
+        pool_radius=radii[True],
+        threads=1,  # Prefetch threads already run side by side.
+    )
+
+
+def make_batch(
+    crops: Sequence[Crop], augmentations: Sequence[Augmentation], config: Config
+) -> Batch:
+    points, features = [], []
+    for crop, augmentation in zip(crops, augmentations, strict=True):
+        points.append(augmentation.move(crop.points))
+        features.append(crop_features(crop, points[-1], augmentation, config))
+    pyramid = pyramid_for(np.concatenate(points), [len(crop) for crop in crops], config)
+    return Batch(
+        features=torch.from_numpy(np.concatenate(features)),
+        labels=torch.from_numpy(np.concatenate([crop.labels for crop in crops], dtype=np.int64)),
+        clouds=torch.from_numpy(np.array([crop.cloud for crop in crops])),
+        cells=torch.from_numpy(np.concatenate([crop.rows for crop in crops])),
+        **{name: list(map(torch.from_numpy, levels)) for name, levels in vars(pyramid).items()},
+    )

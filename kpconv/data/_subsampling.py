@@ -1,0 +1,181 @@
+"""Turns a source of any size into Cells, in bounded memory.
+
+Points are read in chunks and set aside by block; then each block is subsampled alone. Blocks are
+whole tiles on the lattice of the cells, so their size changes neither a cell nor a crop.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kpconv.batch import IGNORED
+from kpconv.cloud import Cloud, join_clouds
+from kpconv.config import Config
+from kpconv.data._cells import TILE_IN_CELLS, Cells
+from kpconv.data._channels import GainMeter, read_channels
+from kpconv.data._disk import GrowingArray, filled, release, row_slices
+from kpconv.data._labels import classes_of, read_codes, usable_points
+from kpconv.data._positions import in_metres
+from kpconv.data._source import Source
+from kpconv.geometry import grid_subsample, nearest_neighbors
+
+BLOCK_IN_TILES = 32
+_CONTEXT = -1  # in the place of a point's index
+
+
+@dataclass(frozen=True)
+class Census:
+    """What a source holds, small enough to keep in memory for every source."""
+
+    cells: int
+    class_cells: list[int]
+    class_points: list[int]
+    unlisted: list[tuple[int, int]]  # each code that no class lists, and its points
+
+
+def subsample_source(source: Source, config: Config, labelled: bool) -> tuple[Cells, Census]:
+    spill, truth, meter = _Spill(config), GrowingArray(), GainMeter(config)
+    class_points, unlisted = np.zeros(len(config.classes), np.int64), Counter[int]()
+    strays, parts = GrowingArray(), source.read()
+    for cloud in [join_clouds(list(parts))] if config.crop_shape == "whole" else parts:
+        records, labels = _to_records(cloud, config, labelled, truth.rows)
+        if labelled:
+            class_points += np.bincount(labels[labels != IGNORED], minlength=len(class_points))
+            left_out = records["index"][records["label"] == IGNORED] - truth.rows
+            codes, counts = np.unique(read_codes(cloud[left_out], config), return_counts=True)
+            unlisted.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
+        unusable = np.delete(np.arange(len(cloud)), records["index"] - truth.rows)
+        stray_xyz = in_metres(
+            replace(cloud, xyz=np.nan_to_num(cloud.xyz[unusable].clip(-1e8, 1e8)), fields={}),
+            config,
+        )
+        strays.append(np.column_stack([truth.rows + unusable, stray_xyz]))
+        meter.add(records["channels"])
+        truth.append(labels)
+        spill.add(records)
+    for cloud in source.context():
+        records, _ = _to_records(cloud, config, labelled, 0)
+        records["index"] = _CONTEXT
+        spill.add(records)
+
+    inverse = filled((truth.rows,), -1, np.int32)
+    columns: dict[str, GrowingArray] = defaultdict(GrowingArray)
+    for records in spill.blocks():
+        for name, values in _subsample(records, columns["xyz"].rows, inverse, config).items():
+            columns[name].append(values)
+        release(inverse)
+    arrays = {name: column.finish() for name, column in columns.items()}
+    order = np.lexsort(arrays["tiles"].T[1::-1])
+    arrays |= {name: arrays[name][order] for name in ("tiles", "tile_counts")}
+    cells = Cells(**arrays, gains=meter.gains(source.name), inverse=inverse, truth=truth.finish())
+    _attach_strays(cells, strays.finish(), config)
+    class_cells = cells.tile_counts.sum(axis=0).tolist()
+    return cells, Census(len(cells), class_cells, class_points.tolist(), sorted(unlisted.items()))
+
+
+def _to_records(
+    cloud: Cloud, config: Config, labelled: bool, first_index: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The usable points as one structured array, and the class of every point."""
+    usable = np.flatnonzero(usable_points(cloud, config))
+    labels = np.full(len(cloud), IGNORED, np.int16)
+    if len(usable) < len(cloud):
+        cloud = cloud[usable]
+    if labelled:
+        labels[usable] = classes_of(read_codes(cloud, config), config)
+    xyz = in_metres(cloud, config)
+    if config.normalize_shapes and len(xyz):
+        xyz = xyz - (xyz.min(axis=0) + xyz.max(axis=0)) / 2
+        xyz /= np.linalg.norm(xyz, axis=1).max() or 1
+    channels = read_channels(cloud, xyz, config)
+    layout = [("xyz", "f8", 3), ("channels", "f4", channels.shape[1:]), ("index", "i4")]
+    records = np.empty(len(xyz), [*layout, ("label", "i2")])
+    records["xyz"], records["channels"] = xyz, channels
+    records["index"], records["label"] = first_index + usable, labels[usable]
+    return records, labels
+
+
+def _tile_of(xyz: np.ndarray, config: Config) -> np.ndarray:
+    # Through the cell's own number, so that rounding cannot part a cell between two tiles.
+    return np.floor(xyz[:, :2] / config.cell_size).astype(np.int64) // TILE_IN_CELLS
+
+
+def _group(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For rows of keys: the order that sorts them, the distinct keys, and their bounds in it."""
+    order = np.lexsort(keys.T[::-1])
+    ordered = keys[order]
+    changes = np.flatnonzero((ordered[1:] != ordered[:-1]).any(axis=1)) + 1
+    edges = np.concatenate([[0], changes, [len(keys)]]) if len(keys) else np.zeros(1, np.int64)
+    return order, ordered[edges[:-1]], np.column_stack([edges[:-1], edges[1:]])
+
+
+class _Spill:
+    """Records in order of arrival, and which runs of them belong to each block."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._records = GrowingArray()
+        self._runs: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
+
+    def add(self, records: np.ndarray) -> None:
+        order, blocks, bounds = _group(_tile_of(records["xyz"], self._config) // BLOCK_IN_TILES)
+        for (x, y), run in zip(blocks.tolist(), bounds + self._records.rows, strict=True):
+            self._runs[x, y].append(run)
+        self._records.append(records.take(order))
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """At least one, which is empty if nothing was added."""
+        records = self._records.finish()
+        if not self._runs:
+            yield records
+        for block in sorted(self._runs):
+            yield np.concatenate([records[start:end] for start, end in self._runs[block]])
+            release(records)
+
+
+def _subsample(
+    records: np.ndarray, first_row: int, inverse: np.ndarray, config: Config
+) -> dict[str, np.ndarray]:
+    """One block's part of each array of Cells. Fills in `inverse` for its points."""
+    xyz, classes = np.ascontiguousarray(records["xyz"]), len(config.classes)
+    # One thread: this also runs on prefetch threads, and is a small part of the work.
+    merged = grid_subsample(xyz, config.cell_size, records["channels"], records["label"], threads=1)
+    a_member = np.empty(len(merged.points), np.int64)
+    a_member[merged.inverse] = np.arange(len(xyz))
+    order, tiles, bounds = _group(_tile_of(xyz[a_member], config))
+    row_of_cell = np.empty_like(order)
+    row_of_cell[order] = np.arange(len(order))
+
+    own = records["index"] != _CONTEXT
+    own_rows = row_of_cell[merged.inverse[own]]
+    inverse[records["index"][own]] = first_row + own_rows
+    labels = np.asarray(merged.labels)[order]
+    tile_of_row = np.repeat(np.arange(len(tiles)), bounds[:, 1] - bounds[:, 0])
+    pairs = (tile_of_row * classes + labels)[labels != IGNORED]
+    counts = np.bincount(pairs, minlength=len(tiles) * classes)
+    return {
+        "xyz": merged.points[order],
+        "channels": np.asarray(merged.features)[order],
+        "labels": labels,
+        "owned": np.bincount(own_rows, minlength=len(order)) > 0,
+        "tiles": np.column_stack([tiles, first_row + bounds]),
+        "tile_counts": counts.astype(np.int32).reshape(len(tiles), classes),
+    }
+
+
+def _attach_strays(cells: Cells, strays: np.ndarray, config: Config) -> None:
+    """Point each unusable point (index, x, y, z) at the nearest cell of the nearest tile."""
+    if len(cells) == 0 or len(strays) == 0:
+        return
+    side = TILE_IN_CELLS * config.cell_size
+    middles = np.pad((cells.tiles[:, :2] + 0.5) * side, [(0, 0), (0, 1)])
+    for rows in row_slices(len(strays)):
+        indices, xyz = strays[rows, 0].astype(np.int64), strays[rows, 1:]
+        order, tiles, bounds = _group(nearest_neighbors(xyz * [1, 1, 0], middles))
+        for (_, _, start, end), (first, last) in zip(cells.tiles[tiles[:, 0]], bounds, strict=True):
+            members = order[first:last]
+            nearest = nearest_neighbors(xyz[members], cells.xyz[start:end])[:, 0]
+            cells.inverse[indices[members]] = ~(start + nearest)
+        release(strays, cells.xyz, cells.inverse)
