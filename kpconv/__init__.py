@@ -1,1 +1,60 @@
-"""Point-cloud segmentation with kernel point convolution."""
+"""Point-cloud segmentation with kernel point convolution.
+
+The public interface is what is reachable without a leading underscore; docs/python.md lists it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kpconv.batch import Batch
+    from kpconv.cloud import Cloud
+    from kpconv.config import Config
+    from kpconv.errors import KPConvError
+    from kpconv.inference._predictor import Prediction, Predictor
+    from kpconv.inference._tester import ModelTester
+    from kpconv.io import read_cloud, write_cloud
+    from kpconv.metrics import Scores
+    from kpconv.training._prepare import prepare
+    from kpconv.training._trainer import ModelTrainer
+
+__all__ = [
+    "Batch",
+    "Cloud",
+    "Config",
+    "KPConvError",
+    "ModelTester",
+    "ModelTrainer",
+    "Prediction",
+    "Predictor",
+    "Scores",
+    "prepare",
+    "read_cloud",
+    "write_cloud",
+]
+
+# Imported on first use, since torch alone takes seconds.
+_HOMES = {
+    "Batch": "batch",
+    "Cloud": "cloud",
+    "Config": "config",
+    "KPConvError": "errors",
+    "ModelTester": "inference._tester",
+    "ModelTrainer": "training._trainer",
+    "Prediction": "inference._predictor",
+    "Predictor": "inference._predictor",
+    "Scores": "metrics",
+    "prepare": "training._prepare",
+    "read_cloud": "io",
+    "write_cloud": "io",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kpconv' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"kpconv.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,17 @@
+"""The commands, together."""
+
+from collections.abc import Sequence
+
+from kpconv.cli._console import new_app, run
+from kpconv.cli._demo import demo
+from kpconv.cli._predict import predict
+from kpconv.cli._test import test
+from kpconv.cli._train import train
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app = new_app()
+    app.info.help = "Point-cloud segmentation with kernel point convolution."
+    for command in (demo, train, test, predict):
+        app.command()(command)
+    run(app, arguments)

@@ -1,0 +1,58 @@
+"""How a command speaks: progress and mistakes on standard error, results on standard output."""
+
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from kpconv.errors import KPConvError
+
+_USER_MISTAKE = 2
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        _say(prefix + record.getMessage())
+
+
+def _say(text: str) -> None:
+    # A name from a user's file must not drive the terminal. sys.stderr is looked up each time,
+    # because the progress bar replaces it to print above itself.
+    plain = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    sys.stderr.write(plain + "\n")
+
+
+def new_app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
+    log, handler = logging.getLogger("kpconv"), _Handler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments)
+    except KPConvError as error:
+        _say(f"Error: {error}")
+        sys.exit(_USER_MISTAKE)
+    except OSError as error:
+        _say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
+        sys.exit(_USER_MISTAKE)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def print_json(content: Any) -> None:
+    typer.echo(json.dumps(content, allow_nan=False))

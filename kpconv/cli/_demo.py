@@ -1,0 +1,49 @@
+"""`kpconv demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+_TRAINING_TILES = 3
+
+
+def demo(
+    out: Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.")] = None,
+    minutes: Annotated[float, Option(metavar="N", help="How long to train.")] = 1.25,
+) -> None:
+    """Simulate an airborne survey, train on it, and label a tile that the model has not seen."""
+    from kpconv.config import Config
+    from kpconv.data._labels import classes_of
+    from kpconv.datasets._simulator import CLASSES, simulate_survey
+    from kpconv.inference._predictor import Predictor
+    from kpconv.io import read_cloud, write_cloud
+    from kpconv.metrics import Scores, confusion_matrix
+    from kpconv.report._picture import save_picture
+    from kpconv.report._tables import format_scores
+    from kpconv.training._run_folder import check_unused, new_folder_name
+    from kpconv.training._runs import start_run
+
+    out = out or new_folder_name("demo")
+    check_unused(out)
+    settings = {"classes": CLASSES, "minutes": minutes}
+    config = Config(**settings)
+    typer.echo("This demo's data is simulated: its scores say nothing about real surveys.")
+    tiles = [f"train/tile_{number}.laz" for number in range(_TRAINING_TILES)]
+    for seed, name in enumerate([*tiles, "val/tile.laz", "unseen.laz"]):
+        write_cloud(out / name, simulate_survey(seed))
+
+    run = start_run({**settings, "train_data": out / "train", "val_data": out / "val"}, out / "run")
+    Predictor(run).predict_file(out / "unseen.laz", out / "labelled.laz")
+
+    tile, names = read_cloud(out / "labelled.laz"), list(CLASSES)
+    truth, predicted = (classes_of(tile.fields[f], config) for f in ("classification", "preds"))
+    save_picture(
+        out / "labelled.png", tile.xyz, names, predicted, truth, "An unseen simulated tile"
+    )
+    scores = Scores(names, confusion_matrix(truth, predicted, len(names)))
+    typer.echo(f"\nScores on the unseen simulated tile:\n{format_scores(scores)}\n")
+    typer.echo(
+        f"The labelled tile: {out / 'labelled.laz'}\nIts picture:       {out / 'labelled.png'}"
+    )

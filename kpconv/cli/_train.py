@@ -1,0 +1,86 @@
+"""`kpconv train`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from kpconv.cli import _options as options
+from kpconv.errors import SettingsError
+
+
+def train(
+    paths: Annotated[
+        list[Path] | None, Argument(metavar="PATH...", help="Labelled files, or folders of them.")
+    ] = None,
+    val: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="PATH", help="Validation data. Without it, a strip of each file is held out."
+        ),
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="RUN", help="A new folder for the run.")] = None,
+    classes: Annotated[
+        list[str] | None,
+        Option(
+            "--class",
+            metavar="NAME=CODE,CODE",
+            help="A class; predictions carry its first code. Without it, each code is a class.",
+        ),
+    ] = None,
+    label_field: Annotated[str | None, Option(metavar="F", help="The field of the labels.")] = None,
+    features: Annotated[
+        str | None, Option(metavar="A,B", help="Such as one,height,returns,color,intensity.")
+    ] = None,
+    minutes: options.Minutes = None,
+    epochs: options.Epochs = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Settings, as YAML.")] = None,
+    overrides: options.Overrides = None,
+    finetune: Annotated[
+        str | None, Option(metavar="MODEL", help="Start from this model's weights.")
+    ] = None,
+    resume: Annotated[Path | None, Option(metavar="RUN", help="Continue this run.")] = None,
+) -> None:
+    """Train a model on labelled point clouds; for 10 minutes unless told otherwise."""
+    from kpconv.model._settings_file import read_settings
+
+    if not (paths or config or resume):
+        raise SettingsError("Name the training data: kpconv train PATH...")
+    settings = read_settings(config) if config else {}
+    settings |= options.given(
+        train_data=paths,
+        val_data=val,
+        classes=options.parse_classes(classes or []),
+        label_field=label_field,
+        features=features,
+        minutes=minutes,
+        epochs=epochs,
+        seed=seed,
+    )
+    run_training(settings | options.parse_overrides(overrides), out, device, finetune, resume)
+
+
+def run_training(
+    settings: dict[str, Any],
+    out: Path | None,
+    device: str | None = None,
+    finetune: str | None = None,
+    resume: Path | None = None,
+) -> None:
+    from kpconv.config import Config
+
+    if resume and finetune:
+        raise SettingsError("Give either --resume or --finetune, not both.")
+    if not resume:
+        Config(**settings)  # A misspelt setting need not wait for torch to load.
+    from kpconv.training._runs import resume_run, start_run
+
+    out = (
+        resume_run(resume, settings, device, out)
+        if resume
+        else start_run(settings, out, device, finetune)
+    )
+    typer.echo(f"The model is in {out}")

@@ -1,0 +1,1 @@
+"""Private: labelling whole clouds. `kpconv` exports Predictor and ModelTester."""

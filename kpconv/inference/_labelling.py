@@ -1,0 +1,131 @@
+"""Runs a network over the windows of a source, and answers for its original points."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from kpconv._progress import progress
+from kpconv.batch import Batch
+from kpconv.config import Config
+from kpconv.data._batching import make_batch
+from kpconv.data._calibration import neighbor_limits
+from kpconv.data._cells import Cells, Crop
+from kpconv.data._disk import filled, release
+from kpconv.data._prefetch import prefetch
+from kpconv.data._source import Source
+from kpconv.data._subsampling import Census, subsample_source
+from kpconv.errors import DataError, ModelError, SettingsError
+from kpconv.inference._windows import Window, plan_windows
+from kpconv.tasks._registry import task_for
+from kpconv.tasks._task import Task
+
+_log = logging.getLogger(__name__)
+
+_CROPS_TO_MEASURE_LIMITS = 32
+_ANNOUNCED_WINDOWS = 20
+
+
+@dataclass(frozen=True)
+class Labelling:
+    task: Task
+    cells: Cells
+    census: Census
+    votes: np.ndarray  # (M, classes): weighted sums of probabilities
+
+    def __len__(self) -> int:
+        return len(self.cells.inverse)
+
+    def at(self, points: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The class (n,) and the probabilities (n, classes) of a range of original points.
+
+        Noise and withheld points take the class of a cell nearby, with no probability at all.
+        """
+        votes = self.votes.take(self.cells.point_rows(points), axis=0)
+        probabilities = votes / votes.sum(axis=1, keepdims=True)
+        classes = self.task.decide(probabilities, self.cells.truth[points])
+        probabilities[self.cells.inverse[points] < 0] = 0
+        release(self.votes, self.cells.inverse, self.cells.truth)
+        return classes, probabilities
+
+
+class Labeller:
+    def __init__(self, net: nn.Module, config: Config, device: torch.device) -> None:
+        self.net, self.config, self.device = net.to(device), config, device
+        self.task = task_for(config)
+
+    def label(self, source: Source, votes: int, labelled: bool = False) -> Labelling:
+        if votes < 1:
+            raise SettingsError(f"votes must be at least 1, got {votes}.")
+        cells, census = subsample_source(source, self.config, labelled)
+        if len(cells.inverse) and not cells.owned.any():
+            raise DataError(
+                f"{source.name}: every point is withheld or noise; none can be labelled."
+            )
+        windows = plan_windows(cells, votes, self.config)
+        level = logging.INFO if len(windows) >= _ANNOUNCED_WINDOWS else logging.DEBUG
+        _log.log(
+            level, f"%s: {len(cells.inverse):,} points in {len(windows):,} windows", source.name
+        )
+
+        sums = filled((len(cells), len(self.config.classes)), 0, np.float32)
+        with progress(source.name) as report, evaluating(self.net):
+            for batch, weights, done in prefetch(self._jobs(cells, windows)):
+                on_device = batch.to(self.device)
+                probabilities = self.task.point_probabilities(self.net(on_device), on_device)
+                weighted = probabilities.cpu().numpy() * weights[:, None]
+                if not np.isfinite(weighted).all():
+                    raise ModelError(f"The model's output on {source.name} is not finite.")
+                np.add.at(sums, np.asarray(batch.cells), weighted)
+                release(sums)
+                report(done / len(windows), "")
+        return Labelling(self.task, cells, census, sums)
+
+    def _jobs(
+        self, cells: Cells, windows: list[Window]
+    ) -> Iterator[Callable[[], tuple[Batch, np.ndarray, int]]]:
+        config = self._with_limits(cells, windows)
+        group: list[tuple[Window, Crop]] = []
+        for done, window in enumerate(windows):
+            crop = cells.crop(0, window.centre, config)
+            if not cells.owned[crop.rows].any():
+                continue
+            if group and sum(len(c) for _, c in group) + len(crop) > config.batch_points:
+                yield functools.partial(_build, group, config, done)
+                group = []
+            group.append((window, crop))
+        if group:
+            yield functools.partial(_build, group, config, len(windows))
+
+    def _with_limits(self, cells: Cells, windows: list[Window]) -> Config:
+        """The original's checkpoints store no neighbour limits: measure them on the cloud."""
+        if self.config.neighbor_limits or not windows:
+            return self.config
+        sample = windows[:: -(-len(windows) // _CROPS_TO_MEASURE_LIMITS)]
+        crops = [cells.crop(0, window.centre, self.config) for window in sample]
+        return self.config.replace(neighbor_limits=neighbor_limits(crops, self.config))
+
+
+def _build(
+    group: list[tuple[Window, Crop]], config: Config, done: int
+) -> tuple[Batch, np.ndarray, int]:
+    crops = [crop for _, crop in group]
+    augmentations = [window.augmentation(len(crop), config) for window, crop in group]
+    weights = np.concatenate([crop.closeness for crop in crops], dtype=np.float32)
+    return make_batch(crops, augmentations, config), weights, done
+
+
+@contextlib.contextmanager
+def evaluating(net: nn.Module) -> Iterator[None]:
+    was_training = net.training
+    net.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        net.train(was_training)

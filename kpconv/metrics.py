@@ -1,0 +1,108 @@
+"""Confusion matrices, the scores that follow from them, and running votes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+__all__ = ["Scores"]
+
+
+def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """Rows are the truth and columns the prediction. A negative truth is ignored."""
+    for name, labels in (("truth", truth), ("prediction", predicted)):
+        if labels.max(initial=0) >= classes:
+            raise ValueError(f"The {name} has the label {labels.max()}, with {classes} classes.")
+    counted = truth >= 0
+    pairs = truth[counted].astype(np.int64) * classes + predicted[counted]
+    return np.bincount(pairs, minlength=classes * classes).reshape(classes, classes)
+
+
+def rescale_rows(confusion: np.ndarray, true_counts: np.ndarray) -> np.ndarray:
+    """Undo the bias of a sample of crops: give each class the weight it has in the clouds."""
+    return confusion * (true_counts / np.maximum(confusion.sum(axis=1), 1))[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Scores as fractions. A class absent from the truth has None, and is in no mean."""
+
+    names: list[str]
+    confusion: np.ndarray  # rows are the truth
+    protocol: str = ""  # which weights, which data and how many votes
+    details: dict[str, Any] = field(default_factory=dict)  # what only some tasks report
+
+    @property
+    def iou(self) -> dict[str, float | None]:
+        hits, truths = np.diag(self.confusion), self.confusion.sum(axis=1)
+        return self._by_class(hits, truths + self.confusion.sum(axis=0) - hits)
+
+    @property
+    def miou(self) -> float | None:
+        return _mean(self.iou)
+
+    @property
+    def accuracy(self) -> float | None:
+        total = self.confusion.sum()
+        return float(np.trace(self.confusion) / total) if total else None
+
+    @property
+    def mean_accuracy(self) -> float | None:
+        return _mean(self._by_class(np.diag(self.confusion), self.confusion.sum(axis=1)))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, as `kpconv test --json` prints them."""
+        return {
+            "miou": self.miou,
+            "accuracy": self.accuracy,
+            "mean_accuracy": self.mean_accuracy,
+            "iou": self.iou,
+            "confusion": self.confusion.tolist(),
+            "protocol": self.protocol,
+            **self.details,
+        }
+
+    def _by_class(self, hits: np.ndarray, totals: np.ndarray) -> dict[str, float | None]:
+        present = self.confusion.sum(axis=1) > 0
+        return {
+            name: float(hits[i] / totals[i]) if present[i] else None
+            for i, name in enumerate(self.names)
+        }
+
+
+def _mean(by_class: dict[str, float | None]) -> float | None:
+    present = [value for value in by_class.values() if value is not None]
+    return sum(present) / len(present) if present else None
+
+
+class RunningVotes:
+    """For the rows of several clouds, a moving average of each class's probability."""
+
+    _MEMORY = 0.95
+
+    def __init__(self, sizes: list[int], classes: int) -> None:
+        self._sizes, self._classes = sizes, classes
+        self._votes: dict[int, np.ndarray] = {}
+        self._voted: dict[int, np.ndarray] = {}
+
+    def add(self, cloud: int, rows: np.ndarray, probabilities: np.ndarray) -> None:
+        votes = self._open(cloud)
+        votes[rows] = self._MEMORY * votes[rows] + (1 - self._MEMORY) * probabilities
+        self._voted[cloud][rows] = True
+
+    def results(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """For each cloud seen so far, the rows that have a vote, and their votes."""
+        rows = {cloud: np.flatnonzero(voted) for cloud, voted in self._voted.items()}
+        return {cloud: (rows[cloud], votes[rows[cloud]]) for cloud, votes in self._votes.items()}
+
+    def restore(self, results: dict[int, tuple[np.ndarray, np.ndarray]]) -> None:
+        for cloud, (rows, votes) in results.items():
+            self._open(cloud)[rows] = votes
+            self._voted[cloud][rows] = True
+
+    def _open(self, cloud: int) -> np.ndarray:
+        if cloud not in self._votes:
+            # Pages of zeros take no memory until a crop reaches them.
+            self._votes[cloud] = np.zeros((self._sizes[cloud], self._classes), np.float32)
+            self._voted[cloud] = np.zeros(self._sizes[cloud], bool)
+        return self._votes[cloud]

@@ -1,0 +1,1 @@
+"""Private: a trained model on disk."""

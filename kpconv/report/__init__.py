@@ -1,0 +1,1 @@
+"""Private: pictures and tables for people."""

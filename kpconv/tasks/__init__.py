@@ -1,0 +1,1 @@
+"""Private: what differs between the four tasks. The trainer and the tester share it."""

@@ -1,0 +1,1 @@
+"""Private: training. `kpconv` exports prepare and ModelTrainer."""

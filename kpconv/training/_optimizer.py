@@ -1,0 +1,100 @@
+"""One step of the weights."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from kpconv.batch import IGNORED, Batch
+from kpconv.errors import DataError, ModelError
+from kpconv.nn import deformation_regularizer
+from kpconv.tasks._task import Task
+
+
+class StepResult(NamedTuple):
+    loss: float
+    regularizer: float
+    accuracy: float
+    failed: float  # 1 if the loss or a gradient was not finite; the weights are then untouched
+
+
+class Optimizer:
+    def __init__(self, net: nn.Module, task: Task, device: torch.device) -> None:
+        self._net, self._task, self._device = net, task, device
+        self._class_weights = torch.ones(len(task.config.classes))
+        config = task.config
+        groups = [
+            {
+                "params": [p for n, p in net.named_parameters() if (".offset_" in f".{n}") == slow],
+                "rate_factor": config.deform_learning_factor if slow else 1.0,
+            }
+            for slow in (False, True)
+        ]
+        # The fused forms can skip a step on the device, so no step waits for a check.
+        shared = {"lr": 0.0, "weight_decay": config.weight_decay, "fused": True}
+        self.inner: torch.optim.Optimizer = (
+            torch.optim.SGD(groups, momentum=config.momentum, **shared)  # type: ignore[arg-type]
+            if config.optimizer == "sgd"
+            else torch.optim.AdamW(groups, betas=(config.momentum, 0.999), **shared)  # type: ignore[arg-type]
+        )
+
+    def weigh_classes(self, counts: np.ndarray) -> None:
+        weights = self._task.config.class_weights
+        if weights == "inverse_sqrt":
+            weights = np.sqrt(counts.sum() / np.where(counts > 0, counts, np.inf)).tolist()
+        if isinstance(weights, list):
+            self._class_weights = torch.tensor(weights, dtype=torch.float32)
+
+    def step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
+        """The batches count as one: the loss is the weighted mean over all their labels."""
+        config = self._task.config
+        labels = self._counted_labels(batches)
+        total_weight = float(self._class_weights[labels].sum()) or 1.0
+        class_weights = self._class_weights.to(self._device, non_blocking=True)
+
+        self.inner.zero_grad()
+        sums = torch.zeros(3, device=self._device)
+        for batch in batches:
+            batch = batch.to(self._device, non_blocking=True)
+            logits, targets = self._net(batch), self._task.targets(batch)
+            self._check_shape(logits, targets)
+            loss = (
+                functional.cross_entropy(
+                    logits.float(), targets, class_weights, ignore_index=IGNORED, reduction="sum"
+                )
+                / total_weight
+            )
+            regularizer = deformation_regularizer(self._net) * (config.deform_power / len(batches))
+            (loss + regularizer).backward()
+            accuracy = (logits.argmax(dim=1) == targets).sum() / max(len(labels), 1)
+            sums += torch.stack([loss, regularizer, accuracy]).detach()
+
+        gradients = [p.grad for p in self._net.parameters() if p.grad is not None]
+        failed = (~(sums.sum() + nn.utils.get_total_norm(gradients)).isfinite()).float()
+        nn.utils.clip_grad_value_(self._net.parameters(), config.gradient_clip, foreach=True)
+        for group in self.inner.param_groups:
+            group["lr"] = learning_rate * group["rate_factor"]
+        self.inner.found_inf = failed  # type: ignore[attr-defined]
+        self.inner.step()
+        return StepResult(*torch.cat([sums, failed[None]]).tolist())
+
+    def _counted_labels(self, batches: Sequence[Batch]) -> Tensor:
+        labels = torch.cat([self._task.targets(batch) for batch in batches])
+        classes = len(self._class_weights)
+        if len(wrong := labels[(labels < IGNORED) | (labels >= classes)]):
+            raise DataError(
+                f"A batch has the label {int(wrong[0])}, but labels run from 0 to {classes - 1}, "
+                f"with {IGNORED} for ignored."
+            )
+        return labels[labels != IGNORED]
+
+    def _check_shape(self, logits: Tensor, targets: Tensor) -> None:
+        wanted = (len(targets), len(self._class_weights))
+        if logits.shape != wanted:
+            raise ModelError(
+                f"The network gave logits of shape {tuple(logits.shape)}, "
+                f"but {self._task.config.task} needs {wanted} for this batch."
+            )

@@ -1,0 +1,52 @@
+"""How far a run has come, and the learning rate there."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from kpconv.config import Config
+
+_DEFAULT_MINUTES = 10
+
+
+@dataclass
+class Schedule:
+    config: Config
+    epoch: int = 0
+    step: int = 0  # within the epoch
+    seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._last_tick: float | None = None
+
+    def tick(self) -> None:
+        """Read the clock. It starts at the first call, so compiling kernels is not counted."""
+        now = time.monotonic()
+        self.seconds += now - (self._last_tick or now)
+        self._last_tick = now
+
+    @property
+    def seconds_allowed(self) -> float:
+        minutes = self.config.minutes or (math.inf if self.config.epochs else _DEFAULT_MINUTES)
+        return 60 * minutes
+
+    @property
+    def done(self) -> float:
+        """From 0 to 1, by the epochs or by the clock: whichever will end the run first."""
+        by_epochs = self._epochs_done / (self.config.epochs or math.inf)
+        return min(1.0, max(by_epochs, self.seconds / self.seconds_allowed))
+
+    @property
+    def _epochs_done(self) -> float:
+        return self.epoch + self.step / self.config.steps_per_epoch
+
+    def learning_rate(self) -> float:
+        config, done = self.config, self.done
+        if done < config.warmup:
+            return config.learning_rate * (0.02 + 0.98 * done / config.warmup)
+        if config.tenfold_decay_epochs is None:
+            decayed = (done - config.warmup) / (1 - config.warmup)
+            return config.learning_rate * (1 + math.cos(math.pi * decayed)) / 2
+        # Under the clock, a recipe's whole schedule is squeezed into the time allowed.
+        epochs = (done - config.warmup) * config.epochs if config.epochs else self.epoch
+        return config.learning_rate * 0.1 ** (int(epochs + 1e-9) / config.tenfold_decay_epochs)

@@ -1,0 +1,218 @@
+"""The training loop."""
+
+import contextlib
+import itertools
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from kpconv._progress import Report, duration, progress
+from kpconv.config import Config
+from kpconv.data._loader import Loader
+from kpconv.errors import ModelError
+from kpconv.inference._labelling import evaluating
+from kpconv.io._formats import PathLike
+from kpconv.metrics import Scores
+from kpconv.model._checkpoint import BEST, CURRENT, Checkpoint
+from kpconv.model._loading import choose_device, load_checkpoint, load_weights, load_what_fits
+from kpconv.model._settings_file import write_settings
+from kpconv.tasks._registry import task_for
+from kpconv.tasks._task import Seen
+from kpconv.training._divergence import explain_divergence
+from kpconv.training._optimizer import Optimizer
+from kpconv.training._run_folder import (
+    SETTINGS,
+    TRAINING_HEADER,
+    TRAINING_LOG,
+    RunFolder,
+    new_folder_name,
+)
+from kpconv.training._schedule import Schedule
+
+_log = logging.getLogger(__name__)
+
+_MOST_TIME_FOR_A_VALIDATION = 0.1  # of a run under the clock
+_MAY_CHANGE_ON_RESUME = {"minutes", "epochs", "checkpoint_every", "train_data", "val_data"}
+
+
+class ModelTrainer:
+    """Trains any network that maps a `Batch` to logits, in the run folder `out`.
+
+    With `chkp_path` it continues that run where it stopped, in its own folder. With `finetune`
+    as well, it takes only the weights that fit and starts a new run.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        config: Config,
+        chkp_path: PathLike | None = None,
+        finetune: bool = False,
+        device: torch.device | str | None = None,
+        *,
+        out: PathLike | None = None,
+    ) -> None:
+        self._resumed: Checkpoint | None = None
+        if chkp_path is not None and finetune:
+            load_what_fits(net, config, load_checkpoint(chkp_path))
+        elif chkp_path is not None:
+            self._resumed = load_checkpoint(chkp_path, last=True)
+            _check_resumable(self._resumed, config, out)
+            load_weights(net, self._resumed)
+            out = self._resumed.path.parent.parent
+        self.out = Path(out or new_folder_name(config.dataset or "run"))
+        self._config, self._task = config, task_for(config)
+        self._device = choose_device(device)
+        self._net = net.to(self._device)
+        self._run = RunFolder(self.out)
+        self._optimizer = Optimizer(net, self._task, self._device)
+        self._schedule = Schedule(config)
+        self._score: float | None = None
+        self._best_score: float | None = None
+
+    def train(self, training_loader: Loader, val_loader: Loader) -> Scores | None:
+        """Train to the end, or until asked to stop. Returns the last validation's scores."""
+        self._training, self._validating = training_loader, val_loader
+        self._validation = self._task.validation_type(self._task, val_loader, self.out)
+        self._optimizer.weigh_classes(self._task.target_counts(training_loader.clouds))
+        scores = None
+        with self._run.held(is_new=self._resumed is None), self._run.catching_signals():
+            self._start()
+            with progress("Training") as report:
+                while self._schedule.done < 1 or self._schedule.step > 0:
+                    potentials = self._training.copy_potentials()
+                    if not self._train_epoch(report):
+                        self._save(CURRENT, potentials)
+                        _log.info("Stopped. Continue with: kpconv train --resume %s", self.out)
+                        break
+                    scores = self._end_epoch()
+        return scores
+
+    def _train_epoch(self, report: Report) -> bool:
+        """False if asked to stop first."""
+        config, schedule = self._config, self._schedule
+        self._net.train()
+        epoch = self._training.epoch(schedule.epoch, skip=schedule.step * config.accumulate)
+        with contextlib.closing(epoch):
+            while schedule.done < 1 and (
+                batches := list(itertools.islice(epoch, config.accumulate))
+            ):
+                if self._run.asked_to_stop:
+                    return False
+                result = self._optimizer.step(batches, schedule.learning_rate())
+                if result.failed:
+                    when = f"step {schedule.step} of epoch {schedule.epoch}"
+                    raise explain_divergence(self._net, batches, self._device, self.out, when)
+                schedule.tick()
+                values = " ".join(f"{value:.3f}" for value in (*result[:3], schedule.seconds))
+                self._run.append(TRAINING_LOG, f"{schedule.epoch} {schedule.step} {values}")
+                schedule.step += 1
+                report(schedule.done, f"loss {result.loss:.3f}")
+        return True
+
+    def _end_epoch(self) -> Scores:
+        scores, lines = self._validate()
+        for log, line in lines.items():
+            self._run.append(log, line)
+        schedule = self._schedule
+        schedule.epoch, schedule.step = schedule.epoch + 1, 0
+        schedule.tick()
+
+        name, self._score = self._task.headline(scores)
+        is_best = self._best_score is None or (self._score or 0) >= self._best_score
+        if is_best:
+            self._best_score = self._score or 0
+            self._save_weights(BEST)
+        if schedule.epoch % self._config.checkpoint_every == 0:
+            self._save_weights(f"chkp_{schedule.epoch:04d}.tar")
+            self._validation.write_snapshot(schedule.epoch)
+        self._save(CURRENT, self._training.copy_potentials())
+        _log.info(
+            "Epoch %d at %s: validation %s %.3f%s",
+            schedule.epoch,
+            duration(schedule.seconds),
+            name,
+            self._score or 0,
+            " (best)" if is_best else "",
+        )
+        return scores
+
+    def _validate(self) -> tuple[Scores, dict[str, str]]:
+        deadline = time.monotonic() + _MOST_TIME_FOR_A_VALIDATION * self._schedule.seconds_allowed
+        epoch = self._validating.epoch(self._schedule.epoch)
+        with evaluating(self._net), contextlib.closing(epoch):
+            for batch in epoch:
+                on_device = batch.to(self._device)
+                probabilities = self._task.point_probabilities(self._net(on_device), on_device)
+                if not probabilities.isfinite().all():
+                    raise explain_divergence(
+                        self._net, [batch], self._device, self.out, "validation"
+                    )
+                edges = np.cumsum(batch.lengths[0].numpy())[:-1]
+                columns = (batch.cells, batch.labels, probabilities.cpu())
+                by_crop = [np.split(np.asarray(column), edges) for column in columns]
+                for crop in zip(np.asarray(batch.clouds).tolist(), *by_crop, strict=True):
+                    self._validation.add(Seen(*crop))
+                if time.monotonic() > deadline:
+                    break
+        return self._validation.finish()
+
+    def _start(self) -> None:
+        if self._resumed is None or self._resumed.progress is None:
+            torch.manual_seed(self._config.seed)
+            self._run.append(TRAINING_LOG, TRAINING_HEADER)
+        else:
+            saved = self._resumed.progress
+            self._schedule = Schedule(self._config, self._resumed.epoch, *saved["step_and_seconds"])
+            self._score, self._best_score = self._resumed.score, saved["best_score"]
+            self._optimizer.inner.load_state_dict(saved["optimizer"])
+            self._training.sampler.potentials = saved["training_potentials"]
+            self._validating.sampler.potentials = saved["validation_potentials"]
+            self._validation.restore(saved["validation"])
+            torch.set_rng_state(saved["random_state"])
+            self._run.rewind_logs(saved["log_sizes"])
+            if self._schedule.done == 1 and self._schedule.step == 0:
+                _log.info(
+                    "%s has finished. Give more --epochs or --minutes to extend it.", self.out
+                )
+        write_settings(self.out / SETTINGS, self._config)
+
+    def _save(self, name: str, potentials_at_epoch_start: Any) -> None:
+        state = {
+            "step_and_seconds": [self._schedule.step, self._schedule.seconds],
+            "best_score": self._best_score,
+            "optimizer": self._optimizer.inner.state_dict(),
+            "training_potentials": potentials_at_epoch_start,
+            "validation_potentials": self._validating.sampler.potentials,
+            "validation": self._validation.state(),
+            "random_state": torch.get_rng_state(),
+            "log_sizes": self._run.log_sizes(),
+        }
+        self._save_weights(name, state)
+
+    def _save_weights(self, name: str, state: dict[str, Any] | None = None) -> None:
+        checkpoint = Checkpoint(
+            self._config, self._net.state_dict(), self._schedule.epoch, self._score, state
+        )
+        checkpoint.save(self._run.checkpoint(name))
+
+
+def _check_resumable(checkpoint: Checkpoint, config: Config, out: PathLike | None) -> None:
+    if checkpoint.progress is None:
+        raise ModelError(
+            f"{checkpoint.path} holds weights but not the state of a run. "
+            f"Resume from a run's {CURRENT}, or fine-tune from this one."
+        )
+    if out is not None and Path(out).resolve() != checkpoint.path.parent.parent.resolve():
+        raise ModelError(f"A run continues in its own folder, not in {out}.")
+    for name, value in config:
+        if name not in _MAY_CHANGE_ON_RESUME and value != (old := getattr(checkpoint.config, name)):
+            raise ModelError(
+                f"The run has {name}={old!r}, so it cannot continue with {value!r}. "
+                "Fine-tune from it instead."
+            )
