@@ -39,6 +39,8 @@ class Cloud:
     las_codes: bool = field(default=False, kw_only=True)
     # The fields that an earlier `kpconv predict` added, which a new one may replace.
     predicted_fields: tuple[str, ...] = field(default=(), kw_only=True)
+    # The names and codes of the classes of the model that added them.
+    predicted_classes: dict[str, list[int]] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
         xyz = np.asarray(self.xyz, dtype=np.float64)

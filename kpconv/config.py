@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -20,6 +20,10 @@ def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return [value] if isinstance(value, int | float) else value
+
+
+def _as_names(value: Any) -> Any:
+    return _as_paths(_as_list(value))
 
 
 def _as_paths(value: Any) -> Any:
@@ -54,9 +58,8 @@ Block = Literal[
     "global_average",
     "nearest_upsample",
 ]
-_ENCODER: list[Block] = ["simple", "resnetb"]
-_ENCODER += ["resnetb_strided", "resnetb"] * 4  # type: ignore[list-item]
-_DECODER: list[Block] = ["nearest_upsample", "unary"] * 4  # type: ignore[assignment]
+_ENCODER = ["simple", "resnetb"] + ["resnetb_strided", "resnetb"] * 4
+_DECODER = ["nearest_upsample", "unary"] * 4
 
 
 def starts_level(block: str) -> bool:
@@ -83,6 +86,8 @@ class Config(pydantic.BaseModel):
     dataset: str | None = None
     train_data: _Paths = []
     val_data: _Paths = []
+    held_out: Annotated[list[str], BeforeValidator(_as_names)] = []
+    frames: _Count = 1
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
     classes: Annotated[dict[str, _Codes], BeforeValidator(_as_classes)] = {}
     categories: dict[str, Annotated[list[str], _Listed, Field(min_length=1)]] = {}
@@ -107,10 +112,13 @@ class Config(pydantic.BaseModel):
     augment_anisotropic: bool = True
     augment_mirror: Annotated[list[Literal["x", "y", "z"]], _Listed] = ["x"]
     augment_noise: _NonNegative = 0.001
+    turn_grids: bool = False
     augment_color_drop: _Share = 0.2
 
     # The network
-    architecture: Annotated[list[Block], _Listed, Field(min_length=1)] = _ENCODER + _DECODER
+    architecture: Annotated[list[Block], _Listed, Field(min_length=1)] = cast(
+        list[Block], _ENCODER + _DECODER
+    )
     width: Annotated[int, Field(ge=4)] = 32
     kernel_size: Annotated[int, Field(ge=3, le=256)] = 15
     fixed_kernel_points: Literal["center", "verticals", "none"] = "center"
@@ -137,9 +145,12 @@ class Config(pydantic.BaseModel):
     tenfold_decay_epochs: _Positive | None = None
     gradient_clip: _Positive = 100.0
     class_weights: Literal["none", "inverse_sqrt"] | Annotated[list[_NonNegative], _Listed] = "none"
+    lovasz_weight: _NonNegative = 0.0
     deform_power: _NonNegative = 1.0
     deform_learning_factor: _NonNegative = 0.1
     checkpoint_every: _Count = 50
+    save_kernel_points: bool = False
+    report_memory: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
     def __init__(self, /, **settings: Any) -> None:
@@ -156,6 +167,15 @@ class Config(pydantic.BaseModel):
     def levels(self) -> int:
         """How many levels the pyramid has."""
         return 1 + sum(map(starts_level, self.architecture))
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _add_task_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        if settings.get("task") in SHAPE_TASKS:
+            settings = {"crop_shape": "whole", "normalize_shapes": True, **settings}
+        if settings.get("task") == "classification":
+            settings = {"architecture": [*_ENCODER, "global_average"], **settings}
+        return settings
 
     @pydantic.model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -1,9 +1,13 @@
 """Confusion matrices, the scores that follow from them, and running votes."""
 
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from kpconv.errors import SettingsError
 
 __all__ = ["Scores"]
 
@@ -50,12 +54,20 @@ class Scores:
     def mean_accuracy(self) -> float | None:
         return _mean(self._by_class(np.diag(self.confusion), self.confusion.sum(axis=1)))
 
-    def as_dict(self) -> dict[str, Any]:
-        """Plain values, as `kpconv test --json` prints them."""
-        return {
+    @property
+    def totals(self) -> dict[str, float | None]:
+        """The scores that are one number for all classes."""
+        overall = {
             "miou": self.miou,
             "accuracy": self.accuracy,
             "mean_accuracy": self.mean_accuracy,
+        }
+        return overall | {k: v for k, v in self.details.items() if not isinstance(v, dict)}
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, as `kpconv test --json` prints them."""
+        return {
+            **self.totals,
             "iou": self.iou,
             "confusion": self.confusion.tolist(),
             "protocol": self.protocol,
@@ -106,3 +118,25 @@ class RunningVotes:
             self._votes[cloud] = np.zeros((self._sizes[cloud], self._classes), np.float32)
             self._voted[cloud] = np.zeros(self._sizes[cloud], bool)
         return self._votes[cloud]
+
+
+def pool_scores(runs: Sequence[Scores]) -> Scores:
+    """One confusion matrix over folds that were scored on different data."""
+    if any(run.names != runs[0].names for run in runs):
+        raise SettingsError("Runs with different classes cannot be pooled.")
+    confusion = np.sum([run.confusion for run in runs], axis=0)
+    return Scores(runs[0].names, confusion, f"{len(runs)} runs pooled")
+
+
+def spread(runs: Sequence[Scores]) -> dict[str, dict[str, Any]]:
+    """The mean and the sample deviation of each score, over the runs that have it."""
+
+    def over_runs(statistic: Callable[[list[float]], float], fewest: int) -> dict[str, Any]:
+        def of(values: list[float | None]) -> float | None:
+            present = [value for value in values if value is not None]
+            return statistic(present) if len(present) >= fewest else None
+
+        totals = {name: of([run.totals.get(name) for run in runs]) for name in runs[0].totals}
+        return {**totals, "iou": {n: of([run.iou.get(n) for run in runs]) for n in runs[0].names}}
+
+    return {"mean": over_runs(statistics.fmean, 1), "deviation": over_runs(statistics.stdev, 2)}

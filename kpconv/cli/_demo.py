@@ -15,11 +15,10 @@ def demo(
 ) -> None:
     """Simulate an airborne survey, train on it, and label a tile that the model has not seen."""
     from kpconv.config import Config
-    from kpconv.data._labels import classes_of
     from kpconv.datasets._simulator import CLASSES, simulate_survey
     from kpconv.inference._predictor import Predictor
     from kpconv.io import read_cloud, write_cloud
-    from kpconv.metrics import Scores, confusion_matrix
+    from kpconv.report._labels import FileLabels
     from kpconv.report._picture import save_picture
     from kpconv.report._tables import format_scores
     from kpconv.training._run_folder import check_unused, new_folder_name
@@ -28,7 +27,7 @@ def demo(
     out = out or new_folder_name("demo")
     check_unused(out)
     settings = {"classes": CLASSES, "minutes": minutes}
-    config = Config(**settings)
+    Config(**settings)  # Refuses a wrong length before anything is written.
     typer.echo("This demo's data is simulated: its scores say nothing about real surveys.")
     tiles = [f"train/tile_{number}.laz" for number in range(_TRAINING_TILES)]
     for seed, name in enumerate([*tiles, "val/tile.laz", "unseen.laz"]):
@@ -37,13 +36,11 @@ def demo(
     run = start_run({**settings, "train_data": out / "train", "val_data": out / "val"}, out / "run")
     Predictor(run).predict_file(out / "unseen.laz", out / "labelled.laz")
 
-    tile, names = read_cloud(out / "labelled.laz"), list(CLASSES)
-    truth, predicted = (classes_of(tile.fields[f], config) for f in ("classification", "preds"))
-    save_picture(
-        out / "labelled.png", tile.xyz, names, predicted, truth, "An unseen simulated tile"
-    )
-    scores = Scores(names, confusion_matrix(truth, predicted, len(names)))
-    typer.echo(f"\nScores on the unseen simulated tile:\n{format_scores(scores)}\n")
+    tile = read_cloud(out / "labelled.laz")
+    labels = FileLabels.of(tile)
+    save_picture(out / "labelled.png", tile.xyz, labels, "An unseen simulated tile")
+    if (scores := labels.scores()) is not None:
+        typer.echo(f"\nScores on the unseen simulated tile:\n{format_scores(scores)}\n")
     typer.echo(
         f"The labelled tile: {out / 'labelled.laz'}\nIts picture:       {out / 'labelled.png'}"
     )

@@ -16,6 +16,7 @@ Minutes = Annotated[
     float | None, Option(metavar="N", help="Train this long; the schedule is fitted to the clock.")
 ]
 Epochs = Annotated[int | None, Option(metavar="N", help="Train this many epochs.")]
+Finetune = Annotated[str | None, Option(metavar="MODEL", help="Start from this model's weights.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds the weights and the crops.")]
 Overrides = Annotated[
     list[str] | None,

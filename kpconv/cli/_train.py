@@ -37,17 +37,21 @@ def train(
     epochs: options.Epochs = None,
     seed: options.Seed = None,
     device: options.Device = None,
+    recipe: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="A benchmark, such as S3DIS, or a task, such as classification."
+        ),
+    ] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Settings, as YAML.")] = None,
     overrides: options.Overrides = None,
-    finetune: Annotated[
-        str | None, Option(metavar="MODEL", help="Start from this model's weights.")
-    ] = None,
+    finetune: options.Finetune = None,
     resume: Annotated[Path | None, Option(metavar="RUN", help="Continue this run.")] = None,
 ) -> None:
     """Train a model on labelled point clouds; for 10 minutes unless told otherwise."""
     from kpconv.model._settings_file import read_settings
 
-    if not (paths or config or resume):
+    if not (paths or config or recipe or resume):
         raise SettingsError("Name the training data: kpconv train PATH...")
     settings = read_settings(config) if config else {}
     settings |= options.given(
@@ -60,27 +64,26 @@ def train(
         epochs=epochs,
         seed=seed,
     )
-    run_training(settings | options.parse_overrides(overrides), out, device, finetune, resume)
+    run_training(
+        settings | options.parse_overrides(overrides), out, device, recipe, finetune, resume
+    )
 
 
 def run_training(
     settings: dict[str, Any],
     out: Path | None,
     device: str | None = None,
+    recipe: str | None = None,
     finetune: str | None = None,
     resume: Path | None = None,
 ) -> None:
-    from kpconv.config import Config
-
     if resume and finetune:
         raise SettingsError("Give either --resume or --finetune, not both.")
-    if not resume:
-        Config(**settings)  # A misspelt setting need not wait for torch to load.
     from kpconv.training._runs import resume_run, start_run
 
     out = (
         resume_run(resume, settings, device, out)
         if resume
-        else start_run(settings, out, device, finetune)
+        else start_run(settings, out, device, recipe, finetune)
     )
     typer.echo(f"The model is in {out}")

@@ -13,6 +13,7 @@ class Augmentation:
 
     matrix: np.ndarray = field(default_factory=lambda: np.eye(3))  # applied to rows, on the right
     noise: np.ndarray | float = 0.0
+    grid: np.ndarray | None = None  # the axes of the pyramid's grids, if not x, y and z
     dropped: tuple[str, ...] = ()  # features that become zero
 
     @classmethod
@@ -24,18 +25,19 @@ class Augmentation:
         return cls(
             matrix=_rotation(rng, config.augment_rotation) * scales,
             noise=config.augment_noise * rng.standard_normal((points, 3), np.float32),
+            grid=_rotation(rng, "all") if config.turn_grids else None,
             dropped=("color",) if rng.random() < config.augment_color_drop else (),
         )
 
     def move(self, points: np.ndarray) -> np.ndarray:
-        return (_times(points, self.matrix) + self.noise).astype(np.float32)
+        return (times(points, self.matrix) + self.noise).astype(np.float32)
 
     def turn_normals(self, normals: np.ndarray) -> np.ndarray:
-        turned = _times(normals, np.linalg.inv(self.matrix).T)
+        turned = times(normals, np.linalg.inv(self.matrix).T)
         return turned / np.maximum(np.linalg.norm(turned, axis=1, keepdims=True), 1e-6)
 
 
-def _times(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+def times(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     # Not `@`: BLAS would wake threads of its own, which then spin beside the network's.
     return rows[:, :1] * matrix[0] + rows[:, 1:2] * matrix[1] + rows[:, 2:] * matrix[2]
 

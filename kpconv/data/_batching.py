@@ -7,13 +7,13 @@ import torch
 
 from kpconv.batch import Batch
 from kpconv.config import Config, starts_level
-from kpconv.data._augment import Augmentation
+from kpconv.data._augment import Augmentation, times
 from kpconv.data._cells import Crop
 from kpconv.data._features import crop_features
 from kpconv.geometry import Pyramid, build_pyramid
 
 
-def pyramid_for(points: np.ndarray, lengths: Sequence[int], config: Config) -> Pyramid:
+def _pyramid_for(points: np.ndarray, lengths: np.ndarray, config: Config) -> Pyramid:
     """The pyramid that the architecture needs: a table is wider where a kernel deforms."""
     radii = {strided: [config.conv_radius] * config.levels for strided in (False, True)}
     level = 0
@@ -33,6 +33,13 @@ def pyramid_for(points: np.ndarray, lengths: Sequence[int], config: Config) -> P
     )
 
 
+def _turn(points: np.ndarray, lengths: np.ndarray, turns: list[np.ndarray | None]) -> np.ndarray:
+    items = zip(np.split(points, lengths.cumsum()[:-1]), turns, strict=True)
+    return np.concatenate(
+        [xyz if t is None else times(xyz, t) for xyz, t in items], dtype=np.float32
+    )
+
+
 def make_batch(
     crops: Sequence[Crop], augmentations: Sequence[Augmentation], config: Config
 ) -> Batch:
@@ -40,7 +47,11 @@ def make_batch(
     for crop, augmentation in zip(crops, augmentations, strict=True):
         points.append(augmentation.move(crop.points))
         features.append(crop_features(crop, points[-1], augmentation, config))
-    pyramid = pyramid_for(np.concatenate(points), [len(crop) for crop in crops], config)
+    lengths, grids = np.array([len(crop) for crop in crops]), [a.grid for a in augmentations]
+    pyramid = _pyramid_for(_turn(np.concatenate(points), lengths, grids), lengths, config)
+    # Turning keeps distances, so the tables still hold when the points are turned back.
+    back = [None if grid is None else grid.T for grid in grids]
+    pyramid.points[:] = map(_turn, pyramid.points, pyramid.lengths, [back] * config.levels)
     return Batch(
         features=torch.from_numpy(np.concatenate(features)),
         labels=torch.from_numpy(np.concatenate([crop.labels for crop in crops], dtype=np.int64)),

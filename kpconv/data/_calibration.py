@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from kpconv.config import Config
-from kpconv.data._batching import pyramid_for
+from kpconv.data._augment import Augmentation
+from kpconv.data._batching import make_batch
 from kpconv.data._cells import Crop
 from kpconv.data._clouds import CloudSet
 from kpconv.data._sampling import make_sampler
@@ -41,10 +42,11 @@ def calibrate(clouds: CloudSet, config: Config) -> Config:
 def neighbor_limits(crops: Sequence[Crop], config: Config) -> list[int]:
     """For each level, the count that leaves nine neighbourhoods in ten whole."""
     counts: list[list[np.ndarray]] = [[] for _ in range(config.levels)]
+    rng = np.random.default_rng(0)
     for crop in crops:
-        pyramid = pyramid_for(crop.points.astype(np.float32), [len(crop)], config)
-        for level, table in enumerate(pyramid.neighbors):
-            counts[level].append((table < len(table)).sum(axis=1))
+        unchanged = Augmentation(grid=Augmentation.draw(rng, 0, config).grid)
+        for level, table in enumerate(make_batch([crop], [unchanged], config).neighbors):
+            counts[level].append((table.numpy() < len(table)).sum(axis=1))
     return [
         int(np.quantile(np.concatenate(level), _WHOLE_NEIGHBORHOODS, method="inverted_cdf"))
         for level in counts

@@ -105,7 +105,7 @@ class GainMeter:
         if "intensity" in self._slices:
             strengths = np.abs(channels[:, self._slices["intensity"]], dtype=np.float64)
             self._log_sum += np.log(strengths[strengths > 0]).sum()
-            self._log_count += np.count_nonzero(strengths)
+            self._log_count += int(np.count_nonzero(strengths))
 
     def gains(self, name: str) -> np.ndarray:
         gains = np.ones(max((part.stop for part in self._slices.values()), default=0), np.float32)

@@ -43,7 +43,8 @@ def read_codes(cloud: Cloud, config: Config) -> np.ndarray:
         wanted = f"field {config.label_field!r}" if config.label_field else "label field"
         raise DataError(
             f"{cloud.name} has no {wanted}. Its fields are: {', '.join(cloud.fields) or 'none'}. "
-            "Name the one that holds the labels with --label-field."
+            "Name the one that holds the labels with --label-field; "
+            "or, if each folder is a class of shapes, add --recipe classification."
         )
     codes = cloud.fields[name]
     if codes.ndim != 1 or codes.dtype.kind not in "biuf":

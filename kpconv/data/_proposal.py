@@ -36,6 +36,20 @@ def propose(surveys: Sequence[Survey], config: Config) -> Config:
     return config.replace(feature_scaling=_scaling(surveys, config) | config.feature_scaling)
 
 
+def propose_shape_cell(surveys: Sequence[Survey], config: Config) -> float:
+    """About the spacing of the points, but with no more than a hundred cells across a shape."""
+    cells = []
+    for survey in surveys:
+        size = float(np.linalg.norm([survey.span(axis) for axis in range(3)]))
+        if size > 0:
+            cells.append(
+                max(survey.spacing, size / 100) * (2 / size if config.normalize_shapes else 1)
+            )
+    if not cells:
+        raise DataError("No training shape has more than one point.")
+    return _round(float(np.median(cells)))
+
+
 def _round(size: float) -> float:
     return float(f"{_ROUND_SIZES[np.abs(np.log(_ROUND_SIZES / size)).argmin()]:.2g}")
 

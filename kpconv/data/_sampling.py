@@ -67,7 +67,7 @@ class BalancedSampler:
         self._clouds, self._config = clouds, config
 
     def draw(self, rng: np.random.Generator) -> Crop:
-        label = _pick(self._clouds.class_cells.any(axis=0), rng)
+        label = _pick(self._clouds.class_cells.sum(axis=0) > 0, rng)
         weights = self._clouds.class_cells[:, label]
         cloud = _pick(weights if crop_axes(self._config) else weights > 0, rng)
         cells = self._clouds[cloud]

@@ -24,23 +24,26 @@ from kpconv.io._formats import find_clouds
 class UserFiles:
     """Clouds with a label for each point."""
 
-    def sources(self, config: Config, split: Split) -> list[Source]:
+    def sources(self, config: Config, split: Split | None) -> list[Source]:
         training = split == "train"
         if config.val_data:
             return self.at(config.train_data if training else config.val_data, config)
         sources = self.at(config.train_data, config)
         return [
             _strip(source, survey, config, training)
-            for source, survey in zip(sources, _surveys(sources, config), strict=True)
+            for source, survey in zip(sources, survey_all(sources, config), strict=True)
         ]
 
     def at(self, paths: list[str], config: Config) -> list[Source]:
         return sources_of_files(find_clouds(paths))
 
-    def propose(self, config: Config) -> Config:
-        return propose(_surveys(self.at(config.train_data, config), config), config)
+    def is_root(self, paths: list[str], config: Config) -> bool:
+        return False
 
-    def describe_validation(self, config: Config) -> str:
+    def propose(self, config: Config) -> Config:
+        return propose(survey_all(self.at(config.train_data, config), config), config)
+
+    def describe(self, config: Config, split: Split | None) -> str:
         return ", ".join(config.val_data) or (
             f"a strip along one side of each training file, with {config.holdout:.0%} of its points"
         )
@@ -60,7 +63,7 @@ def refuse_shared_files(training: list[Path], validation: list[Path]) -> None:
                 )
 
 
-def _surveys(sources: list[Source], config: Config) -> list[Survey]:
+def survey_all(sources: list[Source], config: Config) -> list[Survey]:
     surveys = []
     with progress("Reading") as report:
         for source in sources:

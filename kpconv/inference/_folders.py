@@ -16,7 +16,8 @@ def pair_outputs(paths: Sequence[Path], out: Path) -> dict[Path, Path]:
         for file in find_clouds([path]):
             outputs[file] = out / (file.relative_to(path) if path.is_dir() else file.name)
 
-    inputs, written = {file.resolve() for file in outputs}, {}
+    inputs = {file.resolve() for file in outputs}
+    written: dict[Path, Path] = {}
     for file, output in outputs.items():
         if output.resolve() in inputs:
             raise DataError(f"{output} is an input. Choose another folder for the output.")

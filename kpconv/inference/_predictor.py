@@ -60,7 +60,7 @@ class Predictor:
             prediction = prediction_at(labelling, points)
             return {"preds": prediction.labels, "confidence": prediction.confidence}
 
-        write_with_additions(path, out, Additions(fields))
+        write_with_additions(path, out, Additions(fields, self.config.classes))
 
 
 def prediction_at(labelling: Labelling, points: slice) -> Prediction:

@@ -13,8 +13,12 @@ from kpconv.inference._predictor import prediction_at
 from kpconv.io import write_cloud
 
 
-def write_test_files(folder: Path, source: Source, labelling: Labelling) -> None:
+def write_test_files(folder: Path, source: Source, labelling: Labelling, ply: bool) -> None:
     config, prediction = labelling.task.config, prediction_at(labelling, slice(None))
+    if source.submit is not None:
+        source.submit(folder, prediction.labels)
+    if not ply:
+        return
     xyz = np.concatenate([part.xyz for part in source.read()])
     fields = {"preds": prediction.labels, "confidence": prediction.confidence}
     ours = tuple(fields)
@@ -22,8 +26,9 @@ def write_test_files(folder: Path, source: Source, labelling: Labelling) -> None
         codes = np.append(class_codes(config).astype(np.int32), np.int32(IGNORED))
         fields["class"] = codes[labelling.cells.truth]
     name = f"{source.name}.ply"
-    write_cloud(folder / "predictions" / name, Cloud(xyz, fields, predicted_fields=ours))
+    write_cloud(
+        folder / "predictions" / name,
+        Cloud(xyz, fields, predicted_fields=ours, predicted_classes=config.classes),
+    )
     probabilities = dict(zip(config.classes, prediction.probabilities.T, strict=True))
     write_cloud(folder / "probs" / name, Cloud(xyz, probabilities))
-    if source.submit is not None:
-        source.submit(folder, prediction.labels)

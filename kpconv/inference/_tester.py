@@ -36,10 +36,13 @@ class ModelTester:
             self._weights = checkpoint.describe()
         self._labeller = Labeller(net, config, choose_device(device))
 
-    def test(self, loader: Loader, votes: int = 1, *, out: PathLike | None = None) -> Scores:
+    def test(
+        self, loader: Loader, votes: int = 1, *, out: PathLike | None = None, ply: bool = True
+    ) -> Scores:
         """Label the loader's clouds as `Predictor` does, and pool them in one confusion matrix.
 
-        With `out`, also write `predictions/`, `probs/` and a benchmark's submission there.
+        With `out`, also write there a benchmark's submission files and, unless `ply` is False,
+        `predictions/` and `probs/`.
         """
         task, unlisted = self._labeller.task, Counter[int]()
         tally = task.tally_type(task.config)
@@ -51,7 +54,7 @@ class ModelTester:
                 for points in [slice(None)] if whole else row_slices(len(labelling)):
                     tally.add(labelling.cells.truth[points], labelling.at(points)[0])
                 if out is not None:
-                    write_test_files(Path(out), source, labelling)
+                    write_test_files(Path(out), source, labelling, ply)
                 report(done / len(loader.sources), "")
         report_unlisted(unlisted, "test data")
         passes = "1 vote" if votes == 1 else f"{votes} votes"

@@ -6,7 +6,7 @@ nearest site is less than a radius away, and that site's window is always run.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,11 +32,10 @@ class Window:
     centre: np.ndarray
 
     def augmentation(self, points: int, config: Config) -> Augmentation:
-        if self.vote == 0:
-            return Augmentation()
         rng = np.random.default_rng([self.vote, *(index % 2**64 for index in self.site)])
         drawn = Augmentation.draw(rng, points, config)
-        return Augmentation(drawn.matrix, drawn.noise)  # with every feature
+        # A network that was trained on turned grids expects them, even without augmentation.
+        return replace(drawn, dropped=()) if self.vote else Augmentation(grid=drawn.grid)
 
 
 def plan_windows(cells: Cells, votes: int, config: Config) -> list[Window]:

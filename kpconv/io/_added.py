@@ -1,5 +1,6 @@
 """The fields that a prediction adds to a user's file."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ class Additions:
     """Values for a range of points at a time, so that a writer can stream."""
 
     fields: Callable[[slice], dict[str, np.ndarray]]
+    classes: dict[str, list[int]]
 
     def names_beside(self, taken: Iterable[str], source: str) -> dict[str, str]:
         """The name that each of our fields takes among the user's own."""
@@ -30,3 +32,16 @@ class Additions:
                     "%s has its own field %r, which is kept; ours is %r.", source, ours, names[ours]
                 )
         return names
+
+
+def encode_classes(classes: dict[str, list[int]]) -> str:
+    """One line of ASCII."""
+    return json.dumps(classes, separators=(",", ":"))
+
+
+def decode_classes(text: str | bytes) -> dict[str, list[int]]:
+    """Nothing, if another program has mangled the note."""
+    try:
+        return {name: [int(code) for code in codes] for name, codes in json.loads(text).items()}
+    except (ValueError, TypeError, AttributeError):
+        return {}

@@ -1,6 +1,5 @@
 """A cloud as named columns, which is how most formats hold one."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +8,7 @@ from kpconv.cloud import Cloud, match_field
 from kpconv.errors import DataError
 
 
-def cloud_from_columns(
-    path: Path, columns: dict[str, np.ndarray], predicted_fields: Iterable[str] = ()
-) -> Cloud:
+def cloud_from_columns(path: Path, columns: dict[str, np.ndarray]) -> Cloud:
     fields = {
         name: np.array(values, dtype=values.dtype.newbyteorder("="))
         for name, values in columns.items()
@@ -22,8 +19,7 @@ def cloud_from_columns(
         if name is None or fields[name].ndim != 1 or fields[name].dtype.kind not in "iuf":
             raise DataError(f"{path} has no {axis} coordinate. It has: {', '.join(columns)}.")
         axes.append(fields.pop(name))
-    ours = tuple(name for name in predicted_fields if name in fields)
-    return Cloud(np.stack(axes, axis=1), fields, name=str(path), predicted_fields=ours)
+    return Cloud(np.stack(axes, axis=1), fields, name=str(path))
 
 
 def flat_fields(cloud: Cloud) -> dict[str, np.ndarray]:

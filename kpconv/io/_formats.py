@@ -14,7 +14,7 @@ from kpconv.io._atomic import write_atomically
 
 # A module has `read(path)`, which yields clouds. It may have `write(stream, cloud, suffix)`, and
 # `copy(source, stream, additions, suffix)` to keep what a Cloud cannot hold, such as faces.
-_MODULES = {".las": "_las", ".laz": "_las", ".ply": "_ply"}
+_MODULES = {".las": "_las", ".laz": "_las", ".ply": "_ply", ".bin": "_kitti"}
 
 PathLike = str | os.PathLike[str]
 
@@ -85,7 +85,12 @@ def add_fields(cloud: Cloud, additions: Additions) -> Cloud:
     fields = {name: v for name, v in cloud.fields.items() if name not in cloud.predicted_fields}
     names = additions.names_beside(fields, cloud.name)
     fields |= {names[ours]: v for ours, v in additions.fields(slice(0, len(cloud))).items()}
-    return replace(cloud, fields=fields, predicted_fields=tuple(names.values()))
+    return replace(
+        cloud,
+        fields=fields,
+        predicted_fields=tuple(names.values()),
+        predicted_classes=additions.classes,
+    )
 
 
 def find_clouds(paths: Iterable[PathLike]) -> list[Path]:

@@ -6,6 +6,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,24 +15,30 @@ import plyfile
 
 from kpconv.cloud import Cloud
 from kpconv.errors import DataError
-from kpconv.io._added import MARK, Additions
+from kpconv.io._added import MARK, Additions, decode_classes, encode_classes
 from kpconv.io._columns import cloud_from_columns, flat_fields
 
 _LONGEST_HEADER = 1 << 20
+_CLASSES = "kpconv classes "
 
 
 def read(path: Path) -> Iterator[Cloud]:
     ply = _open(path)
     vertices = _vertices(ply, path).data
     columns = {name: vertices[name] for name in vertices.dtype.names}
-    yield cloud_from_columns(path, columns, _predicted_fields(ply))
+    classes = [text.removeprefix(_CLASSES) for text in ply.comments if text.startswith(_CLASSES)]
+    yield replace(
+        cloud_from_columns(path, columns),
+        predicted_fields=tuple(name for name in _predicted_fields(ply) if name in columns),
+        predicted_classes=decode_classes("".join(classes)),
+    )
 
 
 def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
     columns = dict(zip("xyz", cloud.xyz.T, strict=True))
     for name, values in flat_fields(cloud).items():
         columns[_property_name(name, columns)] = _storable(values, name, cloud.name)
-    marks = [f"{MARK} {_property_name(name, {})}" for name in cloud.predicted_fields]
+    marks = _marks([_property_name(n, {}) for n in cloud.predicted_fields], cloud.predicted_classes)
     vertices = plyfile.PlyElement.describe(_records(columns), "vertex")
     plyfile.PlyData([vertices], comments=marks).write(stream)
 
@@ -53,8 +60,8 @@ def copy(source: Path, stream: BinaryIO, additions: Additions, suffix: str) -> N
         comments=old.comments,
     )
     ply.elements = [new if element is old else element for element in ply.elements]
-    own_comments = [comment for comment in ply.comments if not comment.startswith(MARK)]
-    ply.comments = own_comments + [f"{MARK} {name}" for name in names.values()]
+    own_comments = [comment for comment in ply.comments if not comment.startswith((MARK, _CLASSES))]
+    ply.comments = own_comments + _marks(list(names.values()), additions.classes)
     # plyfile writes rows that hold lists in the machine's byte order only.
     ply.text, ply.byte_order = False, "="
     ply.write(stream)
@@ -107,6 +114,13 @@ def _vertices(ply: plyfile.PlyData, path: Path) -> plyfile.PlyElement:
         if element.name.lower() in ("vertex", "vertices", "point", "points"):
             return element
     raise DataError(f"{path} has no vertex element.")
+
+
+def _marks(fields: list[str], classes: dict[str, list[int]]) -> list[str]:
+    """The comments that say what we added. Some readers choke on a long line."""
+    text = encode_classes(classes).replace(" ", "\\u0020") if classes else ""
+    pieces = [text[start : start + 200] for start in range(0, len(text), 200)]
+    return [f"{MARK} {name}" for name in fields] + [_CLASSES + piece for piece in pieces]
 
 
 def _predicted_fields(ply: plyfile.PlyData) -> list[str]:

@@ -10,6 +10,7 @@ from kpconv.config import Config
 from kpconv.errors import ModelError, SettingsError
 from kpconv.io._formats import PathLike
 from kpconv.model._checkpoint import BEST, CHECKPOINTS, CURRENT, Checkpoint, read_content
+from kpconv.model._original import translate_checkpoint
 from kpconv.tasks._registry import task_for
 
 _log = logging.getLogger(__name__)
@@ -31,13 +32,17 @@ def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
         checkpoint = _read(best)
         if checkpoint.config.dataset is None:
             return checkpoint
-    if not current.exists():
-        raise ModelError(f"{path} holds no trained model: there is no {CHECKPOINTS}/{CURRENT}.")
-    return _read(current)
+    # The original's published runs come with a numbered checkpoint only.
+    for candidate in [current, *sorted(path.glob(f"{CHECKPOINTS}/chkp_*.tar"), reverse=True)]:
+        if candidate.exists():
+            return _read(candidate)
+    raise ModelError(f"{path} holds no trained model: there is no {CHECKPOINTS}/{CURRENT}.")
 
 
 def _read(path: Path) -> Checkpoint:
-    return Checkpoint.from_content(read_content(path), path)
+    content = read_content(path)
+    translate = Checkpoint.from_content if "format_version" in content else translate_checkpoint
+    return translate(content, path)
 
 
 def build_network(config: Config) -> nn.Module:

@@ -8,7 +8,9 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from kpconv.errors import DataError
 from kpconv.io._atomic import write_atomically
+from kpconv.report._labels import FileLabels
 
 _PIXELS = 900
 _TURN, _TILT = np.radians(30), np.radians(40)
@@ -33,15 +35,11 @@ def class_colors(names: list[str]) -> np.ndarray:
     return np.array(colors)
 
 
-def save_picture(
-    path: Path,
-    xyz: np.ndarray,
-    names: list[str],
-    predicted: np.ndarray,
-    truth: np.ndarray | None,
-    title: str,
-) -> None:
-    """The prediction and, with the truth, the truth and the errors. Labels index `names`."""
+def save_picture(path: Path, xyz: np.ndarray, labels: FileLabels, title: str) -> None:
+    """The prediction and, with the truth, the truth and the errors."""
+    if len(xyz) == 0:
+        raise DataError(f"{title} has no points to draw.")
+    names, predicted, truth = labels.names, labels.predicted, labels.truth
     colors = np.vstack([class_colors(names), to_rgb(_RIGHT)])  # The last is for ignored points.
     panels = {"Prediction": colors[predicted]}
     legend = [Patch(color=color) for color in colors[:-1]]

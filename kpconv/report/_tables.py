@@ -1,6 +1,7 @@
 """Scores as plain text."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from kpconv.metrics import Scores
 
@@ -21,13 +22,20 @@ def fraction(value: float | None) -> str:
     return "absent" if value is None else f"{value:.3f}"
 
 
-def score_rows(scores: Scores) -> dict[str, float | None]:
-    """The scores over all classes, by the names that people read."""
-    rows = {"mIoU": scores.miou, "accuracy": scores.accuracy, "mean accuracy": scores.mean_accuracy}
-    for key, name in (("instance_miou", "instance mIoU"), ("category_miou", "category mIoU")):
-        if key in scores.details:
-            rows[name] = scores.details[key]
-    return rows
+def _title(key: str) -> str:
+    return key.replace("miou", "mIoU").replace("_", " ")
+
+
+def format_spread(mean: dict[str, Any], deviation: dict[str, Any], runs: int) -> str:
+    rows = [[f"over {runs} runs", "mean", "deviation"]]
+    rows += [
+        [name, fraction(iou), fraction(deviation["iou"][name])] for name, iou in mean["iou"].items()
+    ]
+    rows.append([""] * 3)
+    rows += [
+        [_title(k), fraction(v), fraction(deviation[k])] for k, v in mean.items() if k != "iou"
+    ]
+    return format_table(rows)
 
 
 def format_scores(scores: Scores) -> str:
@@ -36,5 +44,5 @@ def format_scores(scores: Scores) -> str:
     for (name, iou), count in zip(scores.iou.items(), counts, strict=True):
         rows.append([name, fraction(iou), f"{count:,}"])
     rows.append([""] * 3)
-    rows += [[name, fraction(value), ""] for name, value in score_rows(scores).items()]
+    rows += [[_title(key), fraction(value), ""] for key, value in scores.totals.items()]
     return "\n".join(filter(None, [format_table(rows), scores.protocol]))

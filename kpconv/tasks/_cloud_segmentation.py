@@ -58,7 +58,11 @@ class _CloudValidation(VotingValidation):
             xyz = np.concatenate([part.xyz for part in source.read()])
             write_cloud(
                 self.folder / f"val_preds_{epoch}" / f"{source.name}.ply",
-                Cloud(xyz, {"preds": codes[predicted], "class": codes[cells.truth]}),
+                Cloud(
+                    xyz,
+                    {"preds": codes[predicted], "class": codes[cells.truth]},
+                    predicted_classes=self.task.config.classes,
+                ),
             )
             if (
                 isinstance(sampler, PotentialSampler)

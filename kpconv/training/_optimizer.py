@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from kpconv.batch import IGNORED, Batch
 from kpconv.errors import DataError, ModelError
-from kpconv.nn import deformation_regularizer
+from kpconv.nn._loss import deformation_regularizer, lovasz_loss
 from kpconv.tasks._task import Task
 
 
@@ -67,6 +67,10 @@ class Optimizer:
                 )
                 / total_weight
             )
+            if config.lovasz_weight:
+                loss = loss + lovasz_loss(logits.float(), targets) * config.lovasz_weight / len(
+                    batches
+                )
             regularizer = deformation_regularizer(self._net) * (config.deform_power / len(batches))
             (loss + regularizer).backward()
             accuracy = (logits.argmax(dim=1) == targets).sum() / max(len(labels), 1)

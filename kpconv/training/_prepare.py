@@ -22,9 +22,10 @@ def prepare(config: Config) -> tuple[Config, Loader, Loader]:
 
     Returns the complete settings, the training loader and the validation loader.
     """
-    if not config.train_data:
+    if not (config.train_data or config.dataset):
         raise SettingsError("There is no training data. Name its files or folders in train_data.")
     dataset = dataset_for(config)
+    config = dataset.propose(config)
     if config.val_data:
         refuse_shared_files(
             *(
@@ -32,12 +33,11 @@ def prepare(config: Config) -> tuple[Config, Loader, Loader]:
                 for paths in (config.train_data, config.val_data)
             )
         )
-    config = dataset.propose(config)
     training = CloudSet(dataset.sources(config, "train"), config)
     validation = CloudSet(dataset.sources(config, "val"), config)
     _check_labels(training, validation, config)
     config = calibrate(training, config)
-    _log.info(_describe(config, training, validation, dataset.describe_validation(config)))
+    _log.info(_describe(config, training, validation, dataset.describe(config, "val")))
 
     # Absolute, so that the run can be resumed and tested from any folder.
     config = config.replace(

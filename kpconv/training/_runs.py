@@ -4,32 +4,34 @@ from pathlib import Path
 from typing import Any
 
 from kpconv.config import Config
+from kpconv.datasets._registry import dataset_for, recipe_settings
 from kpconv.model._loading import build_network, choose_device, load_checkpoint
 from kpconv.training._prepare import prepare
 from kpconv.training._run_folder import check_unused
 from kpconv.training._trainer import ModelTrainer
 
-# What weights were trained for. A fine-tuned run keeps these unless it is given others.
-_INHERITED = {
-    *("task", "features", "feature_scaling", "normalize_shapes"),
-    *("cell_size", "crop_shape", "crop_radius"),
-    *("architecture", "width", "kernel_size", "fixed_kernel_points", "conv_radius", "extent"),
-    *("influence", "aggregation", "batch_norm", "deform_radius", "modulated"),
+_LAYERS = {
+    *("width", "kernel_size", "fixed_kernel_points", "conv_radius", "extent", "influence"),
+    *("aggregation", "batch_norm", "deform_radius", "modulated"),
 }
+_INPUT = {"features", "feature_scaling", "cell_size", "crop_shape", "crop_radius"}
+_SIMILAR_CELLS = 3
 
 
 def start_run(
     settings: dict[str, Any],
     out: Path | None,
     device: str | None = None,
+    recipe: str | None = None,
     finetune: str | None = None,
 ) -> Path:
     if out is not None:
         check_unused(out)
     chosen_device = choose_device(device)
+    defaults = recipe_settings(recipe) if recipe else {}
     if finetune is not None:
-        settings = load_checkpoint(finetune).config.model_dump(include=_INHERITED) | settings
-    config, training, validation = prepare(Config(**settings))
+        defaults = _inherit(load_checkpoint(finetune).config, defaults, settings)
+    config, training, validation = prepare(Config(**defaults | settings))
     net = build_network(config)
     trainer = ModelTrainer(net, config, finetune, finetune is not None, chosen_device, out=out)
     trainer.train(training, validation)
@@ -41,3 +43,15 @@ def resume_run(run: Path, changes: dict[str, Any], device: str | None, out: Path
     trainer = ModelTrainer(build_network(config), config, run, device=device, out=out)
     trainer.train(*prepare(config)[1:])
     return trainer.out
+
+
+def _inherit(old: Config, recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Defaults under which the old weights fit: their network and, for like data, their input."""
+    defaults = {"task": old.task, **recipe, **old.model_dump(include=_LAYERS)}
+    if (defaults | given)["task"] != old.task:
+        return defaults
+    defaults["architecture"] = old.architecture
+    new = Config(**defaults | given)
+    ratio = dataset_for(new).propose(new).cell_size / old.cell_size
+    alike = 1 / _SIMILAR_CELLS <= ratio <= _SIMILAR_CELLS
+    return old.model_dump(include=_INPUT) | defaults if alike else defaults

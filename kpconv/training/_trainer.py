@@ -24,6 +24,7 @@ from kpconv.model._settings_file import write_settings
 from kpconv.tasks._registry import task_for
 from kpconv.tasks._task import Seen
 from kpconv.training._divergence import explain_divergence
+from kpconv.training._insights import report_memory, save_kernel_points
 from kpconv.training._optimizer import Optimizer
 from kpconv.training._run_folder import (
     SETTINGS,
@@ -104,6 +105,8 @@ class ModelTrainer:
             ):
                 if self._run.asked_to_stop:
                     return False
+                if config.report_memory and schedule.epoch == schedule.step == 0:
+                    report_memory(self._net, batches[0].to(self._device))
                 result = self._optimizer.step(batches, schedule.learning_rate())
                 if result.failed:
                     when = f"step {schedule.step} of epoch {schedule.epoch}"
@@ -181,6 +184,8 @@ class ModelTrainer:
                     "%s has finished. Give more --epochs or --minutes to extend it.", self.out
                 )
         write_settings(self.out / SETTINGS, self._config)
+        if self._config.save_kernel_points:
+            save_kernel_points(self._net, self.out / "kernel_points")
 
     def _save(self, name: str, potentials_at_epoch_start: Any) -> None:
         state = {

@@ -12,9 +12,11 @@ import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.errors import DataError
+from kpconv.io._added import decode_classes
 from kpconv.io._las.crs import read_crs
 from kpconv.io._las.extra_bytes import as_bytes, extra_fields
 
+OUR_RECORDS = "kpconv"  # the user id of the record that names the predicted classes
 _CHUNK_POINTS = 1_000_000
 _VLR_HEADER_SIZE, _EVLR_HEADER_SIZE = 54, 60
 _IMPORTING_PROCESS = os.getpid()
@@ -82,6 +84,7 @@ def read(path: Path) -> Iterator[Cloud]:
         crs, units = read_crs(header, str(path))
         standard = list(header.point_format.standard_dimension_names)[3:]
         extras = extra_fields(header)
+        notes = [record.record_data for record in header.vlrs if record.user_id == OUR_RECORDS]
         for points in point_chunks(reader, path):
             fields = {name: np.array(points[name]) for name in standard}
             fields |= {extra.name: extra.values_in(as_bytes(points.array)) for extra in extras}
@@ -95,4 +98,5 @@ def read(path: Path) -> Iterator[Cloud]:
                 units=units,
                 las_codes=True,
                 predicted_fields=tuple(extra.name for extra in extras if extra.is_ours),
+                predicted_classes=decode_classes(b"".join(notes)),
             )

@@ -12,7 +12,7 @@ import pyproj
 
 from kpconv.cloud import Cloud, match_field
 from kpconv.errors import DataError
-from kpconv.io._added import Additions
+from kpconv.io._added import Additions, encode_classes
 from kpconv.io._columns import flat_fields
 from kpconv.io._las.extra_bytes import (
     ExtraField,
@@ -21,11 +21,12 @@ from kpconv.io._las.extra_bytes import (
     set_extra_fields,
     standard_size,
 )
-from kpconv.io._las.reader import laz_backend, open_las, point_chunks
+from kpconv.io._las.reader import OUR_RECORDS, laz_backend, open_las, point_chunks
 
 _log = logging.getLogger(__name__)
 
 _WAVEFORM_DATA = ("LASF_Spec", 65535)
+_LONGEST_RECORD = 65535
 _FINEST_SCALE = 1e-7
 
 
@@ -38,7 +39,7 @@ def copy(source: Path, stream: BinaryIO, additions: Additions, suffix: str) -> N
         header = _plain_header(reader.header, source)
         set_extra_fields(header, kept + [ExtraField.new(names[n], v.dtype, True) for n, v in ours])
 
-        with _open_writer(stream, header, suffix) as writer:
+        with _open_writer(stream, header, suffix, additions.classes) as writer:
             first = 0
             for points in point_chunks(reader, source):
                 records, rows = as_bytes(points.array), slice(first, first + len(points))
@@ -62,7 +63,9 @@ def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
     extras = flat_fields(cloud)
     for dimension in list(header.point_format.standard_dimensions)[3:]:
         found = match_field(dimension.name, extras)
-        if found is not None and _fits(extras[found], dimension):
+        if found is None:
+            continue
+        if _fits(extras[found], dimension):
             points[dimension.name] = extras.pop(found).astype(
                 np.asarray(points[dimension.name]).dtype
             )
@@ -75,11 +78,17 @@ def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
         header,
         [ExtraField.new(n, v.dtype, n in cloud.predicted_fields) for n, v in extras.items()],
     )
-    with _open_writer(stream, header, suffix) as writer:
+    with _open_writer(stream, header, suffix, cloud.predicted_classes) as writer:
         writer.write_points(_joined(list(map(as_bytes, [points.array, *extras.values()])), header))
 
 
-def _open_writer(stream: BinaryIO, header: laspy.LasHeader, suffix: str) -> laspy.LasWriter:
+def _open_writer(
+    stream: BinaryIO, header: laspy.LasHeader, suffix: str, classes: dict[str, list[int]]
+) -> laspy.LasWriter:
+    note = encode_classes(classes).encode() if classes else b""
+    for start in range(0, len(note), _LONGEST_RECORD):
+        piece = note[start : start + _LONGEST_RECORD]
+        header.vlrs.append(laspy.VLR(OUR_RECORDS, 1, "Classes of preds, as JSON", piece))
     return laspy.LasWriter(
         stream, header, suffix == ".laz", laz_backend(), closefd=False, encoding_errors="replace"
     )
@@ -97,7 +106,8 @@ def _plain_header(original: laspy.LasHeader, source: Path) -> laspy.LasHeader:
         records[:] = [
             record
             for record in records
-            if record.user_id != "copc" and (record.user_id, record.record_id) != _WAVEFORM_DATA
+            if record.user_id not in ("copc", OUR_RECORDS)
+            and (record.user_id, record.record_id) != _WAVEFORM_DATA
         ]
     encoding = header.global_encoding
     if (

@@ -1,0 +1,91 @@
+"""A user's own shapes: one file each, and for classification a folder for each class."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from kpconv.cloud import Cloud
+from kpconv.config import Config
+from kpconv.data._proposal import propose, propose_shape_cell
+from kpconv.data._source import Source
+from kpconv.datasets._dataset import Split
+from kpconv.datasets._user_files import UserFiles, survey_all
+from kpconv.errors import DataError
+from kpconv.io._formats import find_clouds, read_chunks
+
+
+class UserShapes(UserFiles):
+    """Shapes with a label for each point. Whole files are held out."""
+
+    def sources(self, config: Config, split: Split | None) -> list[Source]:
+        if config.val_data:
+            return super().sources(config, split)
+        by_folder = defaultdict(list)
+        for source in self.at(config.train_data, config):
+            by_folder[source.files[0].parent].append(source)
+        training, held_out = [], []
+        for sources in by_folder.values():
+            count = min(max(round(config.holdout * len(sources)), 1), len(sources) - 1)
+            order = np.random.default_rng(0).permutation(len(sources))
+            held_out += [sources[i] for i in sorted(order[:count])]
+            training += [sources[i] for i in sorted(order[count:])]
+        if not held_out:
+            raise DataError("No folder has two shapes, so none can be held out. Give --val.")
+        return training if split == "train" else held_out
+
+    def propose(self, config: Config) -> Config:
+        surveys = survey_all(self.at(config.train_data, config), config)
+        proposal = {"features": ["one"], "cell_size": propose_shape_cell(surveys, config)}
+        proposal |= {"crops_per_batch": 16, "crop_radius": 1.0}
+        given = config.model_dump(exclude_unset=True)
+        return propose(surveys, config.replace(**{**proposal, **given}))
+
+    def describe(self, config: Config, split: Split | None) -> str:
+        return ", ".join(config.val_data) or f"{config.holdout:.0%} of the shapes in each folder"
+
+
+class UserShapeClasses(UserShapes):
+    """Each shape takes the label of its folder."""
+
+    def at(self, paths: list[str], config: Config) -> list[Source]:
+        sources = []
+        for source in super().at(paths, config):
+            file = source.files[0]
+            name = _class_of(file, paths)
+            if name not in config.classes:
+                raise DataError(
+                    f"{file} is in the folder {name!r}, which is none of the classes "
+                    f"({', '.join(config.classes)})."
+                )
+            code = config.classes[name][0]
+            read = functools.partial(_read, file, code, config.label_field or "label")
+            sources.append(replace(source, read=read, variant=str(code)))
+        return sources
+
+    def propose(self, config: Config) -> Config:
+        if not config.classes:
+            names = {_class_of(file, config.train_data) for file in find_clouds(config.train_data)}
+            if len(names) < 2:
+                raise DataError(
+                    "Classification needs a folder of shapes for each of two classes or more."
+                )
+            config = config.replace(classes=sorted(names))
+        return super().propose(config)
+
+
+def _class_of(file: Path, paths: list[str]) -> str:
+    """The folder just below the one named, or else the file's own."""
+    for path in paths:
+        if file.is_relative_to(path) and len(parts := file.relative_to(path).parts) > 1:
+            return parts[0]
+    return file.absolute().parent.name
+
+
+def _read(file: Path, code: int, label_field: str) -> Iterator[Cloud]:
+    for cloud in read_chunks(file):
+        fields = {**cloud.fields, label_field: np.full(len(cloud), code)}
+        yield replace(cloud, fields=fields, las_codes=False)
