@@ -40,6 +40,8 @@ def cache_files() -> list[Path]:
 
 
 def entry_path(source: Source, settings: Any) -> Path:
+    if not source.files:
+        raise ValueError(f"{source.name} is in no file, so nothing would tell when it changes")
     files = []
     for file in source.files:
         status = file.stat()

@@ -1,0 +1,96 @@
+import contextlib
+import io
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from helpers import CLASS_OPTIONS, TINY_OPTIONS
+from hypothesis import HealthCheck, settings
+
+from kpconv import write_cloud
+from kpconv.cli import main
+from kpconv.datasets._simulator import simulate_survey
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "real_data" in item.fixturenames:
+            item.add_marker(pytest.mark.real_data)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "KPCONV_TEST_DATA" not in os.environ:
+        pytest.skip("KPCONV_TEST_DATA does not name the folder of real data and reference values")
+    return Path(os.environ["KPCONV_TEST_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KPCONV_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs a command in this process, and checks its exit status."""
+
+    def run(*arguments, status=0, program=main):
+        out, err = io.StringIO(), io.StringIO()
+        with (
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+            pytest.raises(SystemExit) as stop,
+        ):
+            program([str(argument) for argument in arguments])
+        assert stop.value.code == status, err.getvalue()
+        return Outcome(stop.value.code, out.getvalue(), err.getvalue())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def survey(tmp_path_factory):
+    """Simulated tiles: train/a.laz, train/b.laz and val/c.laz."""
+    folder = tmp_path_factory.mktemp("survey")
+    for seed, name in enumerate(["train/a.laz", "train/b.laz", "val/c.laz"]):
+        write_cloud(folder / name, simulate_survey(seed, size=50, density=5))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(cli, survey, tmp_path_factory):
+    """A run folder with a small model that has learnt the survey."""
+    run = tmp_path_factory.mktemp("runs") / "trained"
+    length = ["--epochs", 3, "--set", "steps_per_epoch=60", "--set", "checkpoint_every=3"]
+    data = [survey / "train", "--val", survey / "val", *CLASS_OPTIONS]
+    cli("train", *data, "--out", run, *TINY_OPTIONS, *length)
+    return run
+
+
+@pytest.fixture
+def tile():
+    return simulate_survey(7, size=30, density=5)

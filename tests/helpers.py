@@ -1,0 +1,73 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kpconv import Batch, Config, prepare
+from kpconv.datasets._simulator import CLASSES
+from kpconv.geometry import build_pyramid
+
+ROOT = Path(__file__).parent.parent
+ENCODER = "simple,resnetb_strided,resnetb_strided"
+TINY = {
+    "architecture": f"{ENCODER},nearest_upsample,unary,nearest_upsample,unary",
+    "width": 16,
+    "cell_size": 0.5,
+    "crop_radius": 8,
+    "crops_per_batch": 3,
+    "steps_per_epoch": 4,
+    "val_steps": 2,
+}
+
+
+def as_options(settings):
+    return [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
+
+
+TINY_OPTIONS = as_options(TINY)
+CLASS_OPTIONS = [
+    word for name, (code,) in CLASSES.items() for word in ("--class", f"{name}={code}")
+]
+
+
+def prepare_tiny(survey, **changes):
+    data = {"train_data": survey / "train", "val_data": survey / "val", "classes": CLASSES}
+    return prepare(Config(**{**TINY, **data, "epochs": 1, **changes}))
+
+
+def assert_matches(actual, expected, tolerance=1e-4):
+    """To within a share of the largest expected value."""
+    actual, expected = (torch.as_tensor(array).detach() for array in (actual, expected))
+    assert actual.shape == expected.shape
+    assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def batch_of(clouds, config):
+    """A batch whose features are a constant 1."""
+    points = torch.from_numpy(np.concatenate(clouds)).float()
+    pyramid = build_pyramid(
+        points,
+        config.cell_size,
+        config.levels,
+        lengths=[len(cloud) for cloud in clouds],
+        neighbor_limits=[20] * config.levels,
+    )
+    return Batch(features=torch.ones(len(points), 1), **vars(pyramid))
+
+
+def python(*arguments, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=280,
+        **options,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def files_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())

@@ -1,0 +1,71 @@
+"""The package as users get it: built, and installed away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+from helpers import ROOT, TINY_OPTIONS, python
+
+from kpconv import read_cloud
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """What pip can install from: a repository of the working tree, its sdist and its wheel."""
+    folder = tmp_path_factory.mktemp("sources")
+    repository = folder / "repository"
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).stdout.splitlines():
+        if (ROOT / name).exists():
+            (repository / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, repository / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+        run("git", *command, cwd=repository)
+    python("-m", "build", "--outdir", folder, repository)
+    (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+{repository.as_uri()}"}
+
+
+@pytest.mark.parametrize(
+    ("source", "has_compiler"), [("wheel", True), ("sdist", True), ("git", True), ("sdist", False)]
+)
+def test_an_installed_package_trains_and_predicts(sources, survey, tmp_path, source, has_compiler):
+    venv.create(tmp_path / "env")
+    binaries = tmp_path / "env/bin"
+    env = os.environ | ({} if has_compiler else {"CC": "no-compiler", "CXX": "no-compiler"})
+    pip = [sys.executable, "-m", "pip", "--python", binaries / "python"]
+    run(*pip, "install", "--no-deps", "--no-cache-dir", sources[source], env=env)
+    # The dependencies are borrowed. A path in a .pth file does not bring the editable install.
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    home = run(binaries / "python", "-c", "import kpconv; print(kpconv.__file__)", cwd=tmp_path)
+    assert home.stdout.startswith(str(packages))
+
+    kpconv = binaries / "kpconv"
+    said = run(
+        kpconv,
+        "train",
+        survey / "train",
+        "--epochs",
+        1,
+        "--out",
+        "run",
+        *TINY_OPTIONS,
+        cwd=tmp_path,
+    )
+    run(kpconv, "predict", "run", survey / "val/c.laz", "--out", "c.laz", cwd=tmp_path)
+
+    assert said.stderr.count("C++ extension is not available") == (not has_compiler)
+    assert set(read_cloud(tmp_path / "c.laz").fields["preds"]) <= {1, 2, 5, 6}
