@@ -30,5 +30,9 @@ format: $(READY)
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
 
-bench: $(READY)
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+.venv/.peers: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	touch $@
+
+bench: .venv/.peers
+	@$(BIN)/python benchmarks/speed.py $(ARGS)

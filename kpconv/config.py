@@ -144,7 +144,9 @@ class Config(pydantic.BaseModel):
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05
     tenfold_decay_epochs: _Positive | None = None
     gradient_clip: _Positive = 100.0
-    class_weights: Literal["none", "inverse_sqrt"] | Annotated[list[_NonNegative], _Listed] = "none"
+    class_weights: Literal["none", "inverse_sqrt"] | Annotated[list[_NonNegative], _Listed] = (
+        "inverse_sqrt"
+    )
     lovasz_weight: _NonNegative = 0.0
     deform_power: _NonNegative = 1.0
     deform_learning_factor: _NonNegative = 0.1

@@ -31,6 +31,7 @@ PUBLISHED = {
     "sampling": "potentials",
     "turn_grids": True,
     "lovasz_weight": 0,
+    "class_weights": "none",
     "optimizer": "sgd",
     "learning_rate": 1e-2,
     "momentum": 0.98,

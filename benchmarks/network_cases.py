@@ -1,0 +1,113 @@
+"""The standard KPFCNN, against itself on the dense reference back end."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from harness import CELL, OURS, Result, race, require, require_close, stacked_spheres
+from torch.utils.flop_counter import FlopCounterMode
+
+from kpconv import Batch, Config, ops
+from kpconv.data._augment import Augmentation
+from kpconv.data._batching import make_batch as batch_of_crops
+from kpconv.data._calibration import neighbor_limits
+from kpconv.data._cells import Crop
+from kpconv.datasets._benchmark import DECODER, DEFORMABLE_ENCODER, RIGID_ENCODER
+from kpconv.model._loading import build_network
+from kpconv.tasks._registry import task_for
+from kpconv.training._optimizer import Optimizer
+
+BASELINE = "dense reference"
+_ROUNDS = 3
+
+
+def standard_config(deformable: bool) -> Config:
+    config = Config(
+        architecture=(DEFORMABLE_ENCODER if deformable else RIGID_ENCODER) + DECODER,
+        width=128,
+        classes=list(range(13)),
+        features=list("abcde"),
+        cell_size=CELL,
+        optimizer="sgd",
+        lovasz_weight=0,
+    )
+    limits = stacked_spheres()[2]
+    if deformable:  # Its last two levels search a wider ball.
+        limits[3:] = neighbor_limits(_crops(1), config)[3:]
+    return config.replace(neighbor_limits=limits)
+
+
+def _crops(copies: int, points_each: int | None = None) -> list[Crop]:
+    points, lengths, _ = stacked_spheres(copies)
+    rng, crops = np.random.default_rng(0), []
+    for xyz in np.split(points, lengths.cumsum()[:-1]):
+        xyz = xyz[:points_each]
+        features, labels = rng.normal(size=(len(xyz), 5)), rng.integers(13, size=len(xyz))
+        crops.append(
+            Crop(0, np.arange(len(xyz)), np.zeros(3), xyz, features, labels, np.ones(len(xyz)))
+        )
+    return crops
+
+
+def make_batch(config: Config, copies: int = 1, points_each: int | None = None) -> Batch:
+    crops = _crops(copies, points_each)
+    return batch_of_crops(crops, [Augmentation()] * len(crops), config)
+
+
+def make_step(
+    config: Config, batch: Batch, device: torch.device
+) -> tuple[torch.nn.Module, Callable]:
+    """The trainer's own step. Its rate is zero, so that every round meets the same weights."""
+    net = build_network(config).to(device)
+    return net, functools.partial(Optimizer(net, task_for(config), device).step, [batch], 0.0)
+
+
+def _on_both(work: Callable) -> dict[str, Callable]:
+    return {OURS: work, BASELINE: ops.use_backend("reference")(work)}
+
+
+def _weight_flops(net: torch.nn.Module, batch: Batch) -> int:
+    """Of the plain network's products with its weights: one forward and two backward."""
+    with FlopCounterMode(display=False) as counter, ops.use_backend("reference"), torch.no_grad():
+        net(batch)
+    counts = counter.get_flop_counts()["Global"]
+    return 3 * sum(flops for op, flops in counts.items() if op != torch.ops.aten.bmm)
+
+
+def _race_steps(deformable: bool, device: torch.device) -> Iterator[Result]:
+    config, kind = standard_config(deformable), "deformable" if deformable else "rigid"
+    batch = make_batch(config)
+    net, step = make_step(config, batch, device)
+    contenders, gradients = _on_both(step), []
+    for contender in contenders.values():
+        contender()
+        gradients.append(torch.cat([p.grad.flatten() for p in net.parameters()]))
+    require(
+        bool((gradients[0] - gradients[1]).norm() < 1e-2 * gradients[1].norm()), f"{kind} gradients"
+    )
+
+    batch, square = batch.to(device), torch.randn(2048, 2048, device=device)
+    flops, product = _weight_flops(net, batch), "its FLOPs in torch.mm"
+    result = race(
+        f"Standard {kind} KPFCNN, training step",
+        contenders | {product: lambda: square @ square},
+        _ROUNDS,
+    )
+    result.samples[product] = [
+        seconds * flops / (2 * 2048**3) for seconds in result.samples[product]
+    ]
+    result.notes = {
+        "GFLOP": flops / 1e9,
+        "M parameters": sum(p.numel() for p in net.parameters()) / 1e6,
+    }
+    yield result
+    if not deformable:
+        contenders = _on_both(torch.no_grad()(lambda: net.eval()(batch)))
+        require_close(contenders[OURS](), contenders[BASELINE](), "logits")
+        yield race("Standard rigid KPFCNN, inference", contenders, _ROUNDS)
+
+
+def run(device: torch.device) -> Iterator[Result]:
+    for deformable in (False, True):
+        yield from _race_steps(deformable, device)

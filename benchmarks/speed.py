@@ -1,0 +1,33 @@
+"""kpconv and its peers in turn, on the same inputs and threads. See docs/performance.md."""
+
+import argparse
+import importlib
+import json
+
+import torch
+from harness import describe_machine
+
+GROUPS = ("geometry", "layer", "network", "memory", "command")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments = parser.parse_args()
+
+    machine, results = describe_machine(arguments.device), []
+    if not arguments.json:
+        print(", ".join(f"{name}: {value}" for name, value in machine.items()))
+    for group in arguments.only:
+        for result in importlib.import_module(f"{group}_cases").run(arguments.device):
+            results.append(result.as_dict())
+            if not arguments.json:
+                print(result, flush=True)
+    if arguments.json:
+        print(json.dumps({**machine, "benchmarks": results}))
+
+
+if __name__ == "__main__":
+    main()
