@@ -84,7 +84,9 @@ void sort_by_keys(std::vector<int32_t>& order, std::vector<uint64_t>& keys, int 
 }
 
 // Packs a cell into one 64-bit key. A cloud too wide for that takes several rounds, z first.
-void sort_by_cell(std::vector<int32_t>& order, const Locator& locate, int threads) {
+// Returns the sorted keys if one round was enough, since they then tell the cells apart.
+std::vector<uint64_t> sort_by_cell(std::vector<int32_t>& order, const Locator& locate,
+                                   int threads) {
     const std::pair<Cell, Cell> bounds = locate.bounds();
     const Cell& low = bounds.first;
     int bits[4];
@@ -104,11 +106,9 @@ void sort_by_cell(std::vector<int32_t>& order, const Locator& locate, int thread
             }
         });
         sort_by_keys(order, keys, key_bits, threads);
+        if (first == 0 && last == 4) return keys;
     }
-}
-
-bool differ(const Cell& a, const Cell& b) {
-    return ((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3])) != 0;
+    return {};
 }
 
 }  // namespace
@@ -116,16 +116,14 @@ bool differ(const Cell& a, const Cell& b) {
 Grid::Grid(const Stack& points, double cell_size, int threads) : order(points.size()) {
     const Locator locate(points, cell_size);
     std::iota(order.begin(), order.end(), 0);
-    if (points.size() > 0) sort_by_cell(order, locate, threads);
+    std::vector<uint64_t> keys;
+    if (points.size() > 0) keys = sort_by_cell(order, locate, threads);
 
-    std::vector<uint8_t> opens_cell(points.size());
+    std::vector<uint8_t> opens_cell(points.size(), 1);
     for_each_block(points.size(), kBlock, threads, [&](int64_t begin, int64_t end) {
-        Cell previous = begin == 0 ? Cell{-1, 0, 0, 0} : locate(order[begin - 1]);
-        for (int64_t i = begin; i < end; ++i) {
-            const Cell cell = locate(order[i]);
-            opens_cell[i] = differ(cell, previous);
-            previous = cell;
-        }
+        for (int64_t i = std::max<int64_t>(begin, 1); i < end; ++i)
+            opens_cell[i] = keys.empty() ? locate(order[i]) != locate(order[i - 1])
+                                         : keys[i] != keys[i - 1];
     });
     cells.resize(std::count(opens_cell.begin(), opens_cell.end(), 1));
     starts.resize(cells.size() + 1);

@@ -110,8 +110,9 @@ private:
 Table nearest_neighbors(const Stack& queries, const Stack& supports, int64_t k, int threads) {
     Table table(queries.size(), k, supports.size());
     for (int64_t item = 0; item < queries.items(); ++item) {
-        const Tree tree(supports, item);
         const int64_t first = queries.offsets[item], count = queries.offsets[item + 1] - first;
+        if (count == 0) continue;
+        const Tree tree(supports, item);
         for_each_block(count, kQueriesPerBlock, threads, [&](int64_t begin, int64_t end) {
             std::vector<Neighbor> found;
             for (int64_t query = first + begin; query < first + end; ++query) {

@@ -1,45 +1,22 @@
 #include "radius.h"
 
-#include "parallel.h"
+#include <cstring>
+#include <limits>
 
-// One build serves every x86 processor: the loader picks the widest version that can run.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define KPCONV_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define KPCONV_VECTORISED
-#endif
+#include "parallel.h"
+#include "scan.h"
 
 namespace kpconv {
 namespace {
 
 constexpr int64_t kCellsPerBlock = 256;
-constexpr int kLanes = 8;
 constexpr int kMostToRank = 192;  // Ranking is quadratic; above this a sort is faster.
 
 using Neighbor = std::pair<double, int32_t>;  // squared distance, index
 
-KPCONV_VECTORISED
-void squared_distances(const double* query, const double* x, const double* y, const double* z,
-                       int64_t count, double* __restrict out) {
-    const double qx = query[0], qy = query[1], qz = query[2];
-    for (int64_t i = 0; i < count; ++i) {
-        const double dx = x[i] - qx, dy = y[i] - qy, dz = z[i] - qz;
-        out[i] = dx * dx + dy * dy + dz * dz;
-    }
-}
-
-// How many values lie below each one. Unlike a sort this has no branch to mispredict.
-// Both arrays must be readable up to the next multiple of kLanes.
-KPCONV_VECTORISED
-void rank_values(const double* values, int count, int64_t* __restrict ranks) {
-    for (int first = 0; first < count; first += kLanes) {
-        int64_t below[kLanes] = {};
-        for (int other = 0; other < count; ++other)
-#pragma GCC unroll 1  // Unrolled, the lanes would stay scalar.
-            for (int lane = 0; lane < kLanes; ++lane)
-                below[lane] += values[other] < values[first + lane];
-        std::copy(below, below + kLanes, ranks + first);
-    }
+template <class T>
+void copy_vector(const T* from, T* to) {
+    std::memcpy(to, from, kLanes * sizeof(T));
 }
 
 // The supports in the 27 cells around a query cell, gathered once for all of its queries.
@@ -47,44 +24,33 @@ class Surroundings {
 public:
     explicit Surroundings(const RadiusIndex& supports) : supports_(supports) {}
 
-    // Cells must come in ascending order: each of the nine columns is then a short step away.
+    // Cells must come in ascending order: each of the three slabs is then a short step away.
     void move_to(const Cell& centre) {
+        if (!started_ || centre[0] != column_[0] || centre[1] != column_[1] ||
+            centre[2] != column_[2])
+            find_columns(centre);
         const Grid& grid = supports_.grid;
         count_ = 0;
-        for (int column = 0; column < 9; ++column) {
-            Cell cell{centre[0], centre[1] + column / 3 - 1, centre[2] + column % 3 - 1,
-                      centre[3] - 1};
-            int64_t& first = cursors_[column];
-            if (!started_)
-                first = std::lower_bound(grid.cells.begin(), grid.cells.end(), cell) -
-                        grid.cells.begin();
-            while (first < grid.size() && grid.cells[first] < cell) ++first;
-            cell[3] += 3;
+        for (auto& [first, end] : columns_) {
+            while (first < end && grid.cells[first][3] < centre[3] - 1) ++first;
             int64_t last = first;
-            while (last < grid.size() && grid.cells[last] < cell) ++last;
+            for (int step = 0; step < 3; ++step)
+                last += (last < end) & (grid.cells[std::min(last, end - 1)][3] <= centre[3] + 1);
             gather(grid.starts[first], grid.starts[last]);
         }
-        started_ = true;
     }
 
     // Keeps the supports within the radius of `query`, and returns their number.
     int64_t select(const double* query) {
-        squared_distances(query, x_.data(), y_.data(), z_.data(), count_, distances_.data());
-        const double limit = supports_.radius * supports_.radius;
-        int64_t kept = 0;
-        for (int64_t i = 0; i < count_; ++i) {
-            const double distance = distances_[i];
-            distances_[kept] = distance;
-            selected_[kept] = indices_[i];
-            kept += distance <= limit;
-        }
-        return kept;
+        return select_within({x_.data(), y_.data(), z_.data(), indices_.data(), count_}, query,
+                             supports_.radius * supports_.radius, distances_.data(),
+                             selected_.data());
     }
 
     // Writes the nearest `width` of the `kept` selected supports.
     void write_nearest(int64_t kept, int32_t* row, int64_t width) {
         width = std::min(width, kept);
-        if (width > 1 && kept <= kMostToRank) {
+        if (kept <= kMostToRank) {
             sort_by_rank(static_cast<int>(kept));
         } else {
             for (int64_t i = 0; i < kept; ++i) sorted_[i] = {distances_[i], selected_[i]};
@@ -94,6 +60,28 @@ public:
     }
 
 private:
+    // The ranges of cells in the nine columns around a centre's own; empty ones are left out.
+    void find_columns(const Cell& centre) {
+        const std::vector<Column>& all = supports_.columns;
+        columns_.clear();
+        for (int slab = 0; slab < 3; ++slab) {
+            const auto before = [&](const Column& column, int64_t y) {
+                const int64_t x = centre[1] + slab - 1;
+                return (column.item < centre[0]) |
+                       ((column.item == centre[0]) &
+                        ((column.x < x) | ((column.x == x) & (column.y < y))));
+            };
+            size_t& first = cursors_[slab];
+            if (!started_)
+                first = std::lower_bound(all.begin(), all.end(), centre[2] - 1, before) - all.begin();
+            while (before(all[first], centre[2] - 1)) ++first;
+            for (size_t i = first; before(all[i], centre[2] + 2); ++i)
+                columns_.emplace_back(all[i].first_cell, all[i + 1].first_cell);
+        }
+        column_ = centre;
+        started_ = true;
+    }
+
     void gather(int32_t begin, int32_t end) {
         const size_t needed = count_ + (end - begin) + kLanes;
         if (needed > x_.size()) {
@@ -101,14 +89,16 @@ private:
             for (auto* values : {&indices_, &selected_}) values->resize(2 * needed);
             sorted_.resize(2 * needed);
         }
-        for (int32_t i = begin; i < end; ++i, ++count_) {
-            const int32_t index = supports_.grid.order[i];
-            const double* point = supports_.points.point(index);
-            x_[count_] = point[0];
-            y_[count_] = point[1];
-            z_[count_] = point[2];
-            indices_[count_] = index;
-        }
+        // Whole vectors, past the end if need be: most ranges then take exactly one round.
+        int64_t from = begin, to = count_;
+        do {
+            copy_vector(&supports_.x[from], &x_[to]);
+            copy_vector(&supports_.y[from], &y_[to]);
+            copy_vector(&supports_.z[from], &z_[to]);
+            copy_vector(&supports_.indices[from], &indices_[to]);
+            to += kLanes;
+        } while ((from += kLanes) < end);
+        count_ += end - begin;
     }
 
     void sort_by_rank(int kept) {
@@ -125,7 +115,9 @@ private:
     }
 
     const RadiusIndex& supports_;
-    std::array<int64_t, 9> cursors_{};
+    std::array<size_t, 3> cursors_{};
+    Cell column_{};
+    std::vector<std::pair<int64_t, int64_t>> columns_;
     bool started_ = false;
     int64_t count_ = 0;
     std::vector<double> x_, y_, z_, distances_;
@@ -156,6 +148,26 @@ int64_t fullest_row(const RadiusIndex& queries, const RadiusIndex& supports, int
 }
 
 }  // namespace
+
+// The margin keeps two points exactly one radius apart in adjoining cells despite rounding.
+RadiusIndex::RadiusIndex(const Stack& points, double radius, int threads)
+    : points(points), radius(radius), grid(points, radius * 1.0001, threads), indices(grid.order) {
+    indices.resize(points.size() + kLanes);
+    for (auto* axis : {&x, &y, &z}) axis->resize(indices.size());
+    for (int64_t i = 0; i < points.size(); ++i) {
+        const double* point = points.point(indices[i]);
+        x[i] = point[0];
+        y[i] = point[1];
+        z[i] = point[2];
+    }
+    for (int64_t i = 0; i < grid.size(); ++i) {
+        const Cell& cell = grid.cells[i];
+        if (i == 0 || columns.back().y != cell[2] || columns.back().x != cell[1] ||
+            columns.back().item != cell[0])
+            columns.push_back({cell[0], cell[1], cell[2], i});
+    }
+    columns.push_back({std::numeric_limits<int64_t>::max(), 0, 0, grid.size()});
+}
 
 Table radius_neighbors(const RadiusIndex& queries, const RadiusIndex& supports, int64_t limit,
                        int threads) {

@@ -7,15 +7,21 @@ namespace kpconv {
 
 constexpr int64_t kNoLimit = 0;
 
+// The cells above one another.
+struct Column {
+    int64_t item, x, y, first_cell;
+};
+
 // Points sorted for searches of one radius, as queries or as supports.
 struct RadiusIndex {
     const Stack& points;
     double radius;
     Grid grid;
+    std::vector<Column> columns;  // ascending, and then one that lies beyond them all
+    std::vector<int32_t> indices;  // with x, y and z: in the grid's order, padded by one vector
+    std::vector<double> x, y, z;
 
-    // The margin keeps two points exactly one radius apart in adjoining cells despite rounding.
-    RadiusIndex(const Stack& points, double radius, int threads)
-        : points(points), radius(radius), grid(points, radius * 1.0001, threads) {}
+    RadiusIndex(const Stack& points, double radius, int threads);
 };
 
 // Both indices must have the same radius. With kNoLimit the table is as wide as its fullest row.

@@ -2,63 +2,20 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from kpconv import ops
 from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.nn._kpconv import KPConv
-
-SLOPE = 0.1
-
-
-def activate(x: Tensor) -> Tensor:
-    return functional.leaky_relu(x, SLOPE)
-
-
-class _PointNorm(nn.BatchNorm1d):
-    def forward(self, x: Tensor) -> Tensor:
-        if len(x) > 1:
-            return super().forward(x)
-        # One point has no spread of its own.
-        statistics = self.running_mean, self.running_var
-        return functional.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps)
-
-
-class _Bias(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.bias = nn.Parameter(torch.zeros(channels))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.bias
-
-
-def _norm(channels: int, config: Config) -> nn.Module:
-    if config.batch_norm:
-        return _PointNorm(channels, momentum=config.batch_norm_momentum)
-    return _Bias(channels)
-
-
-class Projection(nn.Module):
-    """Linear, then norm."""
-
-    def __init__(self, in_channels: int, out_channels: int, config: Config) -> None:
-        super().__init__()
-        self.linear = nn.Linear(in_channels, out_channels, bias=False)
-        self.norm = _norm(out_channels, config)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.linear(x))
-
+from kpconv.nn._layers import NO_ACTIVATION, SLOPE, Projection, Rejoined, make_norm
 
 class Unary(nn.Module):
     def __init__(self, in_channels: int, out_channels: int, config: Config) -> None:
         super().__init__()
         self.project = Projection(in_channels, out_channels, config)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return activate(self.project(x))
+    def forward(self, x: Tensor | Rejoined, batch: Batch) -> Tensor:
+        return self.project(x, None, SLOPE)
 
 
 class Simple(nn.Module):
@@ -82,12 +39,12 @@ class Simple(nn.Module):
             deformable=deformable,
             modulated=deformable and config.modulated,
         )
-        self.norm = _norm(out_channels, config)
+        self.norm = make_norm(out_channels, config)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         table = (batch.pools if self.strided else batch.neighbors)[self.level]
         queries, supports = batch.points[self.level + self.strided], batch.points[self.level]
-        return activate(self.norm(self.conv(x, queries, supports, table)))
+        return self.norm(self.conv(x, queries, supports, table), None, SLOPE)
 
 
 class Bottleneck(nn.Module):
@@ -108,9 +65,10 @@ class Bottleneck(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         narrowed = self.narrow(x, batch) if self.narrow else x
-        residual = self.widen(self.convolve(narrowed, batch))
+        convolved = self.convolve(narrowed, batch)
         x = self.pool(x, batch) if self.pool else x
-        return activate(residual + (self.shortcut(x) if self.shortcut else x))
+        x = self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
+        return self.widen(convolved, x, SLOPE)
 
 
 class _AtLevel(nn.Module):
@@ -125,8 +83,8 @@ class MaxPool(_AtLevel):
 
 
 class Upsample(_AtLevel):
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return ops.upsample(x, batch.upsamples[self.level - 1])
+    def forward(self, x: Tensor, batch: Batch, skip: Tensor) -> Rejoined:
+        return Rejoined(x, batch.upsamples[self.level - 1], skip)
 
 
 class GlobalAverage(_AtLevel):

@@ -1,12 +1,12 @@
 """KPFCNN, which labels points, and KPCNN, which labels whole items."""
 
-import torch
 from torch import Tensor, nn
 
 from kpconv.batch import Batch
 from kpconv.config import Config, feature_width, starts_level
 from kpconv.errors import SettingsError
-from kpconv.nn._blocks import SLOPE, make_block
+from kpconv.nn._blocks import make_block
+from kpconv.nn._layers import SLOPE, Linear, Rejoined
 
 _CLASSIFIER_WIDTH = 1024
 
@@ -35,19 +35,19 @@ class _BlockNetwork(nn.Module):
                 width //= 2
             channels = out_channels
         self.head = nn.Sequential(
-            nn.Linear(channels, head_width),
-            nn.LeakyReLU(SLOPE),
-            nn.Linear(head_width, len(config.classes)),
+            Linear(channels, head_width),
+            nn.LeakyReLU(SLOPE, inplace=True),
+            Linear(head_width, len(config.classes)),
         )
 
     def forward(self, batch: Batch) -> Tensor:
         x, skips = batch.features, []
         for name, block in zip(self.names, self.blocks, strict=True):
+            if isinstance(x, Rejoined) and name != "unary":
+                x = x.joined()
             if starts_level(name):
                 skips.append(x)
-            x = block(x, batch)
-            if name == "nearest_upsample":
-                x = torch.cat([x, skips.pop()], dim=1)
+            x = block(x, batch, skips.pop()) if name == "nearest_upsample" else block(x, batch)
         return self.head(x)
 
 

@@ -33,23 +33,23 @@ def convolve(
     check_choice("aggregation", aggregation, AGGREGATIONS)
     if not extent > 0:
         raise ValueError(f"extent must be positive, got {extent}")
-    _check_shape("weights", weights, "K", "C", "D")
+    check_shape("weights", weights, "K", "C", "D")
     kernel_size, channels, _ = weights.shape
-    _check_shape("supports", supports, "S", 3)
-    _check_shape("queries", queries, "Q", 3)
-    _check_shape("x", x, supports.shape[0], channels)
-    _check_shape("neighbors", neighbors, queries.shape[0], "H")
+    check_shape("supports", supports, "S", 3)
+    check_shape("queries", queries, "Q", 3)
+    check_shape("x", x, supports.shape[0], channels)
+    check_shape("neighbors", neighbors, queries.shape[0], "H")
     deformed = kernel_points.ndim == 3
-    _check_shape("kernel_points", kernel_points, *queries.shape[:deformed], kernel_size, 3)
+    check_shape("kernel_points", kernel_points, *queries.shape[:deformed], kernel_size, 3)
     if modulations is not None:
-        _check_shape("modulations", modulations, queries.shape[0], kernel_size)
+        check_shape("modulations", modulations, queries.shape[0], kernel_size)
 
     floats = [x, weights, queries, supports, kernel_points]
     backend = backend_for(*floats, *([] if modulations is None else [modulations]))
     fixed_positions = [queries, supports] if deformed else [queries, supports, kernel_points]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in fixed_positions):
         backend = _reference  # The fused kernels have no gradient for these.
-    table = _check_table("neighbors", neighbors, x.shape[0])
+    table = check_table("neighbors", neighbors, x.shape[0])
     options = float(extent), influence, aggregation
     return backend.convolve(
         x, weights, queries, supports, table, kernel_points, modulations, *options
@@ -60,11 +60,11 @@ def nearest_to_kernel(
     queries: Tensor, supports: Tensor, neighbors: Tensor, kernel_points: Tensor
 ) -> Tensor:
     """The nearest neighbour, or padding, of each point of each kernel (Q, K, 3): (Q, K)."""
-    _check_shape("supports", supports, "S", 3)
-    _check_shape("queries", queries, "Q", 3)
-    _check_shape("neighbors", neighbors, queries.shape[0], "H")
-    _check_shape("kernel_points", kernel_points, queries.shape[0], "K", 3)
-    table = _check_table("neighbors", neighbors, supports.shape[0])
+    check_shape("supports", supports, "S", 3)
+    check_shape("queries", queries, "Q", 3)
+    check_shape("neighbors", neighbors, queries.shape[0], "H")
+    check_shape("kernel_points", kernel_points, queries.shape[0], "K", 3)
+    table = check_table("neighbors", neighbors, supports.shape[0])
     return backend_for(queries, supports, kernel_points).nearest_to_kernel(
         queries.detach(), supports.detach(), table, kernel_points.detach()
     )
@@ -72,14 +72,14 @@ def nearest_to_kernel(
 
 def max_pool(x: Tensor, pools: Tensor) -> Tensor:
     """The maximum of `x` (S, C) over each row of `pools` (Q, H): (Q, C). Padding counts as zero."""
-    _check_shape("x", x, "S", "C")
-    return backend_for(x).max_pool(x, _check_table("pools", pools, x.shape[0]))
+    check_shape("x", x, "S", "C")
+    return backend_for(x).max_pool(x, check_table("pools", pools, x.shape[0]))
 
 
 def upsample(x: Tensor, upsamples: Tensor) -> Tensor:
     """The row of `x` (S, C) that the first column of `upsamples` (Q, H) names: (Q, C)."""
-    _check_shape("x", x, "S", "C")
-    return backend_for(x).upsample(x, _check_table("upsamples", upsamples, x.shape[0])[:, 0])
+    check_shape("x", x, "S", "C")
+    return backend_for(x).upsample(x, check_table("upsamples", upsamples, x.shape[0])[:, 0])
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
@@ -87,7 +87,7 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
 
 
-def _check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
+def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
     """A letter in `shape` stands for any size."""
     if tensor.ndim != len(shape) or any(
         not isinstance(wanted, str) and wanted != size
@@ -97,8 +97,8 @@ def _check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
         raise ValueError(f"{name} must have shape ({wanted_shape}), got {tuple(tensor.shape)}")
 
 
-def _check_table(name: str, table: Tensor, supports: int) -> Tensor:
-    _check_shape(name, table, "Q", "H")
+def check_table(name: str, table: Tensor, supports: int) -> Tensor:
+    check_shape(name, table, "Q", "H")
     if table.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be int32 or int64, got {table.dtype}")
     if table.shape[1] == 0:

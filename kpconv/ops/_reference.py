@@ -4,7 +4,8 @@ It is the oracle of the tests and the baseline of the benchmarks, so it stays pl
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 GAUSSIAN_WIDTH = 0.3  # the standard deviation, in extents
 
@@ -48,6 +49,27 @@ def max_pool(x: Tensor, pools: Tensor) -> Tensor:
 
 def upsample(x: Tensor, nearest: Tensor) -> Tensor:
     return _gather(x, nearest)
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.linear(x, weight)
+
+
+def upsampled_linear(coarse: Tensor, nearest: Tensor, skip: Tensor, weight: Tensor) -> Tensor:
+    return linear(torch.cat([upsample(coarse, nearest), skip], dim=1), weight)
+
+
+def normalize(
+    x: Tensor, norm: nn.BatchNorm1d, training: bool, shortcut: Tensor | None, slope: float
+) -> Tensor:
+    held = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    x = functional.batch_norm(x, *held, training, norm.momentum or 0, norm.eps)
+    return add_and_activate(x, shortcut, slope)
+
+
+def add_and_activate(x: Tensor, shortcut: Tensor | None, slope: float) -> Tensor:
+    x = x if shortcut is None else x + shortcut
+    return x if slope == 1 else functional.leaky_relu(x, slope)
 
 
 def _gather(values: Tensor, table: Tensor) -> Tensor:

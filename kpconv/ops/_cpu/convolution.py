@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 from kpconv.ops._cpu import convolution_kernels as kernels
 from kpconv.ops._cpu.launcher import thread_count
 from kpconv.ops._cpu.simd import HALF
-from kpconv.ops._cpu.tensors import as_table, pad_channels
+from kpconv.ops._cpu.tensors import as_table, new_floats, pad_channels
+from kpconv.ops._cpu.product import multiply
 from kpconv.ops._cpu.touches import CONSTANT, GAUSSIAN, LINEAR, Geometry
 
 _BUFFER_FLOATS_PER_THREAD = 256 * 1024  # about a core's level-2 cache
@@ -70,13 +71,13 @@ def _rows_per_thread(queries_each: int, width: int) -> int:
 def _forward(x: Tensor, weights: Tensor, *geometry_arguments: Any) -> Tensor:
     geometry, threads = _geometry(*geometry_arguments), thread_count()
     x, matrix = pad_channels(x, HALF), pad_channels(weights, HALF).flatten(0, 1)
-    out = x.new_empty(len(geometry.queries), matrix.shape[1])
+    out = new_floats(len(geometry.queries), matrix.shape[1])
     rows = threads * _rows_per_thread(-(-len(out) // threads), len(matrix))
-    buffer = x.new_empty(rows, len(matrix))
+    buffer = new_floats(rows, len(matrix))
     for first in range(0, len(out), rows):
         sums = buffer[: len(out) - first]
         kernels.sum_features(geometry, x, first, sums, threads)
-        torch.mm(sums, matrix, out=out[first : first + rows])
+        multiply(sums, matrix, out[first : first + rows])
     return out
 
 
@@ -92,10 +93,10 @@ class _FeatureGradient:
         kernels.find_support_spans(geometry.neighbors, len(x), queries_each, self.spans)
         ends = np.cumsum(self.spans[:, 1] - self.spans[:, 0])
         self.shifts = ends - self.spans[:, 1]
-        self.parts = x.new_zeros(int(ends[-1]), x.shape[1])
+        self.parts = new_floats(int(ends[-1]), x.shape[1]).zero_()
 
     def total(self, rows: int, channels: int) -> Tensor:
-        grad = self.parts.new_zeros(rows, channels)
+        grad = new_floats(rows, channels).zero_()
         for (low, high), shift in zip(self.spans.tolist(), self.shifts.tolist(), strict=True):
             grad[low:high] += self.parts[low + shift : high + shift, :channels]
         return grad
@@ -119,20 +120,20 @@ def _backward(
     queries_each = grad_by_thread.shape[1]
 
     grad_x = _FeatureGradient(geometry, x, threads, queries_each if wants_x else 0)
-    grad_matrix = torch.zeros_like(matrix)
+    grad_matrix = new_floats(*matrix.shape)
     grad_kernel = x.new_zeros(len(grad) if wants_kernel else 0, kernel_size, 4)
     step = _rows_per_thread(queries_each, 2 * len(matrix))
-    buffers = x.new_empty(2, threads * step, len(matrix))
-    for first in range(0, queries_each, step):
+    buffers = [new_floats(threads * step, len(matrix)) for _ in range(2)]
+    for first in range(0, max(queries_each, 1), step):
         grad_chunk = grad_by_thread[:, first : first + step].flatten(0, 1)
-        grad_sums, sums = buffers[:, : len(grad_chunk)]
+        grad_sums, sums = (buffer[: len(grad_chunk)] for buffer in buffers)
         if wants_x or wants_kernel:
-            torch.mm(grad_chunk, matrix.T, out=grad_sums)
+            multiply(grad_chunk, matrix.T, grad_sums)
         first_queries = first + queries_each * np.arange(threads)
         kernels.spread_gradients(
             geometry, x, first_queries, grad_sums, sums, grad_x.parts, grad_x.shifts, grad_kernel
         )
-        grad_matrix.addmm_(sums.T, grad_chunk)
+        multiply(sums.T, grad_chunk, grad_matrix, add=first > 0)
     grad_weights = grad_matrix.view(kernel_size, -1, outputs)[:, :channels].contiguous()
     return grad_x.total(len(x) if wants_x else 0, channels), grad_weights, grad_kernel
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,9 @@ from numba.core import event
 _log = logging.getLogger(__name__)
 # numba's `workqueue` threading layer aborts the process when two threads call at once.
 _lock = threading.Lock()
+# OpenMP first: it shares torch's threads, where another layer's would compete with them.
+if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
+    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
 
 # A helper of a kernel. It cannot allocate; in return no array's reference count is touched,

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from kpconv.ops._cpu import simd
 from kpconv.ops._cpu.launcher import kernel, share, thread_count
 from kpconv.ops._cpu.simd import LANES
-from kpconv.ops._cpu.tensors import as_table, pad_channels
+from kpconv.ops._cpu.tensors import as_table, new_floats, pad_channels
 
 
 @kernel
@@ -78,22 +78,22 @@ def max_pool(x: Tensor, pools: Tensor) -> Tensor:
 @torch.library.impl("kpconv::max_pool", "cpu")
 def _(x: Tensor, pools: Tensor) -> tuple[Tensor, Tensor]:
     padded = pad_channels(x, LANES)
-    out = x.new_empty(len(pools), padded.shape[1])
-    winners = torch.empty_like(out, dtype=torch.int32)
+    out = new_floats(len(pools), padded.shape[1])
+    winners = torch.empty(out.shape, dtype=torch.int32)
     _take_maxima(padded, as_table(pools), out, winners)
     return out[:, : x.shape[1]].contiguous(), winners[:, : x.shape[1]].contiguous()
 
 
 @torch.library.impl("kpconv::upsample", "cpu")
 def _(x: Tensor, nearest: Tensor) -> Tensor:
-    out = x.new_empty(len(nearest), x.shape[1])
+    out = new_floats(len(nearest), x.shape[1])
     _copy_rows(x.contiguous(), as_table(nearest), out)
     return out
 
 
 @torch.library.impl("kpconv::send_back", "cpu")
 def _(grad: Tensor, sources: Tensor, rows: int) -> Tensor:
-    grad_x = grad.new_zeros(rows, grad.shape[1])
+    grad_x = new_floats(rows, grad.shape[1]).zero_()
     add = _add_to_winners if sources.ndim == 2 else _add_rows
     add(grad.contiguous(), as_table(sources), grad_x, thread_count())
     return grad_x

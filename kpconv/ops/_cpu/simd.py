@@ -39,7 +39,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-def _call(builder: Any, name: str, result: ir.Type, *arguments: Any, **flags: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: ir.Type, *arguments: Any, **flags: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, signature, name)
     return builder.call(function, arguments, **flags)
@@ -50,7 +50,7 @@ def _address(context: Any, builder: Any, signature: Any, values: Any, vector: Ve
     return builder.bitcast(builder.gep(data, [values[1]]), vector.llvm.as_pointer())
 
 
-def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+def as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
     if isinstance(kind, Vector):
         return value
     scalar = context.cast(builder, value, kind, vector.dtype)
@@ -59,7 +59,7 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector
 
 
 def _lanewise(context: Any, builder: Any, kinds: Any, values: Any, vector: Vector) -> list:
-    return [_as_vector(context, builder, *pair, vector) for pair in zip(values, kinds, strict=True)]
+    return [as_vector(context, builder, *pair, vector) for pair in zip(values, kinds, strict=True)]
 
 
 @intrinsic(prefer_literal=True)
@@ -80,13 +80,19 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.none(array, types.intp, vector), emit
 
 
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, lanes: Any) -> Any:
+    vector = Vector(types.float32, lanes.literal_value)
+    return vector(lanes), lambda *_: vector.llvm(None)
+
+
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     """A number in all 16 lanes, as float32 or int32."""
     vector = Vector(types.float32 if isinstance(value, types.Float) else types.int32, LANES)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _as_vector(context, builder, values[0], value, vector)
+        return as_vector(context, builder, values[0], value, vector)
 
     return vector(value), emit
 
@@ -97,7 +103,7 @@ def count_from(_: Any, first: Any) -> Any:
     vector = Vector(types.int32, LANES)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        start = _as_vector(context, builder, values[0], first, vector)
+        start = as_vector(context, builder, values[0], first, vector)
         return builder.add(start, vector.llvm(list(range(LANES))))
 
     return vector(first), emit
@@ -109,7 +115,7 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         operands = _lanewise(context, builder, signature.args, values, a)
-        return _call(builder, f"llvm.fmuladd.{a.suffix}", a.llvm, *operands)
+        return call_llvm(builder, f"llvm.fmuladd.{a.suffix}", a.llvm, *operands)
 
     return a(a, b, c), emit
 
@@ -131,7 +137,7 @@ def compress(_: Any, vector: Any, mask: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         name = f"llvm.experimental.vector.compress.{vector.suffix}"
-        return _call(builder, name, vector.llvm, *values, vector.llvm(ir.Undefined))
+        return call_llvm(builder, name, vector.llvm, *values, vector.llvm(ir.Undefined))
 
     return vector(vector, mask), emit
 
@@ -149,7 +155,7 @@ def count_true(_: Any, mask: Any) -> Any:
 def smallest(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         name = f"llvm.vector.reduce.fmin.{vector.suffix}"
-        return _call(builder, name, ir.FloatType(), values[0])
+        return call_llvm(builder, name, ir.FloatType(), values[0])
 
     return types.float32(vector), emit
 
@@ -158,7 +164,7 @@ def smallest(_: Any, vector: Any) -> Any:
 def total(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         name, zero = f"llvm.vector.reduce.fadd.{vector.suffix}", ir.FloatType()(0.0)
-        return _call(builder, name, zero.type, zero, values[0], fastmath=("reassoc",))
+        return call_llvm(builder, name, zero.type, zero, values[0], fastmath=("reassoc",))
 
     return types.float32(vector), emit
 
