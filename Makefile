@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 READY := .venv/.ready
 
 .PHONY: install demo test test-slow lint format bench
@@ -8,7 +9,7 @@ install: $(READY)
 
 $(READY): pyproject.toml setup.py constraints.txt $(wildcard cpp_wrappers/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP_INSTALL) '.[dev]'
 	touch $@
 
 demo: $(READY)
@@ -18,6 +19,7 @@ test: $(READY)
 	$(BIN)/pytest -m 'not slow'
 
 test-slow: $(READY)
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install --quiet --editable '.[test]' 'triton==3.6.0'
 	$(BIN)/pytest -m slow
 
 lint: $(READY)
@@ -31,7 +33,7 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 .venv/.peers: $(READY)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(PIP_INSTALL) '.[bench]'
 	touch $@
 
 bench: .venv/.peers

@@ -37,10 +37,10 @@ def _data_share(config: Config, device: torch.device) -> Result:
         for batch in batches:
             optimizer.step([batch], 1e-3)
 
-    ready = list(loader.epoch(0))
+    ready = list(loader.epoch(0, device=device))
     train_on(ready)
     contenders = {
-        OURS: lambda: train_on(loader.epoch(0)),
+        OURS: lambda: train_on(loader.epoch(0, device=device)),
         "on ready batches": lambda: train_on(ready),
     }
     result = race(f"Default aerial training, {_STEPS} steps", contenders, 3)

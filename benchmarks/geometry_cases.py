@@ -48,7 +48,7 @@ def _require_same_rows(ours: np.ndarray, theirs: np.ndarray, what: str) -> None:
 
 
 def _peer_pyramid(items: list[np.ndarray], limits: list[int], search: Callable) -> list[np.ndarray]:
-    """Item by item, as the peers know no stacks. Joining the tables is left out, in their favour."""
+    """Item by item, as the peers know no stacks. In their favour, no tables are joined."""
     tables = []
     for fine in items:
         for level, limit in enumerate(limits):

@@ -27,7 +27,7 @@ def _measure(
     with ops.use_backend(backend):
         _, step = make_step(config, batch, device)
         # A small step first brings in the kernels, the gradients and the optimizer's state.
-        step.func([make_batch(config, points_each=50)], 0.0)
+        step.func([make_batch(config, points_each=50).to(device)], 0.0)
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
             before, peak = (

@@ -30,7 +30,6 @@ def standard_config(deformable: bool) -> Config:
         features=list("abcde"),
         cell_size=CELL,
         optimizer="sgd",
-        lovasz_weight=0,
     )
     limits = stacked_spheres()[2]
     if deformable:  # Its last two levels search a wider ball.
@@ -60,7 +59,9 @@ def make_step(
 ) -> tuple[torch.nn.Module, Callable]:
     """The trainer's own step. Its rate is zero, so that every round meets the same weights."""
     net = build_network(config).to(device)
-    return net, functools.partial(Optimizer(net, task_for(config), device).step, [batch], 0.0)
+    return net, functools.partial(
+        Optimizer(net, task_for(config), device).step, [batch.to(device)], 0.0
+    )
 
 
 def _on_both(work: Callable) -> dict[str, Callable]:

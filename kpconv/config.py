@@ -137,6 +137,7 @@ class Config(pydantic.BaseModel):
     steps_per_epoch: _Count = 200
     val_steps: _Count = 20
     accumulate: _Count = 1
+    precision: Literal["float32", "bfloat16"] = "float32"
     optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: _Positive = 1e-2
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
@@ -147,7 +148,6 @@ class Config(pydantic.BaseModel):
     class_weights: Literal["none", "inverse_sqrt"] | Annotated[list[_NonNegative], _Listed] = (
         "inverse_sqrt"
     )
-    lovasz_weight: _NonNegative = 0.0
     deform_power: _NonNegative = 1.0
     deform_learning_factor: _NonNegative = 0.1
     checkpoint_every: _Count = 50

@@ -45,7 +45,7 @@ def assert_matches(actual, expected, tolerance=1e-4):
 
 
 def batch_of(clouds, config):
-    """A batch whose features are a constant 1."""
+    """A batch whose one feature is the height."""
     points = torch.from_numpy(np.concatenate(clouds)).float()
     pyramid = build_pyramid(
         points,
@@ -54,15 +54,15 @@ def batch_of(clouds, config):
         lengths=[len(cloud) for cloud in clouds],
         neighbor_limits=[20] * config.levels,
     )
-    return Batch(features=torch.ones(len(points), 1), **vars(pyramid))
+    return Batch(features=points[:, 2:], **vars(pyramid))
 
 
-def python(*arguments, **options):
+def python(*arguments, timeout=280, **options):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=timeout,
         **options,
     )
     assert done.returncode == 0, done.stderr

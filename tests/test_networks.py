@@ -11,7 +11,6 @@ from kpconv.errors import SettingsError
 from kpconv.model._loading import build_network, load_checkpoint, load_weights
 from kpconv.model._original import our_name
 from kpconv.nn import KPCNN, KPFCNN, KPConv, deformation_regularizer
-from kpconv.nn._loss import lovasz_loss
 
 EVERY_BLOCK = (
     "unary,simple,simple_deformable,resnetb,max_pool,resnetb_deformable,simple_strided,"
@@ -91,12 +90,6 @@ def test_the_regularizer_is_finite_at_zero_distance_and_skips_lone_queries():
     assert regularizer.item() == pytest.approx(14 * 1.2**2 / 2)
     assert not layer.offset_bias.grad.any()
     assert copy.deepcopy(layer).deformation is None
-
-
-def test_the_lovasz_loss_of_a_sure_answer_is_one_minus_its_miou():
-    targets, predicted = torch.tensor([0, 0, 0, 1, 1, -1]), torch.tensor([0, 0, 1, 1, 2, 0])
-    loss = lovasz_loss(100.0 * torch.eye(3)[predicted], targets)
-    assert loss.item() == pytest.approx(1 - (2 / 3 + 1 / 3) / 2)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from helpers import ROOT, assert_matches, python
 from kpconv import ops
 from kpconv.geometry import radius_neighbors
 from kpconv.nn import KPConv, deformation_regularizer
-from kpconv.ops import _cpu, _reference
+from kpconv.ops import _fused, _reference
 from kpconv.ops._backend import backend_for
 
 VARIANTS = [(i, a) for i in ("linear", "gaussian", "constant") for a in ("sum", "closest")]
@@ -57,8 +57,8 @@ def assert_backends_agree(function, *arguments, **named):
 
 
 def test_the_fused_back_end_is_the_default():
-    assert backend_for(torch.zeros(1)) is _cpu
-    assert backend_for(torch.zeros(1, dtype=torch.float64)) is _reference
+    assert backend_for([torch.zeros(1)]) is _fused
+    assert backend_for([torch.zeros(1, dtype=torch.float64)]) is _reference
 
 
 @pytest.mark.parametrize("deformed", [False, True])

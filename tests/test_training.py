@@ -266,7 +266,7 @@ def gradient_of(config, batches, counts=(1, 1, 1, 1)):
 
 
 def test_accumulated_batches_count_as_one(survey):
-    config, loader, _ = prepare_tiny(survey, lovasz_weight=0)
+    config, loader, _ = prepare_tiny(survey)
     a, b, *_ = loader
     joined = dataclasses.replace(
         a, features=torch.cat([a.features, b.features]), labels=torch.cat([a.labels, b.labels])

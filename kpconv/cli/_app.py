@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kpconv.cli._console import new_app, run
 from kpconv.cli._demo import demo
+from kpconv.cli._doctor import doctor
 from kpconv.cli._predict import predict
 from kpconv.cli._test import test
 from kpconv.cli._train import train
@@ -12,6 +13,6 @@ from kpconv.cli._train import train
 def main(arguments: Sequence[str] | None = None) -> None:
     app = new_app()
     app.info.help = "Point-cloud segmentation with kernel point convolution."
-    for command in (demo, train, test, predict):
+    for command in (demo, train, test, predict, doctor):
         app.command()(command)
     run(app, arguments)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
+import torch
 
 from kpconv.batch import Batch
 from kpconv.config import Config
@@ -12,9 +13,11 @@ from kpconv.data._augment import Augmentation
 from kpconv.data._batching import make_batch
 from kpconv.data._cells import Crop
 from kpconv.data._clouds import CloudSet
-from kpconv.data._prefetch import prefetch
+from kpconv.data._prefetch import deliver, prefetch
 from kpconv.data._sampling import Potentials, Sampler, fill_batch, make_sampler
 from kpconv.data._source import Source
+
+_CPU = torch.device("cpu")
 
 
 class Loader:
@@ -53,22 +56,28 @@ class Loader:
         self._epochs_iterated += 1
         return self.epoch(self._epochs_iterated - 1)
 
-    def epoch(self, number: int, skip: int = 0, rank: int = 0) -> Generator[Batch, None, None]:
+    def epoch(
+        self, number: int, skip: int = 0, rank: int = 0, device: torch.device = _CPU
+    ) -> Generator[Batch, None, None]:
         """The epoch's batches, less the first `skip`."""
-        return prefetch(self._jobs(number, skip, rank))
+        return prefetch(self._jobs(number, skip, rank, device), device)
 
     def copy_potentials(self) -> Potentials | None:
         return copy.deepcopy(self.sampler.potentials)
 
-    def _jobs(self, epoch: int, skip: int, rank: int) -> Iterator[Callable[[], Batch]]:
+    def _jobs(
+        self, epoch: int, skip: int, rank: int, device: torch.device
+    ) -> Iterator[Callable[[], Batch]]:
         in_order = self.sampler.potentials is not None
         for step in range(len(self)):
             rng = np.random.default_rng([self.config.seed, self.training, rank, epoch, step])
             crops = fill_batch(self.sampler, rng, self.config) if in_order else None
             if step >= skip:
-                yield functools.partial(self._build, crops, rng)
+                yield functools.partial(self._build, crops, rng, device)
 
-    def _build(self, crops: list[Crop] | None, rng: np.random.Generator) -> Batch:
+    def _build(
+        self, crops: list[Crop] | None, rng: np.random.Generator, device: torch.device
+    ) -> Batch:
         crops = crops or fill_batch(self.sampler, rng, self.config)
         augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]
-        return make_batch(crops, augmentations, self.config)
+        return deliver(make_batch(crops, augmentations, self.config), device)

@@ -30,7 +30,6 @@ PUBLISHED = {
     "crop_shape": "sphere",
     "sampling": "potentials",
     "turn_grids": True,
-    "lovasz_weight": 0,
     "class_weights": "none",
     "optimizer": "sgd",
     "learning_rate": 1e-2,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kpconv._progress import progress
 from kpconv.batch import Batch
@@ -17,10 +17,11 @@ from kpconv.data._batching import make_batch
 from kpconv.data._calibration import neighbor_limits
 from kpconv.data._cells import Cells, Crop
 from kpconv.data._disk import filled, release
-from kpconv.data._prefetch import prefetch
+from kpconv.data._prefetch import deliver, prefetch
 from kpconv.data._source import Source
 from kpconv.data._subsampling import Census, subsample_source
 from kpconv.errors import DataError, ModelError, SettingsError
+from kpconv.geometry._arguments import to_numpy
 from kpconv.inference._windows import Window, plan_windows
 from kpconv.tasks._registry import task_for
 from kpconv.tasks._task import Task
@@ -75,16 +76,21 @@ class Labeller:
 
         sums = filled((len(cells), len(self.config.classes)), 0, np.float32)
         with progress(source.name) as report, evaluating(self.net):
-            for batch, weights, done in prefetch(self._jobs(cells, windows)):
-                on_device = batch.to(self.device)
-                probabilities = self.task.point_probabilities(self.net(on_device), on_device)
-                weighted = probabilities.cpu().numpy() * weights[:, None]
+            for batch, weights, done in prefetch(self._jobs(cells, windows), self.device):
+                weighted = self.probabilities(batch) * weights[:, None]
                 if not np.isfinite(weighted).all():
                     raise ModelError(f"The model's output on {source.name} is not finite.")
-                np.add.at(sums, np.asarray(batch.cells), weighted)
+                for rows, values in zip(*split_by_crop(batch, batch.cells, weighted), strict=True):
+                    sums[rows] += values
                 release(sums)
                 report(done / len(windows), "")
         return Labelling(self.task, cells, census, sums)
+
+    def probabilities(self, batch: Batch) -> np.ndarray:
+        """(N, classes), for a batch that is on the device."""
+        with precision(self.config, self.device):
+            logits = self.net(batch)
+        return self.task.point_probabilities(logits, batch).cpu().numpy()
 
     def _jobs(
         self, cells: Cells, windows: list[Window]
@@ -96,11 +102,11 @@ class Labeller:
             if not cells.owned[crop.rows].any():
                 continue
             if group and sum(len(c) for _, c in group) + len(crop) > config.batch_points:
-                yield functools.partial(_build, group, config, done)
+                yield functools.partial(_build, group, config, self.device, done)
                 group = []
             group.append((window, crop))
         if group:
-            yield functools.partial(_build, group, config, len(windows))
+            yield functools.partial(_build, group, config, self.device, len(windows))
 
     def _with_limits(self, cells: Cells, windows: list[Window]) -> Config:
         """The original's checkpoints store no neighbour limits: measure them on the cloud."""
@@ -112,12 +118,12 @@ class Labeller:
 
 
 def _build(
-    group: list[tuple[Window, Crop]], config: Config, done: int
+    group: list[tuple[Window, Crop]], config: Config, device: torch.device, done: int
 ) -> tuple[Batch, np.ndarray, int]:
     crops = [crop for _, crop in group]
     augmentations = [window.augmentation(len(crop), config) for window, crop in group]
     weights = np.concatenate([crop.closeness for crop in crops], dtype=np.float32)
-    return make_batch(crops, augmentations, config), weights, done
+    return deliver(make_batch(crops, augmentations, config), device), weights, done
 
 
 @contextlib.contextmanager
@@ -129,3 +135,14 @@ def evaluating(net: nn.Module) -> Iterator[None]:
             yield
     finally:
         net.train(was_training)
+
+
+def precision(config: Config, device: torch.device) -> torch.autocast:
+    """bfloat16 is for GPUs: the fused CPU kernels are float32."""
+    narrow = config.precision == "bfloat16" and device.type == "cuda"
+    return torch.autocast("cuda" if narrow else "cpu", torch.bfloat16, enabled=narrow)
+
+
+def split_by_crop(batch: Batch, *columns: Tensor | np.ndarray | None) -> list[list[np.ndarray]]:
+    edges = np.cumsum(batch.lengths[0].tolist())[:-1]
+    return [np.split(to_numpy(column), edges) for column in columns]

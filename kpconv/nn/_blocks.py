@@ -9,6 +9,7 @@ from kpconv.config import Config
 from kpconv.nn._kpconv import KPConv
 from kpconv.nn._layers import NO_ACTIVATION, SLOPE, Projection, Rejoined, make_norm
 
+
 class Unary(nn.Module):
     def __init__(self, in_channels: int, out_channels: int, config: Config) -> None:
         super().__init__()

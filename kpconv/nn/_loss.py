@@ -1,4 +1,4 @@
-"""Losses."""
+"""The regulariser of deformable layers."""
 
 import torch
 from torch import Tensor, nn
@@ -7,20 +7,6 @@ from kpconv import ops
 from kpconv.nn._kpconv import Deformation, KPConv
 
 _REPULSION_EXTENTS = 1.2
-
-
-def lovasz_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """A smooth stand-in for 1 - mIoU over the classes present (Berman et al., CVPR 2018)."""
-    classes = torch.arange(logits.shape[1], device=logits.device)[:, None]
-    is_class = (targets == classes).float()  # (C, N)
-    errors = (is_class - logits.softmax(dim=1).T).abs() * (targets >= 0)
-    # The loss is linear in the errors, once each is weighed by what it costs after the worse ones.
-    order = errors.detach().argsort(dim=1, descending=True, stable=True)
-    in_class, sizes = is_class.gather(1, order), is_class.sum(dim=1, keepdim=True)
-    ious = (sizes - in_class.cumsum(dim=1)) / (sizes + (1 - in_class).cumsum(dim=1))
-    costs = -ious.diff(dim=1, prepend=torch.ones_like(sizes)) * (sizes > 0)
-    weights = torch.empty_like(costs).scatter_(1, order, costs)
-    return (errors * weights).sum() / (sizes > 0).sum().clamp(min=1)
 
 
 def deformation_regularizer(net: nn.Module) -> Tensor:

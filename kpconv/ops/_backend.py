@@ -1,17 +1,23 @@
 """Which implementation runs an op."""
 
 import contextlib
-import importlib
+import functools
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from kpconv.errors import SettingsError
-from kpconv.ops import _reference
+from kpconv.ops import _fused, _reference
+from kpconv.ops._self_check import find_fault
+
+_log = logging.getLogger(__name__)
 
 _BACKENDS = ("fused", "reference")
+_GPU_FEATURE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _chosen: str | None = None
 _in_forked_child = False
 
@@ -46,9 +52,29 @@ def _check_name(name: str) -> str:
     return name
 
 
-def backend_for(*floats: torch.Tensor) -> ModuleType:
-    name = _chosen or _check_name(os.environ.get("KPCONV_BACKEND", "fused"))
-    fits_cpu_kernels = all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in floats)
-    if name == "fused" and fits_cpu_kernels and not _in_forked_child:
-        return importlib.import_module("kpconv.ops._cpu")
+def backend_for(features: Sequence[Tensor], positions: Sequence[Tensor] = ()) -> ModuleType:
+    default = os.environ.get("KPCONV_BACKEND", "fused")
+    name = _chosen or ("fused" if default == "triton" else _check_name(default))
+    first = [*features, *positions][0]
+    types = _GPU_FEATURE_TYPES if _fused.uses_triton(first) else (torch.float32,)
+    fits = all(
+        tensor.dtype in types and tensor.device == first.device for tensor in features
+    ) and all(
+        tensor.dtype == torch.float32 and tensor.device == first.device for tensor in positions
+    )
+    if name == "fused" and fits and not _in_forked_child:
+        return (
+            _fused
+            if first.is_cpu or (first.is_cuda and gpu_kernels_work(first.device))
+            else _reference
+        )
     return _reference
+
+
+@functools.cache
+def gpu_kernels_work(device: torch.device) -> bool:
+    if fault := find_fault(device):
+        _log.warning(
+            "The Triton kernels failed their check on %s (%s). Using plain torch.", device, fault
+        )
+    return fault is None

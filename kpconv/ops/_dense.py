@@ -1,18 +1,21 @@
 """The front door of the layers between the convolutions."""
 
+import importlib
 from types import ModuleType
 
 import torch
 from torch import Tensor, nn
 
-from kpconv.ops import _reference
+from kpconv.ops import _fused, _reference
 from kpconv.ops._backend import backend_for
 from kpconv.ops._functional import check_shape, check_table
 
 
 def _backend(*floats: Tensor) -> ModuleType:
     plain = torch.compiler.is_compiling() or not floats[0].is_cpu
-    return _reference if plain else backend_for(*floats)
+    if plain or backend_for(floats) is _reference or _fused.uses_triton(floats[0]):
+        return _reference
+    return importlib.import_module("kpconv.ops._cpu.dense")
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

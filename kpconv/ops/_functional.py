@@ -44,8 +44,8 @@ def convolve(
     if modulations is not None:
         check_shape("modulations", modulations, queries.shape[0], kernel_size)
 
-    floats = [x, weights, queries, supports, kernel_points]
-    backend = backend_for(*floats, *([] if modulations is None else [modulations]))
+    features = [x, weights] if modulations is None else [x, weights, modulations]
+    backend = backend_for(features, [queries, supports, kernel_points])
     fixed_positions = [queries, supports] if deformed else [queries, supports, kernel_points]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in fixed_positions):
         backend = _reference  # The fused kernels have no gradient for these.
@@ -65,7 +65,7 @@ def nearest_to_kernel(
     check_shape("neighbors", neighbors, queries.shape[0], "H")
     check_shape("kernel_points", kernel_points, queries.shape[0], "K", 3)
     table = check_table("neighbors", neighbors, supports.shape[0])
-    return backend_for(queries, supports, kernel_points).nearest_to_kernel(
+    return backend_for([], [queries, supports, kernel_points]).nearest_to_kernel(
         queries.detach(), supports.detach(), table, kernel_points.detach()
     )
 
@@ -73,13 +73,13 @@ def nearest_to_kernel(
 def max_pool(x: Tensor, pools: Tensor) -> Tensor:
     """The maximum of `x` (S, C) over each row of `pools` (Q, H): (Q, C). Padding counts as zero."""
     check_shape("x", x, "S", "C")
-    return backend_for(x).max_pool(x, check_table("pools", pools, x.shape[0]))
+    return backend_for([x]).max_pool(x, check_table("pools", pools, x.shape[0]))
 
 
 def upsample(x: Tensor, upsamples: Tensor) -> Tensor:
     """The row of `x` (S, C) that the first column of `upsamples` (Q, H) names: (Q, C)."""
     check_shape("x", x, "S", "C")
-    return backend_for(x).upsample(x, check_table("upsamples", upsamples, x.shape[0])[:, 0])
+    return backend_for([x]).upsample(x, check_table("upsamples", upsamples, x.shape[0])[:, 0])
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -14,10 +14,13 @@ _REPLAY_FILE = "bad_batch.pt"
 
 
 def explain_divergence(
-    net: nn.Module, batches: Sequence[Batch], device: torch.device, folder: Path, when: str
+    net: nn.Module, batches: Sequence[Batch], folder: Path, when: str
 ) -> ModelError:
-    place = _first_bad_place(net, [batch.to(device) for batch in batches])
-    content = {"batches": [vars(batch) for batch in batches], "model_state_dict": net.state_dict()}
+    place = _first_bad_place(net, batches)
+    content = {
+        "batches": [vars(batch.to("cpu")) for batch in batches],
+        "model_state_dict": net.state_dict(),
+    }
     with write_atomically(folder / _REPLAY_FILE) as stream:
         torch.save(content, stream)
     return ModelError(

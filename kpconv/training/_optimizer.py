@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from kpconv.batch import IGNORED, Batch
 from kpconv.errors import DataError, ModelError
-from kpconv.nn._loss import deformation_regularizer, lovasz_loss
+from kpconv.inference._labelling import precision
+from kpconv.nn import deformation_regularizer
 from kpconv.tasks._task import Task
 
 
@@ -24,7 +25,7 @@ class StepResult(NamedTuple):
 class Optimizer:
     def __init__(self, net: nn.Module, task: Task, device: torch.device) -> None:
         self._net, self._task, self._device = net, task, device
-        self._class_weights = torch.ones(len(task.config.classes))
+        self._class_weights = torch.ones(len(task.config.classes), device=device)
         config = task.config
         groups = [
             {
@@ -46,20 +47,24 @@ class Optimizer:
         if weights == "inverse_sqrt":
             weights = np.sqrt(counts.sum() / np.where(counts > 0, counts, np.inf)).tolist()
         if isinstance(weights, list):
-            self._class_weights = torch.tensor(weights, dtype=torch.float32)
+            self._class_weights = torch.tensor(weights, dtype=torch.float32, device=self._device)
 
     def step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
-        """The batches count as one: the loss is the weighted mean over all their labels."""
-        config = self._task.config
-        labels = self._counted_labels(batches)
-        total_weight = float(self._class_weights[labels].sum()) or 1.0
-        class_weights = self._class_weights.to(self._device, non_blocking=True)
+        """The batches count as one: the loss is the weighted mean over all their labels.
+
+        On a GPU nothing waits for a result until the whole step is queued.
+        """
+        config, class_weights = self._task.config, self._class_weights
+        labels = torch.cat([self._task.targets(batch) for batch in batches])
+        self._check_labels(labels)
+        counted = labels != IGNORED
+        total_weight = (class_weights[labels] * counted).sum().clamp(min=1e-12)
 
         self.inner.zero_grad()
         sums = torch.zeros(3, device=self._device)
         for batch in batches:
-            batch = batch.to(self._device, non_blocking=True)
-            logits, targets = self._net(batch), self._task.targets(batch)
+            with precision(config, self._device):
+                logits, targets = self._net(batch), self._task.targets(batch)
             self._check_shape(logits, targets)
             loss = (
                 functional.cross_entropy(
@@ -67,13 +72,9 @@ class Optimizer:
                 )
                 / total_weight
             )
-            if config.lovasz_weight:
-                loss = loss + lovasz_loss(logits.float(), targets) * config.lovasz_weight / len(
-                    batches
-                )
             regularizer = deformation_regularizer(self._net) * (config.deform_power / len(batches))
             (loss + regularizer).backward()
-            accuracy = (logits.argmax(dim=1) == targets).sum() / max(len(labels), 1)
+            accuracy = (logits.argmax(dim=1) == targets).sum() / counted.sum().clamp(min=1)
             sums += torch.stack([loss, regularizer, accuracy]).detach()
 
         gradients = [p.grad for p in self._net.parameters() if p.grad is not None]
@@ -85,15 +86,13 @@ class Optimizer:
         self.inner.step()
         return StepResult(*torch.cat([sums, failed[None]]).tolist())
 
-    def _counted_labels(self, batches: Sequence[Batch]) -> Tensor:
-        labels = torch.cat([self._task.targets(batch) for batch in batches])
+    def _check_labels(self, labels: Tensor) -> None:
         classes = len(self._class_weights)
-        if len(wrong := labels[(labels < IGNORED) | (labels >= classes)]):
+        if labels.is_cpu and len(wrong := labels[(labels < IGNORED) | (labels >= classes)]):
             raise DataError(
                 f"A batch has the label {int(wrong[0])}, but labels run from 0 to {classes - 1}, "
                 f"with {IGNORED} for ignored."
             )
-        return labels[labels != IGNORED]
 
     def _check_shape(self, logits: Tensor, targets: Tensor) -> None:
         wanted = (len(targets), len(self._class_weights))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ import torch
 from torch import nn
 
 from kpconv._progress import Report, duration, progress
+from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data._loader import Loader
 from kpconv.errors import ModelError
-from kpconv.inference._labelling import evaluating
+from kpconv.geometry._arguments import to_numpy
+from kpconv.inference._labelling import Labeller, evaluating, split_by_crop
 from kpconv.io._formats import PathLike
 from kpconv.metrics import Scores
 from kpconv.model._checkpoint import BEST, CURRENT, Checkpoint
@@ -98,19 +101,20 @@ class ModelTrainer:
         """False if asked to stop first."""
         config, schedule = self._config, self._schedule
         self._net.train()
-        epoch = self._training.epoch(schedule.epoch, skip=schedule.step * config.accumulate)
+        self._epoch_start, self._seconds_waiting = time.monotonic(), 0.0
+        epoch = self._training.epoch(
+            schedule.epoch, schedule.step * config.accumulate, device=self._device
+        )
         with contextlib.closing(epoch):
-            while schedule.done < 1 and (
-                batches := list(itertools.islice(epoch, config.accumulate))
-            ):
+            while schedule.done < 1 and (batches := self._next_batches(epoch)):
                 if self._run.asked_to_stop:
                     return False
                 if config.report_memory and schedule.epoch == schedule.step == 0:
-                    report_memory(self._net, batches[0].to(self._device))
+                    report_memory(self._net, batches[0])
                 result = self._optimizer.step(batches, schedule.learning_rate())
                 if result.failed:
                     when = f"step {schedule.step} of epoch {schedule.epoch}"
-                    raise explain_divergence(self._net, batches, self._device, self.out, when)
+                    raise explain_divergence(self._net, batches, self.out, when)
                 schedule.tick()
                 values = " ".join(f"{value:.3f}" for value in (*result[:3], schedule.seconds))
                 self._run.append(TRAINING_LOG, f"{schedule.epoch} {schedule.step} {values}")
@@ -118,7 +122,14 @@ class ModelTrainer:
                 report(schedule.done, f"loss {result.loss:.3f}")
         return True
 
+    def _next_batches(self, epoch: Iterator[Batch]) -> list[Batch]:
+        start = time.monotonic()
+        batches = list(itertools.islice(epoch, self._config.accumulate))
+        self._seconds_waiting += time.monotonic() - start
+        return batches
+
     def _end_epoch(self) -> Scores:
+        waiting = self._seconds_waiting / (time.monotonic() - self._epoch_start or 1)
         scores, lines = self._validate()
         for log, line in lines.items():
             self._run.append(log, line)
@@ -136,30 +147,27 @@ class ModelTrainer:
             self._validation.write_snapshot(schedule.epoch)
         self._save(CURRENT, self._training.copy_potentials())
         _log.info(
-            "Epoch %d at %s: validation %s %.3f%s",
+            "Epoch %d at %s: validation %s %.3f%s; %.0f%% of the time waiting for data",
             schedule.epoch,
             duration(schedule.seconds),
             name,
             self._score or 0,
             " (best)" if is_best else "",
+            100 * waiting,
         )
         return scores
 
     def _validate(self) -> tuple[Scores, dict[str, str]]:
         deadline = time.monotonic() + _MOST_TIME_FOR_A_VALIDATION * self._schedule.seconds_allowed
-        epoch = self._validating.epoch(self._schedule.epoch)
+        epoch = self._validating.epoch(self._schedule.epoch, device=self._device)
+        labeller = Labeller(self._net, self._config, self._device)
         with evaluating(self._net), contextlib.closing(epoch):
             for batch in epoch:
-                on_device = batch.to(self._device)
-                probabilities = self._task.point_probabilities(self._net(on_device), on_device)
-                if not probabilities.isfinite().all():
-                    raise explain_divergence(
-                        self._net, [batch], self._device, self.out, "validation"
-                    )
-                edges = np.cumsum(batch.lengths[0].numpy())[:-1]
-                columns = (batch.cells, batch.labels, probabilities.cpu())
-                by_crop = [np.split(np.asarray(column), edges) for column in columns]
-                for crop in zip(np.asarray(batch.clouds).tolist(), *by_crop, strict=True):
+                probabilities = labeller.probabilities(batch)
+                if not np.isfinite(probabilities).all():
+                    raise explain_divergence(self._net, [batch], self.out, "validation")
+                by_crop = split_by_crop(batch, batch.cells, batch.labels, probabilities)
+                for crop in zip(to_numpy(batch.clouds).tolist(), *by_crop, strict=True):
                     self._validation.add(Seen(*crop))
                 if time.monotonic() > deadline:
                     break

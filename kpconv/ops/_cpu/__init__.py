@@ -1,7 +1,13 @@
 """The fused CPU back end: numba kernels, on torch's threads."""
 
-from kpconv.ops._cpu.convolution import convolve, nearest_to_kernel
-from kpconv.ops._cpu.dense import linear, normalize, upsampled_linear
-from kpconv.ops._cpu.pooling import max_pool, upsample
+from kpconv.ops._cpu.convolution import convolve, convolve_backward, nearest_to_kernel
+from kpconv.ops._cpu.pooling import max_pool, send_back, upsample
 
-__all__ = ["convolve", "linear", "max_pool", "nearest_to_kernel", "normalize", "upsample", "upsampled_linear"]
+__all__ = [
+    "convolve",
+    "convolve_backward",
+    "max_pool",
+    "nearest_to_kernel",
+    "send_back",
+    "upsample",
+]

@@ -1,7 +1,6 @@
 """The fused convolution: sum a chunk of queries into a buffer, multiply it by the weights, repeat.
 
-Nothing of size (Q, H, ...) or (Q, K, C) is ever built, and nothing but the inputs is kept for the
-backward pass, which sums each chunk again.
+Nothing of size (Q, H, ...) or (Q, K, C) is ever built. The backward pass sums each chunk again.
 """
 
 from typing import Any
@@ -9,33 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from kpconv.ops._cpu import convolution_kernels as kernels
 from kpconv.ops._cpu.launcher import thread_count
+from kpconv.ops._cpu.product import multiply
 from kpconv.ops._cpu.simd import HALF
 from kpconv.ops._cpu.tensors import as_table, new_floats, pad_channels
-from kpconv.ops._cpu.product import multiply
 from kpconv.ops._cpu.touches import CONSTANT, GAUSSIAN, LINEAR, Geometry
 
 _BUFFER_FLOATS_PER_THREAD = 256 * 1024  # about a core's level-2 cache
 _FEWEST_ROWS_PER_THREAD = 256  # With fewer, reading the weights costs more than using them.
-
-_ARGUMENTS = (
-    "Tensor x, Tensor weights, Tensor queries, Tensor supports, Tensor neighbors, "
-    "Tensor kernel_points, Tensor? modulations, float extent, str influence, str aggregation"
-)
-torch.library.define("kpconv::convolve", f"({_ARGUMENTS}) -> Tensor")
-torch.library.define(
-    "kpconv::convolve_backward",
-    f"(Tensor grad, bool wants_x, bool wants_kernel, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-)
-torch.library.define(
-    "kpconv::nearest_to_kernel",
-    "(Tensor queries, Tensor supports, Tensor neighbors, Tensor kernel_points) -> Tensor",
-)
-convolve = torch.ops.kpconv.convolve.default
-nearest_to_kernel = torch.ops.kpconv.nearest_to_kernel.default
 
 
 def _geometry(
@@ -67,8 +49,7 @@ def _rows_per_thread(queries_each: int, width: int) -> int:
     return max(1, -(-queries_each // max(1, -(-queries_each // most))))
 
 
-@torch.library.impl("kpconv::convolve", "cpu")
-def _forward(x: Tensor, weights: Tensor, *geometry_arguments: Any) -> Tensor:
+def convolve(x: Tensor, weights: Tensor, *geometry_arguments: Any) -> Tensor:
     geometry, threads = _geometry(*geometry_arguments), thread_count()
     x, matrix = pad_channels(x, HALF), pad_channels(weights, HALF).flatten(0, 1)
     out = new_floats(len(geometry.queries), matrix.shape[1])
@@ -102,8 +83,7 @@ class _FeatureGradient:
         return grad
 
 
-@torch.library.impl("kpconv::convolve_backward", "cpu")
-def _backward(
+def convolve_backward(
     grad: Tensor,
     wants_x: bool,
     wants_kernel: bool,
@@ -138,54 +118,10 @@ def _backward(
     return grad_x.total(len(x) if wants_x else 0, channels), grad_weights, grad_kernel
 
 
-@torch.library.impl("kpconv::nearest_to_kernel", "cpu")
-def _(queries: Tensor, supports: Tensor, neighbors: Tensor, kernel_points: Tensor) -> Tensor:
+def nearest_to_kernel(
+    queries: Tensor, supports: Tensor, neighbors: Tensor, kernel_points: Tensor
+) -> Tensor:
     nearest = torch.empty(kernel_points.shape[:2], dtype=torch.int32)
     geometry = _geometry(queries, supports, neighbors, kernel_points)
     kernels.find_nearest_to_kernel(geometry, nearest, thread_count())
     return nearest
-
-
-@torch.library.register_fake("kpconv::nearest_to_kernel")
-def _(queries: Tensor, supports: Tensor, neighbors: Tensor, kernel_points: Tensor) -> Tensor:
-    return queries.new_empty(kernel_points.shape[:2], dtype=torch.int32)
-
-
-@torch.library.register_fake("kpconv::convolve")
-def _(x: Tensor, weights: Tensor, queries: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(queries.shape[0], weights.shape[2])
-
-
-@torch.library.register_fake("kpconv::convolve_backward")
-def _(
-    grad: Tensor, wants_x: bool, wants_kernel: bool, x: Tensor, weights: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        x.new_empty(x.shape[0] if wants_x else 0, x.shape[1]),
-        x.new_empty(weights.shape),
-        x.new_empty(grad.shape[0] if wants_kernel else 0, weights.shape[0], 4),
-    )
-
-
-def _save_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:7])
-    ctx.options = inputs[7:]
-
-
-@once_differentiable
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    wants_x, _, _, _, _, wants_points, wants_modulations = ctx.needs_input_grad[:7]
-    grad_x, grad_weights, grad_kernel = torch.ops.kpconv.convolve_backward(
-        grad, wants_x, wants_points or wants_modulations, *ctx.saved_tensors, *ctx.options
-    )
-    return (
-        grad_x if wants_x else None,
-        grad_weights,
-        *[None] * 3,
-        grad_kernel[..., :3] if wants_points else None,
-        grad_kernel[..., 3] if wants_modulations else None,
-        *[None] * 3,
-    )
-
-
-torch.library.register_autograd("kpconv::convolve", _differentiate, setup_context=_save_inputs)

@@ -12,10 +12,10 @@ from torch.autograd.function import once_differentiable
 
 from kpconv.ops import _reference
 from kpconv.ops._cpu import norm_kernels
-from kpconv.ops._cpu.pooling import upsample
 from kpconv.ops._cpu.product import multiply
 from kpconv.ops._cpu.simd import HALF
 from kpconv.ops._cpu.tensors import new_floats
+from kpconv.ops._fused import upsample
 
 _ABSENT = torch.empty(0, 0, dtype=torch.float32, device="cpu")
 

@@ -21,7 +21,9 @@ _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
 
 # A helper of a kernel. It cannot allocate; in return no array's reference count is touched,
 # which threads would fight over.
-inline = numba.njit(_nrt=False, forceinline=True, **_OPTIONS)
+inline = numba.njit(
+    _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
+)
 
 
 def thread_count() -> int:
@@ -36,7 +38,7 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Turn a function with a `prange` loop into one that takes tensors for its arrays."""
-    compiled = numba.njit(parallel=True, nogil=True, **_OPTIONS)(function)
+    compiled = numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
     try:
         compiled.enable_caching()
     except RuntimeError:

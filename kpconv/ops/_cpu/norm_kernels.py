@@ -200,5 +200,13 @@ def normalize_backward(
         means[i] = totals[i] / rows if training else 0  # Fixed statistics pass no gradient.
     for block in prange(blocks):
         _spread_gradients(
-            grad, x, out, np.intp(block), statistics, np.float32(slope), means, grad_x, grad_shortcut
+            grad,
+            x,
+            out,
+            np.intp(block),
+            statistics,
+            np.float32(slope),
+            means,
+            grad_x,
+            grad_shortcut,
         )

@@ -1,12 +1,9 @@
-"""Fused max pooling and upsampling: kernels, then their registration with torch."""
-
-from typing import Any
+"""Fused max pooling and upsampling."""
 
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from kpconv.ops._cpu import simd
 from kpconv.ops._cpu.launcher import kernel, share, thread_count
@@ -64,19 +61,7 @@ def _add_rows(grad: np.ndarray, nearest: np.ndarray, grad_x: np.ndarray, threads
                     grad_x[support, c] += grad[query, c]
 
 
-torch.library.define("kpconv::max_pool", "(Tensor x, Tensor pools) -> (Tensor, Tensor)")
-torch.library.define("kpconv::upsample", "(Tensor x, Tensor nearest) -> Tensor")
-# `sources` says where each value came from: (Q, C) after pooling, (Q,) after upsampling.
-torch.library.define("kpconv::send_back", "(Tensor grad, Tensor sources, SymInt rows) -> Tensor")
-upsample = torch.ops.kpconv.upsample.default
-
-
-def max_pool(x: Tensor, pools: Tensor) -> Tensor:
-    return torch.ops.kpconv.max_pool.default(x, pools)[0]
-
-
-@torch.library.impl("kpconv::max_pool", "cpu")
-def _(x: Tensor, pools: Tensor) -> tuple[Tensor, Tensor]:
+def max_pool(x: Tensor, pools: Tensor) -> tuple[Tensor, Tensor]:
     padded = pad_channels(x, LANES)
     out = new_floats(len(pools), padded.shape[1])
     winners = torch.empty(out.shape, dtype=torch.int32)
@@ -84,47 +69,14 @@ def _(x: Tensor, pools: Tensor) -> tuple[Tensor, Tensor]:
     return out[:, : x.shape[1]].contiguous(), winners[:, : x.shape[1]].contiguous()
 
 
-@torch.library.impl("kpconv::upsample", "cpu")
-def _(x: Tensor, nearest: Tensor) -> Tensor:
+def upsample(x: Tensor, nearest: Tensor) -> Tensor:
     out = new_floats(len(nearest), x.shape[1])
     _copy_rows(x.contiguous(), as_table(nearest), out)
     return out
 
 
-@torch.library.impl("kpconv::send_back", "cpu")
-def _(grad: Tensor, sources: Tensor, rows: int) -> Tensor:
+def send_back(grad: Tensor, sources: Tensor, rows: int) -> Tensor:
     grad_x = new_floats(rows, grad.shape[1]).zero_()
     add = _add_to_winners if sources.ndim == 2 else _add_rows
     add(grad.contiguous(), as_table(sources), grad_x, thread_count())
     return grad_x
-
-
-@torch.library.register_fake("kpconv::max_pool")
-def _(x: Tensor, pools: Tensor) -> tuple[Tensor, Tensor]:
-    out = x.new_empty(pools.shape[0], x.shape[1])
-    return out, torch.empty_like(out, dtype=torch.int32)
-
-
-@torch.library.register_fake("kpconv::upsample")
-def _(x: Tensor, nearest: Tensor) -> Tensor:
-    return x.new_empty(nearest.shape[0], x.shape[1])
-
-
-@torch.library.register_fake("kpconv::send_back")
-def _(grad: Tensor, sources: Tensor, rows: int) -> Tensor:
-    return grad.new_empty(rows, grad.shape[1])
-
-
-def _save_sources(ctx: Any, inputs: tuple, output: Tensor | tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1] if isinstance(output, tuple) else inputs[1])
-    ctx.rows = inputs[0].shape[0]
-    ctx.set_materialize_grads(False)
-
-
-@once_differentiable
-def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor, None]:
-    return torch.ops.kpconv.send_back(grad, *ctx.saved_tensors, ctx.rows), None
-
-
-for _name in ("kpconv::max_pool", "kpconv::upsample"):
-    torch.library.register_autograd(_name, _differentiate, setup_context=_save_sources)

@@ -20,7 +20,9 @@ from kpconv.ops._cpu.tensors import new_floats
 # A view: address, rows, columns, and the floats from one row and from one column to the next.
 Matrix = tuple[int, int, int, int, int]
 
-_FEATURES = set((numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()).split(","))
+_FEATURES = set(
+    (numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()).split(",")
+)
 USES_OWN_PRODUCT = {"+sse4a", "+avx2", "+fma"} <= _FEATURES  # Only AMD has SSE4a.
 # A tile takes three quarters of the vector registers: AVX-512 has 32 of them, AVX2 16.
 _LANES, _WIDEST = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
@@ -63,7 +65,7 @@ _double_panel = _define_panel_product(8 if _WIDEST > 2 else 6, 2)
 _narrow_panel = _define_panel_product(8, 1)
 
 
-@numba.njit(_nrt=False)
+@numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def _multiply(a: Matrix, b: Matrix, c: Matrix, add: bool, panel: int) -> None:
     for row in range(0, c[1], _BLOCK_ROWS):
         for first_column in range(0, c[2], _BLOCK_COLUMNS):
@@ -81,7 +83,9 @@ def _multiply(a: Matrix, b: Matrix, c: Matrix, add: bool, panel: int) -> None:
 
 
 @kernel
-def _multiply_shares(a: Matrix, b: Matrix, c: Matrix, add: bool, by_depth: bool, threads: int) -> None:
+def _multiply_shares(
+    a: Matrix, b: Matrix, c: Matrix, add: bool, by_depth: bool, threads: int
+) -> None:
     """With `by_depth`, c has room for a whole result from each thread."""
     for thread in prange(threads):
         scratch = np.empty(_PANEL_FLOATS + _LANES, np.float32)
@@ -97,7 +101,9 @@ def _multiply_shares(a: Matrix, b: Matrix, c: Matrix, add: bool, by_depth: bool,
             begin, end = share(-(-columns // 64), thread, threads)
             column, columns = 64 * begin, 64 * (end - begin)
         out = _part(c, row + by_depth * np.intp(thread) * rows, rows, column, columns)
-        _multiply(_part(a, row, rows, k, depth), _part(b, k, depth, column, columns), out, add, panel)
+        _multiply(
+            _part(a, row, rows, k, depth), _part(b, k, depth, column, columns), out, add, panel
+        )
         scratch[0] = 0  # keeps it alive until here
 
 

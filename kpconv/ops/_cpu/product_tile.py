@@ -62,7 +62,9 @@ def define_tile(rows: int, vectors: int, lanes: int) -> Any:
                 left = as_vector(context, builder, number, types.float32, vector)
                 for factor, total in zip(right, sums[row * vectors :], strict=False):
                     name = f"llvm.fmuladd.{vector.suffix}"
-                    updated = call_llvm(builder, name, vector.llvm, left, factor, builder.load(total))
+                    updated = call_llvm(
+                        builder, name, vector.llvm, left, factor, builder.load(total)
+                    )
                     builder.store(updated, total)
 
         for place, total in zip(places, sums, strict=True):

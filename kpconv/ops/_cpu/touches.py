@@ -42,7 +42,7 @@ class Touches(NamedTuple):
     kernel_xyz: np.ndarray  # (3, K rounded up to whole vectors)
 
 
-@numba.njit
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def make_touches(geometry: Geometry) -> Touches:
     lanes = -(-geometry.kernel_points.shape[1] // LANES) * LANES
     size = (geometry.neighbors.shape[1] + 1) * lanes

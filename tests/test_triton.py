@@ -1,0 +1,177 @@
+"""The GPU kernels: in Triton's interpreter, compiled ahead of time, and on a GPU if there is one.
+
+Triton chooses between interpreting and compiling when it is imported, so each has its own process.
+"""
+
+import logging
+import os
+
+import pytest
+import torch
+from helpers import ROOT, assert_matches, prepare_tiny, python
+from test_ops import VARIANTS, assert_backends_agree, case
+
+from kpconv import ModelTester, ModelTrainer, ops
+from kpconv.model._loading import build_network
+from kpconv.ops import _backend, _cpu, _fused
+from kpconv.ops._self_check import find_fault
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def check_kernels(device):
+    def on_device(**sizes):
+        return {
+            name: a.detach().to(device).requires_grad_(a.requires_grad) if torch.is_tensor(a) else a
+            for name, a in case(queries=9, **sizes).items()
+        }
+
+    assert find_fault(torch.device(device)) is None
+    for influence, aggregation in VARIANTS:
+        for deformed in (False, True):
+            arguments = on_device(deformed=deformed)
+            assert_backends_agree(
+                ops.convolve, **arguments, influence=influence, aggregation=aggregation
+            )
+    wide = on_device(channels=150, kernel_size=19, deformed=True)
+    wide["neighbors"] = wide["neighbors"].long()
+    assert_backends_agree(ops.convolve, **wide)
+    for pool in (ops.max_pool, ops.upsample):
+        assert_backends_agree(pool, wide["x"], wide["neighbors"])
+
+    narrow = wide | {name: wide[name].bfloat16() for name in ("x", "weights")}
+    outs = [ops.convolve(**arguments) for arguments in (narrow, wide)]
+    assert outs[0].dtype == torch.bfloat16
+    inputs = [wide["x"], wide["weights"], wide["kernel_points"]]
+    for low, high in zip(
+        *([out, *torch.autograd.grad(out.sum(), inputs)] for out in outs), strict=True
+    ):
+        assert_matches(low.float(), high, 3e-2)
+
+
+def compile_kernels():
+    """Builds exactly the variants that the launchers ask for."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from kpconv.ops._triton import convolution, pooling
+
+    types = {
+        torch.float32: "*fp32",
+        torch.bfloat16: "*bf16",
+        torch.int32: "*i32",
+        int: "i32",
+        float: "fp32",
+    }
+
+    def compile_instead(kernel, grid, *arguments, num_warps=4, **constants):
+        named = dict(zip(kernel.arg_names, arguments, strict=False))
+        constants |= {name: None for name, value in named.items() if value is None}
+        signature = {
+            name: "constexpr"
+            if name in constants
+            else types[getattr(named[name], "dtype", type(named[name]))]
+            for name in kernel.arg_names
+        }
+        for capability in (80, 90):
+            source = triton.compiler.ASTSource(kernel, signature, constants)
+            built = triton.compile(
+                source, GPUTarget("cuda", capability, 32), {"num_warps": num_warps}
+            )
+            assert built.asm["cubin"]
+            assert built.metadata.shared <= 48 * 1024
+            print(f"{kernel.__name__} sm_{capability}")
+
+    convolution.launch = pooling.launch = compile_instead
+    for (influence, aggregation), deformed, dtype in [
+        (VARIANTS[0], False, torch.float32),
+        (VARIANTS[0], True, torch.bfloat16),
+        (VARIANTS[3], True, torch.float32),
+        (VARIANTS[5], False, torch.bfloat16),
+    ]:
+        arguments = case(channels=128 if deformed else 5, deformed=deformed)
+        x = arguments["x"] = arguments["x"].to(dtype)
+        ops.convolve(**arguments, influence=influence, aggregation=aggregation).sum().backward()
+        ops.max_pool(x, arguments["neighbors"]).sum().backward()
+        ops.upsample(x, arguments["neighbors"]).sum().backward()
+    ops.nearest_to_kernel(
+        *(case(deformed=True)[n] for n in ("queries", "supports", "neighbors", "kernel_points"))
+    )
+
+
+@pytest.fixture
+def triton_process(tmp_path):
+    def run(*arguments, **variables):
+        variables |= {"KPCONV_BACKEND": "triton", "TRITON_CACHE_DIR": str(tmp_path)}
+        return python(
+            *arguments, env=os.environ | variables, cwd=ROOT / "tests", timeout=900
+        ).stdout
+
+    return run
+
+
+@pytest.mark.slow
+def test_interpreted_kernels_match_the_reference(triton_process):
+    code = "import sys, test_triton; test_triton.check_kernels('cpu'); print(*sys.modules)"
+    modules = triton_process("-c", code, TRITON_INTERPRET="1").split()
+    assert "kpconv.ops._triton.convolution" in modules
+
+
+@pytest.mark.slow
+def test_interpreted_kernels_match_the_original(triton_process, real_data):
+    selection = ["test_ops.py", "-k", "matches_the_original and fused", "-p", "no:cacheprovider"]
+    said = triton_process(
+        "-m", "pytest", *selection, TRITON_INTERPRET="1", KPCONV_TEST_DATA=str(real_data)
+    )
+    assert "7 passed" in said
+
+
+@pytest.mark.slow
+def test_kernels_compile_for_ampere_and_hopper(triton_process):
+    built = set(
+        triton_process("-c", "import test_triton; test_triton.compile_kernels()").splitlines()
+    )
+    kernels = ("sum_features", "spread_gradients", "find_nearest", "take_maxima", "add_to_sources")
+    assert built == {f"{kernel} sm_{capability}" for kernel in kernels for capability in (80, 90)}
+
+
+def broken(*arguments):
+    raise RuntimeError("ptxas failed")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (broken, "RuntimeError: ptxas failed"),
+        (lambda x, rows: x.new_ones(6, 8), "upsampling differs"),
+    ],
+)
+def test_a_faulty_kernel_is_found_and_reported(cli, monkeypatch, caplog, kernel, message):
+    monkeypatch.setattr(_cpu, "upsample", kernel)
+    with caplog.at_level(logging.WARNING), torch.inference_mode():
+        assert not _backend.gpu_kernels_work.__wrapped__(torch.device("cpu"))
+    assert message in caplog.text
+    assert f"FAULT: {message}" in cli("doctor", status=1).out
+
+
+def test_the_doctor_names_the_live_back_ends(cli):
+    said = cli("doctor").out
+    assert "C++ extension" in said
+    assert "match the reference" in said
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_kernels_match_the_reference_on_a_gpu():
+    assert _backend.backend_for([torch.zeros(1, device="cuda")]) is _fused
+    check_kernels("cuda")
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_training_converges_on_a_gpu(survey, tmp_path, precision):
+    config, training, validation = prepare_tiny(survey, steps_per_epoch=150, precision=precision)
+    net = build_network(config)
+    ModelTrainer(net, config, device="cuda", out=tmp_path).train(training, validation)
+    assert ModelTester(net, config, device="cuda").test(validation).accuracy > 0.9
