@@ -1,5 +1,7 @@
 """`kpconv train`."""
 
+import logging
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,6 +79,9 @@ def run_training(
     finetune: str | None = None,
     resume: Path | None = None,
 ) -> None:
+    is_first = os.environ.get("RANK", "0") == "0"
+    if not is_first:  # Under torchrun, one process speaks for all.
+        logging.getLogger("kpconv").setLevel(logging.ERROR)
     if resume and finetune:
         raise SettingsError("Give either --resume or --finetune, not both.")
     from kpconv.training._runs import resume_run, start_run
@@ -86,4 +91,5 @@ def run_training(
         if resume
         else start_run(settings, out, device, recipe, finetune)
     )
-    typer.echo(f"The model is in {out}")
+    if is_first:
+        typer.echo(f"The model is in {out}")

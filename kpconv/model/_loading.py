@@ -1,7 +1,9 @@
 """From whatever the user calls a model to a checkpoint, and from that to a network."""
 
 import logging
+import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +16,11 @@ from kpconv.model._original import translate_checkpoint
 from kpconv.tasks._registry import task_for
 
 _log = logging.getLogger(__name__)
+
+_FREE_AFTER_TRAINING = {
+    *("unit", "columns", "label_field", "held_out"),
+    *("batch_points", "neighbor_limits", "precision"),
+}
 
 
 def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
@@ -43,6 +50,16 @@ def _read(path: Path) -> Checkpoint:
     content = read_content(path)
     translate = Checkpoint.from_content if "format_version" in content else translate_checkpoint
     return translate(content, path)
+
+
+def change_for_use(config: Config, changes: dict[str, Any]) -> Config:
+    changed = config.replace(**changes)
+    if fixed := sorted(set(changes) - _FREE_AFTER_TRAINING):
+        raise SettingsError(
+            f"The model was trained with its {fixed[0]}, which cannot change now. "
+            f"These can: {', '.join(sorted(_FREE_AFTER_TRAINING))}."
+        )
+    return changed
 
 
 def build_network(config: Config) -> nn.Module:
@@ -93,9 +110,13 @@ def _fitting(net: nn.Module, checkpoint: Checkpoint) -> set[str]:
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:
-    """The one named, or else a CUDA GPU if there is one."""
+    """The one named, or else a CUDA GPU if there is one; under torchrun, the rank's own."""
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if chosen == torch.device("cuda"):
+            chosen = torch.device(
+                "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+            )
         torch.zeros(1, device=chosen).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]

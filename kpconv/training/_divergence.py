@@ -9,20 +9,20 @@ from torch import Tensor, nn
 from kpconv.batch import Batch
 from kpconv.errors import ModelError
 from kpconv.io._atomic import write_atomically
+from kpconv.training._ranks import Ranks
 
 _REPLAY_FILE = "bad_batch.pt"
 
 
 def explain_divergence(
-    net: nn.Module, batches: Sequence[Batch], folder: Path, when: str
+    net: nn.Module, batches: Sequence[Batch], folder: Path, ranks: Ranks, when: str
 ) -> ModelError:
-    place = _first_bad_place(net, batches)
-    content = {
-        "batches": [vars(batch.to("cpu")) for batch in batches],
-        "model_state_dict": net.state_dict(),
-    }
-    with write_atomically(folder / _REPLAY_FILE) as stream:
-        torch.save(content, stream)
+    places = ranks.to_first((_first_bad_place(net, batches), [vars(b.to("cpu")) for b in batches]))
+    place = ranks.from_first(next((found for found, _ in places if found), _bad_gradient(net)))
+    if ranks.is_first:
+        everyones = [batch for _, of_rank in places for batch in of_rank]
+        with write_atomically(folder / _REPLAY_FILE) as stream:
+            torch.save({"batches": everyones, "model_state_dict": net.state_dict()}, stream)
     return ModelError(
         f"Training stopped at {when}: {place} is not finite. No checkpoint holds that step. "
         f"The batch and the weights before it are in {folder / _REPLAY_FILE}. "
@@ -30,7 +30,7 @@ def explain_divergence(
     )
 
 
-def _first_bad_place(net: nn.Module, batches: Sequence[Batch]) -> str:
+def _first_bad_place(net: nn.Module, batches: Sequence[Batch]) -> str | None:
     if not all(batch.features.isfinite().all() for batch in batches):
         return "an input feature"
     names = {module: name or type(net).__name__ for name, module in net.named_modules()}
@@ -48,8 +48,10 @@ def _first_bad_place(net: nn.Module, batches: Sequence[Batch]) -> str:
     finally:
         for hook in hooks:
             hook.remove()
-    if bad_layers:
-        return f"the output of the layer {bad_layers[0]}"
+    return f"the output of the layer {bad_layers[0]}" if bad_layers else None
+
+
+def _bad_gradient(net: nn.Module) -> str:
     # Gradients flow backwards, so the last bad one is nearest to the cause.
     for name, parameter in reversed(list(net.named_parameters())):
         if parameter.grad is not None and parameter.grad.isnan().any():

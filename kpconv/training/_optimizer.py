@@ -1,5 +1,6 @@
 """One step of the weights."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from kpconv.errors import DataError, ModelError
 from kpconv.inference._labelling import precision
 from kpconv.nn import deformation_regularizer
 from kpconv.tasks._task import Task
+from kpconv.training._ranks import Ranks
 
 
 class StepResult(NamedTuple):
@@ -23,8 +25,12 @@ class StepResult(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, net: nn.Module, task: Task, device: torch.device) -> None:
+    def __init__(
+        self, net: nn.Module, task: Task, device: torch.device, ranks: Ranks | None = None
+    ) -> None:
         self._net, self._task, self._device = net, task, device
+        self._ranks = ranks or Ranks(device)
+        self._shared_net = self._ranks.wrap(net)
         self._class_weights = torch.ones(len(task.config.classes), device=device)
         config = task.config
         groups = [
@@ -50,7 +56,7 @@ class Optimizer:
             self._class_weights = torch.tensor(weights, dtype=torch.float32, device=self._device)
 
     def step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
-        """The batches count as one: the loss is the weighted mean over all their labels.
+        """The batches of all ranks count as one: the loss is the weighted mean over their labels.
 
         On a GPU nothing waits for a result until the whole step is queued.
         """
@@ -58,24 +64,16 @@ class Optimizer:
         labels = torch.cat([self._task.targets(batch) for batch in batches])
         self._check_labels(labels)
         counted = labels != IGNORED
-        total_weight = (class_weights[labels] * counted).sum().clamp(min=1e-12)
+        totals = torch.stack([(class_weights[labels] * counted).sum(), counted.sum()])
+        totals = self._ranks.total(totals).clamp(min=1e-12)
 
         self.inner.zero_grad()
         sums = torch.zeros(3, device=self._device)
-        for batch in batches:
-            with precision(config, self._device):
-                logits, targets = self._net(batch), self._task.targets(batch)
-            self._check_shape(logits, targets)
-            loss = (
-                functional.cross_entropy(
-                    logits.float(), targets, class_weights, ignore_index=IGNORED, reduction="sum"
-                )
-                / total_weight
-            )
-            regularizer = deformation_regularizer(self._net) * (config.deform_power / len(batches))
-            (loss + regularizer).backward()
-            accuracy = (logits.argmax(dim=1) == targets).sum() / counted.sum().clamp(min=1)
-            sums += torch.stack([loss, regularizer, accuracy]).detach()
+        for number, batch in enumerate(batches, 1):
+            exchanges = number == len(batches) or self._ranks.count == 1
+            with contextlib.nullcontext() if exchanges else self._shared_net.no_sync():  # type: ignore[operator]
+                sums += self._add_gradients(batch, totals, len(batches) * self._ranks.count)
+        sums = self._ranks.total(sums)
 
         gradients = [p.grad for p in self._net.parameters() if p.grad is not None]
         failed = (~(sums.sum() + nn.utils.get_total_norm(gradients)).isfinite()).float()
@@ -85,6 +83,22 @@ class Optimizer:
         self.inner.found_inf = failed  # type: ignore[attr-defined]
         self.inner.step()
         return StepResult(*torch.cat([sums, failed[None]]).tolist())
+
+    def _add_gradients(self, batch: Batch, totals: Tensor, batches: int) -> Tensor:
+        """Returns this batch's shares of the loss, the regulariser and the accuracy."""
+        config, (total_weight, total_labels) = self._task.config, totals
+        with precision(config, self._device):
+            logits, targets = self._shared_net(batch), self._task.targets(batch)
+        self._check_shape(logits, targets)
+        loss = functional.cross_entropy(
+            logits.float(), targets, self._class_weights, ignore_index=IGNORED, reduction="sum"
+        )
+        loss = loss / total_weight
+        regularizer = deformation_regularizer(self._net) * (config.deform_power / batches)
+        # The ranks' gradients are averaged, but these are shares of a sum.
+        ((loss + regularizer) * self._ranks.count).backward()
+        accuracy = (logits.argmax(dim=1) == targets).sum() / total_labels
+        return torch.stack([loss, regularizer, accuracy]).detach()
 
     def _check_labels(self, labels: Tensor) -> None:
         classes = len(self._class_weights)

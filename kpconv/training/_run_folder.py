@@ -40,13 +40,18 @@ def check_unused(folder: Path) -> None:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """Of several ranks only one `writes`; for the others, every change here does nothing."""
+
+    def __init__(self, path: Path, writes: bool) -> None:
+        self.path, self._writes = path, writes
         self._signalled = False
 
     @contextlib.contextmanager
     def held(self, is_new: bool) -> Iterator[None]:
         """Keep other processes out. A new run that fails before it saves leaves nothing."""
+        if not self._writes:
+            yield
+            return
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         if is_new:
             check_unused(self.path)
@@ -91,18 +96,19 @@ class RunFolder:
 
     @property
     def asked_to_stop(self) -> bool:
-        return self._signalled or not (self.path / _PID_FILE).exists()
+        return self._signalled or (self._writes and not (self.path / _PID_FILE).exists())
 
     def checkpoint(self, name: str) -> Path:
         return self.path / CHECKPOINTS / name
 
     def append(self, log: str, line: str) -> None:
-        with (self.path / log).open("a") as stream:
-            stream.write(line + "\n")
+        if self._writes:
+            with (self.path / log).open("a") as stream:
+                stream.write(line + "\n")
 
     def log_sizes(self) -> dict[str, int]:
         logs = [self.path / name for name in _LOGS]
-        return {log.name: log.stat().st_size for log in logs if log.exists()}
+        return {log.name: log.stat().st_size for log in logs if self._writes and log.exists()}
 
     def rewind_logs(self, sizes: dict[str, int]) -> None:
         """Drop the lines of steps after the checkpoint, which will be taken again."""

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -16,19 +15,19 @@ from kpconv._progress import Report, duration, progress
 from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data._loader import Loader
+from kpconv.data._sampling import Potentials
 from kpconv.errors import ModelError
-from kpconv.geometry._arguments import to_numpy
-from kpconv.inference._labelling import Labeller, evaluating, split_by_crop
+from kpconv.inference._labelling import Labeller
 from kpconv.io._formats import PathLike
 from kpconv.metrics import Scores
 from kpconv.model._checkpoint import BEST, CURRENT, Checkpoint
 from kpconv.model._loading import choose_device, load_checkpoint, load_weights, load_what_fits
 from kpconv.model._settings_file import write_settings
 from kpconv.tasks._registry import task_for
-from kpconv.tasks._task import Seen
 from kpconv.training._divergence import explain_divergence
 from kpconv.training._insights import report_memory, save_kernel_points
 from kpconv.training._optimizer import Optimizer
+from kpconv.training._ranks import Ranks
 from kpconv.training._run_folder import (
     SETTINGS,
     TRAINING_HEADER,
@@ -37,6 +36,7 @@ from kpconv.training._run_folder import (
     new_folder_name,
 )
 from kpconv.training._schedule import Schedule
+from kpconv.training._validation_pass import ValidationPass
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +48,8 @@ class ModelTrainer:
     """Trains any network that maps a `Batch` to logits, in the run folder `out`.
 
     With `chkp_path` it continues that run where it stopped, in its own folder. With `finetune`
-    as well, it takes only the weights that fit and starts a new run.
+    as well, it takes only the weights that fit and starts a new run. Under torchrun, the
+    processes train together.
     """
 
     def __init__(
@@ -69,20 +70,22 @@ class ModelTrainer:
             _check_resumable(self._resumed, config, out)
             load_weights(net, self._resumed)
             out = self._resumed.path.parent.parent
-        self.out = Path(out or new_folder_name(config.dataset or "run"))
         self._config, self._task = config, task_for(config)
         self._device = choose_device(device)
+        self._ranks = Ranks(self._device)
+        self.out = self._ranks.from_first(Path(out or new_folder_name(config.dataset or "run")))
         self._net = net.to(self._device)
-        self._run = RunFolder(self.out)
-        self._optimizer = Optimizer(net, self._task, self._device)
+        self._run = RunFolder(self.out, writes=self._ranks.is_first)
+        self._optimizer = Optimizer(net, self._task, self._device, self._ranks)
         self._schedule = Schedule(config)
         self._score: float | None = None
         self._best_score: float | None = None
 
     def train(self, training_loader: Loader, val_loader: Loader) -> Scores | None:
         """Train to the end, or until asked to stop. Returns the last validation's scores."""
-        self._training, self._validating = training_loader, val_loader
-        self._validation = self._task.validation_type(self._task, val_loader, self.out)
+        self._training = training_loader
+        labeller = Labeller(self._net, self._config, self._device)
+        self._validation = ValidationPass(labeller, val_loader, self._ranks, self.out)
         self._optimizer.weigh_classes(self._task.target_counts(training_loader.clouds))
         scores = None
         with self._run.held(is_new=self._resumed is None), self._run.catching_signals():
@@ -91,7 +94,7 @@ class ModelTrainer:
                 while self._schedule.done < 1 or self._schedule.step > 0:
                     potentials = self._training.copy_potentials()
                     if not self._train_epoch(report):
-                        self._save(CURRENT, potentials)
+                        self._save_progress(potentials)
                         _log.info("Stopped. Continue with: kpconv train --resume %s", self.out)
                         break
                     scores = self._end_epoch()
@@ -103,19 +106,19 @@ class ModelTrainer:
         self._net.train()
         self._epoch_start, self._seconds_waiting = time.monotonic(), 0.0
         epoch = self._training.epoch(
-            schedule.epoch, schedule.step * config.accumulate, device=self._device
+            schedule.epoch, schedule.step * config.accumulate, self._ranks.rank, self._device
         )
         with contextlib.closing(epoch):
             while schedule.done < 1 and (batches := self._next_batches(epoch)):
-                if self._run.asked_to_stop:
+                if self._ranks.largest(self._run.asked_to_stop):
                     return False
                 if config.report_memory and schedule.epoch == schedule.step == 0:
                     report_memory(self._net, batches[0])
                 result = self._optimizer.step(batches, schedule.learning_rate())
                 if result.failed:
                     when = f"step {schedule.step} of epoch {schedule.epoch}"
-                    raise explain_divergence(self._net, batches, self.out, when)
-                schedule.tick()
+                    raise explain_divergence(self._net, batches, self.out, self._ranks, when)
+                self._tick()
                 values = " ".join(f"{value:.3f}" for value in (*result[:3], schedule.seconds))
                 self._run.append(TRAINING_LOG, f"{schedule.epoch} {schedule.step} {values}")
                 schedule.step += 1
@@ -130,22 +133,24 @@ class ModelTrainer:
 
     def _end_epoch(self) -> Scores:
         waiting = self._seconds_waiting / (time.monotonic() - self._epoch_start or 1)
-        scores, lines = self._validate()
+        scores, lines = self._validation.run(
+            self._schedule.epoch, _MOST_TIME_FOR_A_VALIDATION * self._schedule.seconds_allowed
+        )
         for log, line in lines.items():
             self._run.append(log, line)
         schedule = self._schedule
         schedule.epoch, schedule.step = schedule.epoch + 1, 0
-        schedule.tick()
+        self._tick()
 
         name, self._score = self._task.headline(scores)
         is_best = self._best_score is None or (self._score or 0) >= self._best_score
         if is_best:
             self._best_score = self._score or 0
             self._save_weights(BEST)
-        if schedule.epoch % self._config.checkpoint_every == 0:
+        if schedule.epoch % self._config.checkpoint_every == 0 and self._ranks.is_first:
             self._save_weights(f"chkp_{schedule.epoch:04d}.tar")
-            self._validation.write_snapshot(schedule.epoch)
-        self._save(CURRENT, self._training.copy_potentials())
+            self._validation.memory.write_snapshot(schedule.epoch)
+        self._save_progress(self._training.copy_potentials())
         _log.info(
             "Epoch %d at %s: validation %s %.3f%s; %.0f%% of the time waiting for data",
             schedule.epoch,
@@ -157,62 +162,57 @@ class ModelTrainer:
         )
         return scores
 
-    def _validate(self) -> tuple[Scores, dict[str, str]]:
-        deadline = time.monotonic() + _MOST_TIME_FOR_A_VALIDATION * self._schedule.seconds_allowed
-        epoch = self._validating.epoch(self._schedule.epoch, device=self._device)
-        labeller = Labeller(self._net, self._config, self._device)
-        with evaluating(self._net), contextlib.closing(epoch):
-            for batch in epoch:
-                probabilities = labeller.probabilities(batch)
-                if not np.isfinite(probabilities).all():
-                    raise explain_divergence(self._net, [batch], self.out, "validation")
-                by_crop = split_by_crop(batch, batch.cells, batch.labels, probabilities)
-                for crop in zip(to_numpy(batch.clouds).tolist(), *by_crop, strict=True):
-                    self._validation.add(Seen(*crop))
-                if time.monotonic() > deadline:
-                    break
-        return self._validation.finish()
+    def _tick(self) -> None:
+        """The ranks keep one clock, so that they take the same steps at the same rates."""
+        self._schedule.tick()
+        self._schedule.seconds = self._ranks.largest(self._schedule.seconds)
 
     def _start(self) -> None:
         if self._resumed is None or self._resumed.progress is None:
-            torch.manual_seed(self._config.seed)
+            torch.manual_seed(self._config.seed + self._ranks.rank)
             self._run.append(TRAINING_LOG, TRAINING_HEADER)
         else:
             saved = self._resumed.progress
             self._schedule = Schedule(self._config, self._resumed.epoch, *saved["step_and_seconds"])
             self._score, self._best_score = self._resumed.score, saved["best_score"]
             self._optimizer.inner.load_state_dict(saved["optimizer"])
-            self._training.sampler.potentials = saved["training_potentials"]
-            self._validating.sampler.potentials = saved["validation_potentials"]
-            self._validation.restore(saved["validation"])
-            torch.set_rng_state(saved["random_state"])
+            self._validation.memory.restore(saved["validation"])
+            own = saved["ranks"][self._ranks.rank % len(saved["ranks"])]
+            self._training.sampler.potentials = own["training_potentials"]
+            self._validation.loader.sampler.potentials = own["validation_potentials"]
+            torch.set_rng_state(own["random_state"])
             self._run.rewind_logs(saved["log_sizes"])
             if self._schedule.done == 1 and self._schedule.step == 0:
                 _log.info(
                     "%s has finished. Give more --epochs or --minutes to extend it.", self.out
                 )
-        write_settings(self.out / SETTINGS, self._config)
-        if self._config.save_kernel_points:
-            save_kernel_points(self._net, self.out / "kernel_points")
+        if self._ranks.is_first:
+            write_settings(self.out / SETTINGS, self._config)
+            if self._config.save_kernel_points:
+                save_kernel_points(self._net, self.out / "kernel_points")
 
-    def _save(self, name: str, potentials_at_epoch_start: Any) -> None:
+    def _save_progress(self, potentials_at_epoch_start: Potentials | None) -> None:
+        own = {
+            "training_potentials": potentials_at_epoch_start,
+            "validation_potentials": self._validation.loader.sampler.potentials,
+            "random_state": torch.get_rng_state(),
+        }
         state = {
             "step_and_seconds": [self._schedule.step, self._schedule.seconds],
             "best_score": self._best_score,
             "optimizer": self._optimizer.inner.state_dict(),
-            "training_potentials": potentials_at_epoch_start,
-            "validation_potentials": self._validating.sampler.potentials,
-            "validation": self._validation.state(),
-            "random_state": torch.get_rng_state(),
+            "validation": self._validation.memory.state(),
+            "ranks": self._ranks.to_first(own),
             "log_sizes": self._run.log_sizes(),
         }
-        self._save_weights(name, state)
+        self._save_weights(CURRENT, state)
 
     def _save_weights(self, name: str, state: dict[str, Any] | None = None) -> None:
-        checkpoint = Checkpoint(
-            self._config, self._net.state_dict(), self._schedule.epoch, self._score, state
-        )
-        checkpoint.save(self._run.checkpoint(name))
+        if self._ranks.is_first:
+            weights, epoch = self._net.state_dict(), self._schedule.epoch
+            Checkpoint(self._config, weights, epoch, self._score, state).save(
+                self._run.checkpoint(name)
+            )
 
 
 def _check_resumable(checkpoint: Checkpoint, config: Config, out: PathLike | None) -> None:

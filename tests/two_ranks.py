@@ -1,0 +1,31 @@
+"""Run by torchrun: one step on each rank's own batch, and the same step on both batches alone."""
+
+import copy
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from helpers import prepare_tiny
+
+from kpconv.model._loading import build_network
+from kpconv.tasks._registry import task_for
+from kpconv.training._optimizer import Optimizer
+
+
+def weights_after_a_step(optimizer, net, batches):
+    optimizer.step(batches, learning_rate=0.1)
+    return torch.cat([weights.flatten()[:5] for weights in net.parameters()]).tolist()
+
+
+config, loader, _ = prepare_tiny(Path(sys.argv[1]), optimizer="sgd")
+batches, rank = [next(loader.epoch(0, rank=rank)) for rank in range(2)], int(os.environ["RANK"])
+batches[0].labels[::2] = -1
+net, task, cpu = build_network(config), task_for(config), torch.device("cpu")
+alone = copy.deepcopy(net)
+os.environ["WORLD_SIZE"] = "1"
+result = {"weights_alone": weights_after_a_step(Optimizer(alone, task, cpu), alone, batches)}
+os.environ["WORLD_SIZE"] = "2"
+result["weights"] = weights_after_a_step(Optimizer(net, task, cpu), net, [batches[rank]])
+sys.stdout.write(json.dumps(result | {"points": len(batches[rank].features)}) + "\n")
