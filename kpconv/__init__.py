@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from kpconv.cloud import Cloud
     from kpconv.config import Config
     from kpconv.errors import KPConvError
-    from kpconv.inference._predictor import Prediction, Predictor
+    from kpconv.inference._labelling import Prediction
+    from kpconv.inference._predictor import Predictor
     from kpconv.inference._tester import ModelTester
     from kpconv.io import read_cloud, write_cloud
     from kpconv.metrics import Scores
@@ -41,7 +42,7 @@ _HOMES = {
     "KPConvError": "errors",
     "ModelTester": "inference._tester",
     "ModelTrainer": "training._trainer",
-    "Prediction": "inference._predictor",
+    "Prediction": "inference._labelling",
     "Predictor": "inference._predictor",
     "Scores": "metrics",
     "prepare": "training._prepare",

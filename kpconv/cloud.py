@@ -12,6 +12,9 @@ __all__ = ["Cloud"]
 
 # What programs call the same field, in order of preference. Spelling is compared loosely.
 _SYNONYMS = {
+    "x": ("x", "easting", "east", "e"),
+    "y": ("y", "northing", "north", "n"),
+    "z": ("z", "elevation", "elev", "height", "altitude", "h"),
     "label": ("label", "labels", "class", "classification", "classid", "semantic", "semclass"),
     "red": ("red", "r", "diffusered"),
     "green": ("green", "g", "diffusegreen"),
@@ -71,7 +74,7 @@ class Cloud:
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"^scalar_|[\W_]", "", name.lower())
+    return re.sub(r"^scalar_|[(\[]m[)\]]|[\W_]", "", name.lower())
 
 
 def match_field(name: str, available: Iterable[str]) -> str | None:

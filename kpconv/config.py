@@ -92,6 +92,7 @@ class Config(pydantic.BaseModel):
     classes: Annotated[dict[str, _Codes], BeforeValidator(_as_classes)] = {}
     categories: dict[str, Annotated[list[str], _Listed, Field(min_length=1)]] = {}
     label_field: str | None = None
+    columns: Annotated[list[str], _Listed] = []
     unit: Literal["metre", "foot", "us_survey_foot", "centimetre", "millimetre"] = "metre"
     features: Annotated[list[str], _Listed, Field(min_length=1)] = ["one"]
     feature_scaling: dict[str, tuple[float, _Positive]] = {}

@@ -69,3 +69,35 @@ def test_an_installed_package_trains_and_predicts(sources, survey, tmp_path, sou
 
     assert said.stderr.count("C++ extension is not available") == (not has_compiler)
     assert set(read_cloud(tmp_path / "c.laz").fields["preds"]) <= {1, 2, 5, 6}
+
+
+def test_the_extension_is_clean_under_the_sanitizers(sources, tmp_path):
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+    built = os.environ | {"CXXFLAGS": flags, "CFLAGS": flags, "LDFLAGS": flags}
+    python(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-cache-dir",
+        "--target",
+        tmp_path / "site",
+        sources["sdist"],
+        env=built,
+        timeout=900,
+    )
+    (extension,) = tmp_path.glob("site/kpconv/geometry/_native*")
+    assert b"__asan_report" in extension.read_bytes()
+
+    runtimes = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    checked = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    code = (
+        "import sys, pytest, kpconv.geometry._native as native; print(native.__file__); "
+        "sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    tests = [ROOT / "tests/test_geometry.py", "-k", "native or threads", "-p", "no:cacheprovider"]
+    said = python("-c", code, *tests, env=checked, cwd=tmp_path / "site", timeout=900)
+    assert str(extension) in said.stdout

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kpconv.cli._cache import cache
 from kpconv.cli._console import new_app, run
 from kpconv.cli._demo import demo
 from kpconv.cli._doctor import doctor
@@ -13,6 +14,6 @@ from kpconv.cli._train import train
 def main(arguments: Sequence[str] | None = None) -> None:
     app = new_app()
     app.info.help = "Point-cloud segmentation with kernel point convolution."
-    for command in (demo, train, test, predict, doctor):
+    for command in (demo, train, test, predict, cache, doctor):
         app.command()(command)
     run(app, arguments)

@@ -39,6 +39,11 @@ def cache_files() -> list[Path]:
     return [*cache_folder().glob(f"*{_SUFFIX}"), *cache_folder().glob(f".*{_SUFFIX}.*.partial")]
 
 
+def describe_cache() -> str:
+    sizes = [file.stat().st_size for file in cache_files()]
+    return f"{cache_folder()}: {len(sizes):,} entries, {sum(sizes) / 1e6:,.1f} MB"
+
+
 def entry_path(source: Source, settings: Any) -> Path:
     if not source.files:
         raise ValueError(f"{source.name} is in no file, so nothing would tell when it changes")

@@ -8,6 +8,7 @@ from kpconv.cloud import Cloud, match_field
 from kpconv.config import Config, feature_width
 from kpconv.data._labels import find_label_field
 from kpconv.errors import DataError, SettingsError
+from kpconv.io._columns import unnamed_hint
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +69,8 @@ def _check_fields(cloud: Cloud, names: list[str], config: Config) -> None:
     if missing := [name for name, field in found.items() if field is None]:
         raise DataError(
             f"{cloud.name} lacks the fields {', '.join(missing)}, which the features "
-            f"({', '.join(config.features)}) need. It has: {', '.join(cloud.fields) or 'none'}."
+            f"({', '.join(config.features)}) need. It has: {', '.join(cloud.fields) or 'none'}. "
+            f"{unnamed_hint(cloud)}".rstrip()
         )
     label_field = find_label_field(cloud, config)
     if label_field is not None and label_field in found.values():

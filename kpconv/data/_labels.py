@@ -6,6 +6,7 @@ from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud, match_field
 from kpconv.config import Config
 from kpconv.errors import DataError
+from kpconv.io._columns import unnamed_hint
 
 LAS_CLASS_NAMES = {
     0: "never_classified",
@@ -43,7 +44,7 @@ def read_codes(cloud: Cloud, config: Config) -> np.ndarray:
         wanted = f"field {config.label_field!r}" if config.label_field else "label field"
         raise DataError(
             f"{cloud.name} has no {wanted}. Its fields are: {', '.join(cloud.fields) or 'none'}. "
-            "Name the one that holds the labels with --label-field; "
+            f"{unnamed_hint(cloud)}Name the one that holds the labels with --label-field; "
             "or, if each folder is a class of shapes, add --recipe classification."
         )
     codes = cloud.fields[name]

@@ -27,18 +27,22 @@ class Source:
     submit: Callable[[Path, np.ndarray], None] | None = None
 
     @classmethod
-    def of_file(cls, path: Path, name: str | None = None) -> "Source":
-        return cls(name or path.stem, (path,), lambda: read_chunks(path))
+    def of_file(cls, path: Path, name: str | None = None, columns: Sequence[str] = ()) -> "Source":
+        return cls(
+            name or path.stem, (path,), lambda: read_chunks(path, columns), ",".join(columns)
+        )
 
     @classmethod
     def of_cloud(cls, cloud: Cloud) -> "Source":
         return cls(cloud.name, (), lambda: [cloud], cached=False)
 
 
-def sources_of_files(paths: Sequence[Path]) -> list[Source]:
+def sources_of_files(paths: Sequence[Path], columns: Sequence[str]) -> list[Source]:
     """Named after their files, with a number where two files share a name."""
     counts = Counter(path.stem for path in paths)
     return [
-        Source.of_file(path, path.stem if counts[path.stem] == 1 else f"{path.stem}_{number}")
+        Source.of_file(
+            path, path.stem if counts[path.stem] == 1 else f"{path.stem}_{number}", columns
+        )
         for number, path in enumerate(paths)
     ]

@@ -106,7 +106,7 @@ class Benchmark:
         )
 
     def at(self, paths: list[str], config: Config) -> list[Source]:
-        return sources_of_files(find_clouds(paths))
+        return sources_of_files(find_clouds(paths), config.columns)
 
     def is_root(self, paths: list[str], config: Config) -> bool:
         if len(paths) != 1 or Path(paths[0]).is_file():

@@ -35,7 +35,7 @@ class UserFiles:
         ]
 
     def at(self, paths: list[str], config: Config) -> list[Source]:
-        return sources_of_files(find_clouds(paths))
+        return sources_of_files(find_clouds(paths), config.columns)
 
     def is_root(self, paths: list[str], config: Config) -> bool:
         return False
@@ -82,4 +82,8 @@ def _strip(source: Source, survey: Survey, config: Config, training: bool) -> So
             cloud = cloud[usable_points(cloud, config)]
             yield cloud[(in_metres(cloud, config)[:, axis] <= edge) == training]
 
-    return replace(source, read=read, variant=f"{'xy'[axis]} {'<=' if training else '>'} {edge!r}")
+    return replace(
+        source,
+        read=read,
+        variant=f"{source.variant} {'xy'[axis]} {'<=' if training else '>'} {edge!r}",
+    )

@@ -15,7 +15,7 @@ from kpconv.data._source import Source
 from kpconv.datasets._dataset import Split
 from kpconv.datasets._user_files import UserFiles, survey_all
 from kpconv.errors import DataError
-from kpconv.io._formats import find_clouds, read_chunks
+from kpconv.io._formats import find_clouds
 
 
 class UserShapes(UserFiles):
@@ -62,8 +62,8 @@ class UserShapeClasses(UserShapes):
                     f"({', '.join(config.classes)})."
                 )
             code = config.classes[name][0]
-            read = functools.partial(_read, file, code, config.label_field or "label")
-            sources.append(replace(source, read=read, variant=str(code)))
+            read = functools.partial(_read, source, code, config.label_field or "label")
+            sources.append(replace(source, read=read, variant=f"{source.variant} {code}"))
         return sources
 
     def propose(self, config: Config) -> Config:
@@ -85,7 +85,7 @@ def _class_of(file: Path, paths: list[str]) -> str:
     return file.absolute().parent.name
 
 
-def _read(file: Path, code: int, label_field: str) -> Iterator[Cloud]:
-    for cloud in read_chunks(file):
+def _read(source: Source, code: int, label_field: str) -> Iterator[Cloud]:
+    for cloud in source.read():
         fields = {**cloud.fields, label_field: np.full(len(cloud), code)}
         yield replace(cloud, fields=fields, las_codes=False)

@@ -17,6 +17,7 @@ from kpconv.data._batching import make_batch
 from kpconv.data._calibration import neighbor_limits
 from kpconv.data._cells import Cells, Crop
 from kpconv.data._disk import filled, release
+from kpconv.data._labels import class_codes
 from kpconv.data._prefetch import deliver, prefetch
 from kpconv.data._source import Source
 from kpconv.data._subsampling import Census, subsample_source
@@ -30,6 +31,15 @@ _log = logging.getLogger(__name__)
 
 _CROPS_TO_MEASURE_LIMITS = 32
 _ANNOUNCED_WINDOWS = 20
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For each point, in the cloud's order."""
+
+    labels: np.ndarray  # (N,) the first code of the point's class
+    confidence: np.ndarray  # (N,) float32: that class's probability
+    probabilities: np.ndarray  # (N, classes) float32, in the order of `config.classes`
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,11 @@ class Labelling:
         probabilities[self.cells.inverse[points] < 0] = 0
         release(self.votes, self.cells.inverse, self.cells.truth)
         return classes, probabilities
+
+    def prediction(self, points: slice) -> Prediction:
+        classes, probabilities = self.at(points)
+        confidence = probabilities[np.arange(len(classes)), classes]
+        return Prediction(class_codes(self.task.config)[classes], confidence, probabilities)
 
 
 class Labeller:

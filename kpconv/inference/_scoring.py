@@ -10,11 +10,12 @@ from kpconv.data._loader import Loader
 from kpconv.datasets._dataset import Split
 from kpconv.datasets._registry import dataset_for
 from kpconv.errors import DataError, SettingsError
+from kpconv.inference._margins import with_margins
 from kpconv.inference._tester import ModelTester
 from kpconv.io._formats import PathLike
 from kpconv.metrics import Scores
 from kpconv.model._checkpoint import CHECKPOINTS
-from kpconv.model._loading import build_network, load_checkpoint
+from kpconv.model._loading import build_network, change_for_use, load_checkpoint
 
 
 def score_model(
@@ -28,7 +29,7 @@ def score_model(
     ply: bool = True,
 ) -> Scores:
     """On `data`, or else on what the run held out. A benchmark's root stands for its `split`."""
-    config = load_checkpoint(model).config.replace(**changes)
+    config = change_for_use(load_checkpoint(model).config, changes)
     dataset = dataset_for(config)
     paths = [str(path) for path in ([data] if isinstance(data, Path) else data or [])]
     if dataset.is_root(paths, config):
@@ -36,6 +37,8 @@ def score_model(
     if not (paths or config.train_data or config.dataset):
         raise DataError(f"{model} does not record its validation data. Name the data to score.")
     sources = dataset.at(paths, config) if paths else dataset.sources(config, split)
+    if paths or config.val_data:
+        sources = with_margins(sources, config)
     tester = ModelTester(build_network(config), config, model, device)
     scores = tester.test(Loader(sources, config, training=False), votes, out=out, ply=ply)
     where = ", ".join(paths) or dataset.describe(config, split)

@@ -9,12 +9,11 @@ from kpconv.cloud import Cloud
 from kpconv.data._labels import class_codes
 from kpconv.data._source import Source
 from kpconv.inference._labelling import Labelling
-from kpconv.inference._predictor import prediction_at
 from kpconv.io import write_cloud
 
 
 def write_test_files(folder: Path, source: Source, labelling: Labelling, ply: bool) -> None:
-    config, prediction = labelling.task.config, prediction_at(labelling, slice(None))
+    config, prediction = labelling.task.config, labelling.prediction(slice(None))
     if source.submit is not None:
         source.submit(folder, prediction.labels)
     if not ply:

@@ -2,10 +2,12 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+
+from kpconv.cloud import match_field
 
 _log = logging.getLogger(__name__)
 
@@ -18,6 +20,18 @@ class Additions:
 
     fields: Callable[[slice], dict[str, np.ndarray]]
     classes: dict[str, list[int]]
+    into: str | None  # a field of the user's that takes the classes too
+    merge: Callable[[np.ndarray | None, slice], np.ndarray]  # its new values, from its old ones
+
+    def changes(
+        self, own: Mapping[str, np.ndarray], names: dict[str, str], points: slice
+    ) -> dict[str, np.ndarray]:
+        """The fields to set, given the user's `own` and the `names` that ours take."""
+        changed = {}
+        if self.into is not None:
+            name = match_field(self.into, own) or self.into
+            changed[name] = self.merge(own.get(name), points)
+        return changed | {names[ours]: values for ours, values in self.fields(points).items()}
 
     def names_beside(self, taken: Iterable[str], source: str) -> dict[str, str]:
         """The name that each of our fields takes among the user's own."""

@@ -1,11 +1,18 @@
 """A cloud as named columns, which is how most formats hold one."""
 
+import functools
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from kpconv.cloud import Cloud, match_field
 from kpconv.errors import DataError
+
+_log = logging.getLogger(__name__)
+
+NAME_THEM = "Name them in order, as in --set columns=x,y,z,intensity,label."
 
 
 def cloud_from_columns(path: Path, columns: dict[str, np.ndarray]) -> Cloud:
@@ -22,11 +29,36 @@ def cloud_from_columns(path: Path, columns: dict[str, np.ndarray]) -> Cloud:
     return Cloud(np.stack(axes, axis=1), fields, name=str(path))
 
 
-def flat_fields(cloud: Cloud) -> dict[str, np.ndarray]:
+def name_columns(path: Path, values: Sequence[np.ndarray], given: Sequence[str]) -> list[str]:
+    """Names for the columns of a file that has none."""
+    if len(given) == len(values):
+        return list(given)
+    if len(values) == 3:
+        return list("xyz")
+    problem = f"{path} has {len(values)} columns with no names."
+    if given:
+        raise DataError(f"{problem} The setting columns gives {len(given)}. {NAME_THEM}")
+    first = values[0]
+    if first.dtype.kind not in "iuf" or (len(first) > 2 and (np.diff(first) == 1).all()):
+        raise DataError(f"{problem} The first seems to number the points. {NAME_THEM}")
+    _warn_once(f"{problem} The first three are taken as x, y and z. {NAME_THEM}")
+    return [*"xyz", *(f"column_{number}" for number in range(4, len(values) + 1))]
+
+
+@functools.lru_cache(64)  # A file is read more than once.
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
+
+
+def unnamed_hint(cloud: Cloud) -> str:
+    return f"Its columns have no names. {NAME_THEM} " if "column_4" in cloud.fields else ""
+
+
+def flat_fields(cloud: Cloud, text_allowed: bool = False) -> dict[str, np.ndarray]:
     """The fields with one number a point; a field of several becomes name_0, name_1, ..."""
     columns = {}
     for name, values in cloud.fields.items():
-        if values.dtype.kind not in "biuf":
+        if values.dtype.kind not in "biuf" + "U" * text_allowed:
             raise DataError(
                 f"{cloud.name}: the field {name!r} does not hold numbers, "
                 "so it cannot be written in this format."

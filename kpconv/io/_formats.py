@@ -1,20 +1,33 @@
 """Which module reads and writes which file, and finding such files in a folder."""
 
 import importlib
+import logging
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+
+import numpy as np
 
 from kpconv.cloud import Cloud, join_clouds
 from kpconv.errors import DataError
 from kpconv.io._added import Additions
 from kpconv.io._atomic import write_atomically
 
-# A module has `read(path)`, which yields clouds. It may have `write(stream, cloud, suffix)`, and
-# `copy(source, stream, additions, suffix)` to keep what a Cloud cannot hold, such as faces.
-_MODULES = {".las": "_las", ".laz": "_las", ".ply": "_ply", ".bin": "_kitti"}
+_log = logging.getLogger(__name__)
+
+# A module has `read`, which yields clouds. It may have `write`; `copy`, to keep what a Cloud cannot
+# hold, such as faces; `check_into`; `corners`; and `holds_a_table`, to tell data from notes.
+_MODULES = {
+    **dict.fromkeys([".las", ".laz"], "_las"),
+    ".ply": "_ply",
+    ".pcd": "_pcd",
+    ".bin": "_kitti",
+    **dict.fromkeys([".npy", ".npz"], "_numpy"),
+    **dict.fromkeys([".txt", ".xyz", ".csv", ".pts"], "_text"),
+}
 
 PathLike = str | os.PathLike[str]
 
@@ -29,19 +42,36 @@ def _module(path: Path, verb: str) -> ModuleType:
     return load(path.suffix.lower())
 
 
-def read_chunks(path: Path) -> Iterator[Cloud]:
+def read_chunks(path: Path, columns: Sequence[str] = ()) -> Iterator[Cloud]:
     """The file's points in order, in at least one part; LAS and LAZ come a million at a time."""
     if not path.is_file():
         raise DataError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     module = _module(path, "read")
     if path.stat().st_size == 0:
         raise DataError(f"{path} is empty (0 bytes).")
-    return module.read(path)
+    return module.read(path, columns)
 
 
-def read_cloud(path: PathLike) -> Cloud:
-    """Read a whole file, with every field that it has."""
-    return join_clouds(list(read_chunks(Path(path))))
+def read_cloud(path: PathLike, columns: Sequence[str] = ()) -> Cloud:
+    """Read a whole file, with every field that it has. `columns` names those of a bare table."""
+    return join_clouds(list(read_chunks(Path(path), columns)))
+
+
+def read_corners(path: Path, columns: Sequence[str]) -> Cloud:
+    """The lowest and the highest corner of the file's box, from its header if it has them."""
+    if hasattr(module := _module(path, "read"), "corners"):
+        return module.corners(path)
+    cloud = read_cloud(path, columns)
+    return Cloud(
+        np.array([cloud.xyz.min(axis=0, initial=np.inf), cloud.xyz.max(axis=0, initial=-np.inf)])
+    )
+
+
+def writable_name(path: Path) -> Path:
+    """The same name, but as PLY for a format that is only read, and no longer claiming COPC."""
+    if path.suffix.lower() in _MODULES and hasattr(_module(path, "read"), "write"):
+        return path.with_name(re.sub(r"\.copc(\.laz)$", r"\1", path.name, flags=re.IGNORECASE))
+    return path.with_suffix(".ply")
 
 
 def write_cloud(path: PathLike, cloud: Cloud) -> None:
@@ -66,25 +96,34 @@ def check_output(out: Path) -> None:
 
 def _is_prediction(path: Path) -> bool:
     try:
-        return bool(next(read_chunks(path)).predicted_fields)
+        cloud = next(read_chunks(path))
     except DataError:
         return False
+    return bool(cloud.predicted_fields or cloud.predicted_classes)
 
 
-def write_with_additions(source: Path, out: Path, additions: Additions) -> None:
+def check_into(source: Path, out: Path, field: str, codes: np.ndarray) -> None:
+    module = _module(out, "write")
+    if source.is_file() and module is _module(source, "read") and hasattr(module, "check_into"):
+        module.check_into(source, field, codes)
+
+
+def write_with_additions(
+    source: Path, columns: Sequence[str], out: Path, additions: Additions
+) -> None:
     """Write `source` again as `out`, every point in order, with our fields after its own."""
     module = _module(out, "write")
     if module is _module(source, "read") and hasattr(module, "copy"):
         with write_atomically(out) as stream:
-            module.copy(source, stream, additions, out.suffix.lower())
+            module.copy(source, columns, stream, additions, out.suffix.lower())
         return
-    write_cloud(out, add_fields(read_cloud(source), additions))
+    write_cloud(out, _add_fields(read_cloud(source, columns), additions))
 
 
-def add_fields(cloud: Cloud, additions: Additions) -> Cloud:
+def _add_fields(cloud: Cloud, additions: Additions) -> Cloud:
     fields = {name: v for name, v in cloud.fields.items() if name not in cloud.predicted_fields}
     names = additions.names_beside(fields, cloud.name)
-    fields |= {names[ours]: v for ours, v in additions.fields(slice(0, len(cloud))).items()}
+    fields |= additions.changes(fields, names, slice(0, len(cloud)))
     return replace(
         cloud,
         fields=fields,
@@ -111,4 +150,12 @@ def find_clouds(paths: Iterable[PathLike]) -> list[Path]:
 
 def _is_cloud(file: Path, folder: Path) -> bool:
     hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
-    return file.suffix.lower() in _MODULES and not hidden and not file.is_dir()
+    if file.suffix.lower() not in _MODULES or hidden or file.is_dir():
+        return False
+    module = _module(file, "read")
+    if hasattr(module, "holds_a_table") and (
+        "readme" in file.stem.lower() or not module.holds_a_table(file)
+    ):
+        _log.info("Skipped %s: it holds no points.", file)
+        return False
+    return True

@@ -1,6 +1,6 @@
 """A KITTI scan: float32 x, y, z and remission, with no header."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from kpconv.errors import DataError
 _POINT_SIZE = 16
 
 
-def read(path: Path) -> Iterator[Cloud]:
+def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
     with path.open("rb") as stream:
         if stream.read(3) == b"CCB":
             raise DataError(f"{path} is a CloudCompare project. Save the cloud as LAS or PLY.")

@@ -5,7 +5,7 @@ import contextlib
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +22,7 @@ _LONGEST_HEADER = 1 << 20
 _CLASSES = "kpconv classes "
 
 
-def read(path: Path) -> Iterator[Cloud]:
+def read(path: Path, given_columns: Sequence[str]) -> Iterator[Cloud]:
     ply = _open(path)
     vertices = _vertices(ply, path).data
     columns = {name: vertices[name] for name in vertices.dtype.names}
@@ -43,13 +43,15 @@ def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
     plyfile.PlyData([vertices], comments=marks).write(stream)
 
 
-def copy(source: Path, stream: BinaryIO, additions: Additions, suffix: str) -> None:
+def copy(
+    source: Path, given_columns: Sequence[str], stream: BinaryIO, additions: Additions, suffix: str
+) -> None:
     ply = _open(source)
     old, replaced = _vertices(ply, source), _predicted_fields(ply)
     kept = [prop for prop in old.properties if prop.name not in replaced]
     columns = {prop.name: old.data[prop.name] for prop in kept}
     names = additions.names_beside(columns, str(source))
-    columns |= {names[ours]: v for ours, v in additions.fields(slice(0, old.count)).items()}
+    columns |= additions.changes(columns, names, slice(0, old.count))
 
     lists = [prop for prop in kept if isinstance(prop, plyfile.PlyListProperty)]
     new = plyfile.PlyElement.describe(

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import numba
 import torch
 
-from kpconv.data._cache import cache_files, cache_folder
+from kpconv.data._cache import describe_cache
 from kpconv.geometry._engine import engine
 from kpconv.ops._cpu import product
 from kpconv.ops._self_check import find_fault
@@ -45,8 +45,4 @@ def check_installation() -> Iterator[tuple[str, str, bool]]:
         )
     if not torch.cuda.is_available():
         yield "GPU", "none that this build of torch can use", False
-    yield (
-        "cache",
-        f"{cache_folder()}, {sum(f.stat().st_size for f in cache_files()) / 1e6:,.0f} MB",
-        False,
-    )
+    yield "cache", describe_cache(), False

@@ -1,6 +1,6 @@
 """Scores as plain text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kpconv.metrics import Scores
@@ -46,3 +46,10 @@ def format_scores(scores: Scores) -> str:
     rows.append([""] * 3)
     rows += [[_title(key), fraction(value), ""] for key, value in scores.totals.items()]
     return "\n".join(filter(None, [format_table(rows), scores.protocol]))
+
+
+def format_changes(changes: Mapping[tuple[int, int], int]) -> str:
+    """Points by their old code (rows) and their new one (columns)."""
+    olds, news = (sorted(set(codes)) for codes in zip(*changes, strict=True))
+    rows = [[str(old), *(f"{changes.get((old, new), 0):,}" for new in news)] for old in olds]
+    return format_table([["old \\ new", *map(str, news)], *rows])

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import laspy
@@ -78,7 +78,13 @@ def point_chunks(reader: laspy.LasReader, path: Path) -> Iterator[laspy.ScaleAwa
         yield points
 
 
-def read(path: Path) -> Iterator[Cloud]:
+def corners(path: Path) -> Cloud:
+    with open_las(path) as reader:
+        units = read_crs(reader.header, str(path))[1]
+        return Cloud(np.array([reader.header.mins, reader.header.maxs]), units=units)
+
+
+def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
     with open_las(path) as reader:
         header = reader.header
         crs, units = read_crs(header, str(path))

@@ -3,6 +3,7 @@
 import copy as copying
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,23 +31,53 @@ _LONGEST_RECORD = 65535
 _FINEST_SCALE = 1e-7
 
 
-def copy(source: Path, stream: BinaryIO, additions: Additions, suffix: str) -> None:
+def check_into(source: Path, field: str, codes: np.ndarray) -> None:
+    """A code must never wrap around in a field that is too small for it."""
+    with open_las(source) as reader:
+        header = reader.header
+    dimensions = {
+        dimension.name: dimension for dimension in header.point_format.standard_dimensions
+    }
+    name = match_field(field, dimensions)
+    if name is not None and not _fits(codes, dimensions[name]):
+        raise DataError(
+            f"{source} has point format {header.point_format.id}, whose {name} holds "
+            f"{dimensions[name].min} to {dimensions[name].max}, but the model's codes run from "
+            f"{codes.min()} to {codes.max()}. Convert it to LAS 1.4, or do without --into."
+        )
+    if name is None and match_field(field, [extra.name for extra in extra_fields(header)]):
+        raise DataError(
+            f"{source}: --into takes a standard LAS field or a new name, not {field!r}."
+        )
+
+
+def copy(
+    source: Path, columns: Sequence[str], stream: BinaryIO, additions: Additions, suffix: str
+) -> None:
     with open_las(source) as reader:
         kept = [field for field in extra_fields(reader.header) if not field.is_ours]
-        taken = [*reader.header.point_format.standard_dimension_names, *(f.name for f in kept)]
-        names = additions.names_beside(taken, str(source))
-        ours = additions.fields(slice(0, 0)).items()
+        standard = list(reader.header.point_format.standard_dimension_names)
+        names = additions.names_beside([*standard, *(field.name for field in kept)], str(source))
+        into = match_field(additions.into, standard) if additions.into else None
+        added = additions.changes({into: np.empty(0, np.uint8)} if into else {}, names, slice(0, 0))
+        added.pop(into or "", None)
         header = _plain_header(reader.header, source)
-        set_extra_fields(header, kept + [ExtraField.new(names[n], v.dtype, True) for n, v in ours])
+        set_extra_fields(
+            header, kept + [ExtraField.new(n, v.dtype, True) for n, v in added.items()]
+        )
 
         with _open_writer(stream, header, suffix, additions.classes) as writer:
-            first = 0
+            rows = slice(0, 0)
             for points in point_chunks(reader, source):
-                records, rows = as_bytes(points.array), slice(first, first + len(points))
+                rows = slice(rows.stop, rows.stop + len(points))
+                changes = additions.changes(
+                    {into: np.array(points[into])} if into else {}, names, rows
+                )
+                if into is not None:
+                    points[into] = changes.pop(into)
+                records = as_bytes(points.array)
                 parts = [records[:, : standard_size(header)], *(f.bytes_in(records) for f in kept)]
-                parts += map(as_bytes, additions.fields(rows).values())
-                writer.write_points(_joined(parts, header))
-                first = rows.stop
+                writer.write_points(_joined([*parts, *map(as_bytes, changes.values())], header))
             if header.evlrs:
                 writer.write_evlrs(header.evlrs)
 

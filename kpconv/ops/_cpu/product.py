@@ -73,7 +73,7 @@ def _multiply(a: Matrix, b: Matrix, c: Matrix, add: bool, panel: int) -> None:
             for k in range(0, max(a[2], 1), _DEPTH):
                 left = _part(a, row, _BLOCK_ROWS, k, _DEPTH)
                 right = _part(b, k, _DEPTH, first_column, _BLOCK_COLUMNS)
-                column, adds = np.intp(0), add or k > 0
+                column, adds = 0, add or k > 0
                 while column + _WIDEST * _LANES <= out[2]:
                     column = _wide_panel(left, right, out, column, adds, panel)
                 if column + 2 * _LANES <= out[2]:

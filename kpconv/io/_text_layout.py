@@ -1,0 +1,151 @@
+"""Finds the table in a text file: its separator, its header and its rows."""
+
+import codecs
+import csv
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from kpconv.cloud import match_field
+from kpconv.errors import DataError
+
+SPACES = " "
+_SEPARATORS = (";", "\t", "|", ",", SPACES)
+_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_COMMENT_MARKS = ("#", "//", "%")
+_MOST_LINES_ABOVE = 200
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    titles: list[str]  # the lines above the table, less the header
+    header: list[str] | None
+    rows: list[str]
+    line_numbers: list[int]  # of the rows
+    odd_header: str | None = None  # a line that may name the columns, but not as x, y and z
+
+    def cells(self, line: str) -> list[str]:
+        return split(line, self.separator)
+
+
+def split(line: str, separator: str) -> list[str]:
+    if '"' in line:
+        line = " ".join(line.split()) if separator == SPACES else line
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    else:
+        cells = line.split(None if separator == SPACES else separator)
+    return [cell.strip() for cell in cells]
+
+
+def decode(content: bytes) -> list[str]:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16", "replace")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", "replace")
+    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip(' \t,;|"')
+
+
+def _separator_of(line: str) -> str | None:
+    """The one that makes numbers of the largest share of the line, and of three cells at least."""
+    shares = {}
+    for separator in _SEPARATORS:
+        cells = [cell for cell in split(line, separator) if cell]
+        numbers = sum(bool(_NUMBER.fullmatch(cell.rstrip(",;"))) for cell in cells)
+        # Spaces part the words of a title too, so there most cells must be numbers.
+        if numbers >= 3 and (separator != SPACES or numbers > 0.7 * len(cells)):
+            shares[separator] = (separator != SPACES or numbers == len(cells), numbers / len(cells))
+    return max(shares, key=shares.__getitem__, default=None)
+
+
+def _first_row(lines: list[str]) -> tuple[int, str] | None:
+    for number, line in enumerate(lines[:_MOST_LINES_ABOVE]):
+        if not line.lstrip().startswith(_COMMENT_MARKS) and (separator := _separator_of(line)):
+            return number, separator
+    return None
+
+
+def holds_a_table(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return _first_row(decode(stream.read(1 << 16))) is not None
+
+
+def find_layout(path: Path) -> Layout:
+    lines = decode(path.read_bytes())
+    found = _first_row(lines)
+    if found is None:
+        return _layout_without_rows(path, lines)
+    first, separator = found
+    # A first row that is damaged must be reported, not taken for a title.
+    headers = [n for n in range(first) if _take_header([lines[n]], separator, 3)]
+    damaged = range(headers[-1] + 1, first) if headers else ()
+    first = next(
+        (n for n in damaged if any(map(_NUMBER.fullmatch, split(lines[n], separator)[1:]))), first
+    )
+    above = [line for line in lines[:first] if not _is_blank(line)]
+    width = len(split(lines[first].rstrip(separator + " "), separator))
+    header = _take_header(above, separator, width)
+
+    odd_header = None
+    if (
+        header is None
+        and above
+        and len(split(above[-1].rstrip(separator + " "), separator)) == width
+    ):
+        odd_header = above[-1]
+
+    rows, line_numbers = [], []
+    counts = [int(count) for line in above if (count := line.strip(" \t,;")).isdecimal()]
+    for number, line in enumerate(lines[first:], first + 1):
+        if path.suffix.lower() == ".pts" and line.strip().isdecimal():  # Each scan has its count.
+            counts.append(int(line))
+        elif not _is_blank(line) and not line.lstrip().startswith(_COMMENT_MARKS):
+            rows.append(line)
+            line_numbers.append(number)
+    if sum(counts) > len(rows):
+        raise DataError(
+            f"{path} is cut short: it promises {sum(counts):,} points and has {len(rows):,}."
+        )
+    titles = [
+        line
+        for line in above
+        if not line.strip(" \t,;").isdecimal() and not line.startswith("sep=")
+    ]
+    return Layout(separator, titles, header, rows, line_numbers, odd_header)
+
+
+def _take_header(above: list[str], separator: str, width: int) -> list[str] | None:
+    """Removes from `above` the last line that has a name for each column."""
+    for number in reversed(range(len(above))):
+        line = above[number].lstrip("#/% ").rstrip(separator + " ")
+        # CloudCompare parts its header with commas whatever parts the rows.
+        for names in (split(line, separator), split(line, ",")):
+            if len(names) >= width and _names_axes(names):
+                del above[number]
+                return names
+    return None
+
+
+def _names_axes(names: list[str]) -> bool:
+    return all(match_field(axis, names) for axis in "xyz")
+
+
+def _layout_without_rows(path: Path, lines: list[str]) -> Layout:
+    """A header alone is a cloud of no points; anything under it is then reported as damaged."""
+    for number, line in enumerate(lines[:_MOST_LINES_ABOVE], 1):
+        for separator in _SEPARATORS:
+            if header := _take_header([line], separator, 3):
+                rest = {
+                    n: row
+                    for n, row in enumerate(lines[number:], number + 1)
+                    if row.strip() != "0" and not _is_blank(row)
+                }
+                return Layout(separator, [], header, list(rest.values()), list(rest))
+    raise DataError(f"{path} holds no points: no line near its start has three numbers.")
