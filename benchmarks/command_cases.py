@@ -20,7 +20,7 @@ from kpconv.tasks._registry import task_for
 from kpconv.training._optimizer import Optimizer
 
 AERIAL_CLASSES = {"ground": [2], "vegetation": [5, 3, 4], "building": [6], "other": [1, 64]}
-_STEPS = 60
+_STEPS = 16
 
 
 def kpconv(*arguments: object, **environment: str) -> None:
@@ -43,7 +43,7 @@ def _data_share(config: Config, device: torch.device) -> Result:
         OURS: lambda: train_on(loader.epoch(0, device=device)),
         "on ready batches": lambda: train_on(ready),
     }
-    result = race(f"Default aerial training, {_STEPS} steps", contenders, 3)
+    result = race(f"Default aerial training, {_STEPS} steps", contenders, 15)
     result.notes["share of the time due to data"] = 1 - result.median(
         "on ready batches"
     ) / result.median(OURS)

@@ -19,7 +19,7 @@ from kpconv.tasks._registry import task_for
 from kpconv.training._optimizer import Optimizer
 
 BASELINE = "dense reference"
-_ROUNDS = 3
+_ROUNDS = 5
 
 
 def standard_config(deformable: bool) -> Config:

@@ -31,7 +31,10 @@ def upsampled_linear(coarse: Tensor, upsamples: Tensor, skip: Tensor, weight: Te
 
 
 def normalize(x: Tensor, norm: nn.BatchNorm1d, shortcut: Tensor | None, slope: float) -> Tensor:
-    """Batch norm, plus the shortcut, through a leaky ReLU; a slope of 1 means none."""
+    """Batch norm, plus the shortcut, through a leaky ReLU; a slope of 1 means none.
+
+    Without gradients, `x` may be overwritten.
+    """
     check_shape("features", x, "N", norm.num_features)
     if shortcut is not None:
         check_shape("shortcut", shortcut, *x.shape)

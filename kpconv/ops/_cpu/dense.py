@@ -49,6 +49,16 @@ def upsampled_linear(coarse: Tensor, nearest: Tensor, skip: Tensor, weight: Tens
     return _Linear.apply(skip, of_skip, upsample(linear(coarse, of_coarse), nearest))
 
 
+def _normalize_into(
+    out: Tensor, x: Tensor, shortcut: Tensor, norm: nn.BatchNorm1d, training: bool, slope: float
+) -> Tensor:
+    statistics = new_floats(3, x.shape[1])
+    held = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    options = training, float(norm.momentum or 0), norm.eps, float(slope)
+    norm_kernels.normalize(x, shortcut.contiguous(), *held, *options, statistics, out)
+    return statistics
+
+
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -61,11 +71,8 @@ class _Normalize(torch.autograd.Function):
         training: bool,
         slope: float,
     ) -> Tensor:
-        x, out, statistics = x.contiguous(), new_floats(*x.shape), new_floats(3, x.shape[1])
-        running = norm.running_mean, norm.running_var, training, float(norm.momentum or 0)
-        norm_kernels.normalize(
-            x, shortcut.contiguous(), weight, bias, *running, norm.eps, slope, statistics, out
-        )
+        x, out = x.contiguous(), new_floats(*x.shape)
+        statistics = _normalize_into(out, x, shortcut, norm, training, slope)
         # Without an activation the output is not needed, and need not be kept alive.
         ctx.save_for_backward(x, x if slope == 1 else out, statistics)
         ctx.options = training, slope
@@ -94,4 +101,7 @@ def normalize(
     if x.shape[1] % HALF:
         return _reference.normalize(x, norm, training, shortcut, slope)
     shortcut = _ABSENT if shortcut is None else shortcut
+    if not torch.is_grad_enabled() and x.is_contiguous():
+        _normalize_into(x, x, shortcut, norm, training, slope)
+        return x
     return _Normalize.apply(x, shortcut, norm.weight, norm.bias, norm, training, float(slope))

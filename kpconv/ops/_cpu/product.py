@@ -26,7 +26,7 @@ _FEATURES = set(
 USES_OWN_PRODUCT = {"+sse4a", "+avx2", "+fma"} <= _FEATURES  # Only AMD has SSE4a.
 # A tile takes three quarters of the vector registers: AVX-512 has 32 of them, AVX2 16.
 _LANES, _WIDEST = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
-_DEPTH = 128  # A panel of b this deep stays in the level-1 cache,
+_DEPTH = 256  # A panel of b this deep stays near the core,
 _BLOCK_ROWS, _BLOCK_COLUMNS = 384, 256  # and these blocks of a and c in the level-2 cache.
 _PANEL_FLOATS = _DEPTH * _WIDEST * _LANES
 _SMALL_RESULT = 1 << 16

@@ -1,25 +1,12 @@
 """Makes tensors, and puts them in the one form that the kernels are compiled for."""
 
-import ctypes
-import mmap
-
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
-_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
-
 
 def new_floats(rows: int, columns: int) -> Tensor:
-    """Uninitialised. A large one asks for huge pages: faulting in small ones takes longer than
-    most kernels do.
-    """
-    values = torch.empty(rows, columns, dtype=torch.float32, device="cpu")
-    if _madvise is not None and 4 * rows * columns >= 2 * _HUGE_PAGE:
-        skipped = -values.data_ptr() % mmap.PAGESIZE
-        start, size = values.data_ptr() + skipped, values.nbytes - skipped
-        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return values
+    """Uninitialised, whatever torch's default type and device are."""
+    return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
 
 
 def as_table(table: Tensor) -> Tensor:
