@@ -18,6 +18,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m 'not slow'
 
+# Triton is not in constraints.txt, because a CUDA build of torch pins its own.
 test-slow: $(READY)
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install --quiet --editable '.[test]' 'triton==3.6.0'
 	$(BIN)/pytest -m slow

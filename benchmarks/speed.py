@@ -17,16 +17,26 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
 
-    machine, results = describe_machine(arguments.device), []
+    machine, results, missing = describe_machine(arguments.device), [], []
     if not arguments.json:
         print(", ".join(f"{name}: {value}" for name, value in machine.items()))
     for group in arguments.only:
-        for result in importlib.import_module(f"{group}_cases").run(arguments.device):
+        try:
+            cases = importlib.import_module(f"{group}_cases")
+        except (ImportError, OSError) as error:
+            missing.append(f"{group} ({error})")
+            continue
+        for result in cases.run(arguments.device):
             results.append(result.as_dict())
             if not arguments.json:
                 print(result, flush=True)
     if arguments.json:
         print(json.dumps({**machine, "benchmarks": results}))
+    if missing:
+        raise SystemExit(
+            f"Not run, as a peer would not load: {'; '.join(missing)}. Install the bench extra, "
+            "and for Open3D the system's libusb-1.0-0, libgl1 and libegl1."
+        )
 
 
 if __name__ == "__main__":

@@ -23,8 +23,12 @@ def cloud_from_columns(path: Path, columns: dict[str, np.ndarray]) -> Cloud:
     axes = []
     for axis in "xyz":
         name = match_field(axis, fields)
-        if name is None or fields[name].ndim != 1 or fields[name].dtype.kind not in "iuf":
+        if name is None:
             raise DataError(f"{path} has no {axis} coordinate. It has: {', '.join(columns)}.")
+        if fields[name].ndim != 1 or fields[name].dtype.kind not in "iuf":
+            raise DataError(
+                f"{path}: {name} must hold plain numbers, but begins {fields[name][:1].tolist()}."
+            )
         axes.append(fields.pop(name))
     return Cloud(np.stack(axes, axis=1), fields, name=str(path))
 

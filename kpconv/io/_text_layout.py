@@ -12,7 +12,8 @@ from kpconv.errors import DataError
 SPACES = " "
 _SEPARATORS = (";", "\t", "|", ",", SPACES)
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-_COMMENT_MARKS = ("#", "//", "%")
+# Not a spreadsheet's #N/A, #DIV/0! or #####, which is a damaged row.
+_COMMENT = re.compile(r"\s*(//|%|#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]))")
 _MOST_LINES_ABOVE = 200
 
 
@@ -67,7 +68,7 @@ def _separator_of(line: str) -> str | None:
 
 def _first_row(lines: list[str]) -> tuple[int, str] | None:
     for number, line in enumerate(lines[:_MOST_LINES_ABOVE]):
-        if not line.lstrip().startswith(_COMMENT_MARKS) and (separator := _separator_of(line)):
+        if not _COMMENT.match(line) and (separator := _separator_of(line)):
             return number, separator
     return None
 
@@ -106,7 +107,7 @@ def find_layout(path: Path) -> Layout:
     for number, line in enumerate(lines[first:], first + 1):
         if path.suffix.lower() == ".pts" and line.strip().isdecimal():  # Each scan has its count.
             counts.append(int(line))
-        elif not _is_blank(line) and not line.lstrip().startswith(_COMMENT_MARKS):
+        elif not _is_blank(line) and not _COMMENT.match(line):
             rows.append(line)
             line_numbers.append(number)
     if sum(counts) > len(rows):

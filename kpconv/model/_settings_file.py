@@ -34,7 +34,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     settings = parse_value(path.read_bytes(), str(path)) or {}
     if not isinstance(settings, dict):
         raise SettingsError(f"{path} must hold lines of the form `name: value`.")
-    if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if str(version := settings.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise SettingsError(
             f"{path} has format version {version!r}, and this kpconv reads version "
             f"{FORMAT_VERSION}. Upgrade kpconv."
