@@ -85,6 +85,22 @@ def test_a_header_that_promises_billions_is_refused(tmp_path, suffix):
         read_cloud(path)
 
 
+@pytest.mark.parametrize("suffix", [*BINARY, ".csv", ".npy", ".npz", ".pcd"])
+def test_flipped_bytes_give_a_cloud_or_a_message_and_never_a_crash(tmp_path, suffix):
+    path, rng, refused = tmp_path / f"damaged{suffix}", np.random.default_rng(0), 0
+    save_any(path, random_cloud(0, 20))
+    content = np.fromfile(path, np.uint8)
+    for _ in range(150):
+        damaged = content.copy()
+        damaged[rng.integers(len(content), size=3)] = rng.integers(256, size=3)
+        damaged.tofile(path)
+        try:
+            read_cloud(path)
+        except DataError as error:
+            refused += path.name in str(error)
+    assert refused > 0
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -1,9 +1,6 @@
 """NumPy's .npy and .npz: a table, a structured array, or arrays by name."""
 
 import logging
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,6 +9,7 @@ import numpy as np
 from kpconv.cloud import Cloud
 from kpconv.errors import DataError
 from kpconv.io._columns import cloud_from_columns, name_columns
+from kpconv.io._damage import explaining_damage
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +21,7 @@ _TRIPLES = {
 
 
 def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
-    try:
+    with explaining_damage(path, "NumPy data without Python objects"):
         # Mapped, so that a header's claim is held against the file's size before it is believed.
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(content, np.ndarray):
@@ -31,15 +29,6 @@ def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
         else:
             with content:
                 arrays = dict(content)
-    except (
-        ValueError,
-        EOFError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-        tokenize.TokenError,
-    ) as error:
-        raise DataError(f"{path} is damaged, cut short or holds Python objects: {error}") from None
     yield cloud_from_columns(path, _as_columns(path, arrays, columns))
 
 

@@ -2,7 +2,6 @@
 
 import io
 import re
-import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pypcd4
 from kpconv.cloud import Cloud
 from kpconv.errors import DataError
 from kpconv.io._columns import cloud_from_columns
+from kpconv.io._damage import explaining_damage
 
 _PADDING_PREFIX = "#$%&~~"  # how pypcd4 renames the fields called "_"
 _BEST_COMPRESSION = 100  # LZF cannot do better.
@@ -28,17 +28,13 @@ def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
     body = content[end.end() :]
     if end[1] == b"ascii":
         body = b"\n".join(b" ".join(line.split()) for line in body.splitlines())
-    try:
+    with explaining_damage(path, "PCD"):
         header = pypcd4.MetaData.parse_header(lines)
         cut_short = DataError(f"{path} is cut short: its header promises {header.points:,} points.")
         if header.points * header.build_dtype().itemsize > _BEST_COMPRESSION * len(body):
             raise cut_short
         tidy = "".join(f"{line}\n" for line in lines if line).encode() + body
         points = np.atleast_1d(pypcd4.PointCloud.from_fileobj(io.BytesIO(tidy)).pc_data)
-    except DataError:
-        raise
-    except (ValueError, TypeError, LookupError, RuntimeError, struct.error) as error:
-        raise DataError(f"{path} is damaged or cut short: {' '.join(str(error).split())}") from None
     if len(points) < header.points:  # pypcd4 does not check.
         raise cut_short
 

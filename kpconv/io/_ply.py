@@ -1,7 +1,6 @@
 """PLY, in text or in binary of either byte order."""
 
 import codecs
-import contextlib
 import re
 import tempfile
 import warnings
@@ -17,6 +16,7 @@ from kpconv.cloud import Cloud
 from kpconv.errors import DataError
 from kpconv.io._added import MARK, Additions, decode_classes, encode_classes
 from kpconv.io._columns import cloud_from_columns, flat_fields
+from kpconv.io._damage import explaining_damage
 
 _LONGEST_HEADER = 1 << 20
 _CLASSES = "kpconv classes "
@@ -81,18 +81,15 @@ def _open(path: Path) -> plyfile.PlyData:
         body = stream.read() if b"format ascii" in header or header != match[0] else None
     if body is not None and b"format ascii" in header:
         body = b"\n".join(line for line in body.splitlines() if line.strip())
-    try:
-        with warnings.catch_warnings(), contextlib.ExitStack() as cleanup:
-            warnings.simplefilter("ignore")  # NumPy remarks on each empty list of a text file.
-            if body is None:
-                return plyfile.PlyData.read(path)
-            # plyfile reads binary rows one by one unless it can map a real file.
-            tidied = cleanup.enter_context(tempfile.TemporaryFile())
+    # NumPy remarks on each empty list of a text file.
+    with explaining_damage(path, "PLY"), warnings.catch_warnings(action="ignore"):
+        if body is None:
+            return plyfile.PlyData.read(path)
+        # plyfile reads binary rows one by one unless it can map a real file.
+        with tempfile.TemporaryFile() as tidied:
             tidied.writelines([header, body])
             tidied.seek(0)
             return plyfile.PlyData.read(tidied)
-    except (plyfile.PlyParseError, ValueError, OverflowError, IndexError) as error:
-        raise DataError(f"{path} is damaged or cut short: {error}.") from None
 
 
 def _tidy(header: bytes) -> bytes:

@@ -83,43 +83,44 @@ def find_layout(path: Path) -> Layout:
     found = _first_row(lines)
     if found is None:
         return _layout_without_rows(path, lines)
-    first, separator = found
-    # A first row that is damaged must be reported, not taken for a title.
-    headers = [n for n in range(first) if _take_header([lines[n]], separator, 3)]
-    damaged = range(headers[-1] + 1, first) if headers else ()
-    first = next(
-        (n for n in damaged if any(map(_NUMBER.fullmatch, split(lines[n], separator)[1:]))), first
-    )
+    separator = found[1]
+    first = _with_damaged_rows(lines, *found)
     above = [line for line in lines[:first] if not _is_blank(line)]
-    width = len(split(lines[first].rstrip(separator + " "), separator))
+    width = _width(lines[first], separator)
     header = _take_header(above, separator, width)
+    is_odd = header is None and above and _width(above[-1], separator) == width
 
-    odd_header = None
-    if (
-        header is None
-        and above
-        and len(split(above[-1].rstrip(separator + " "), separator)) == width
-    ):
-        odd_header = above[-1]
-
-    rows, line_numbers = [], []
-    counts = [int(count) for line in above if (count := line.strip(" \t,;")).isdecimal()]
+    rows, counts = {}, [count for count in map(_count, above) if count is not None]
     for number, line in enumerate(lines[first:], first + 1):
-        if path.suffix.lower() == ".pts" and line.strip().isdecimal():  # Each scan has its count.
-            counts.append(int(line))
+        if path.suffix.lower() == ".pts" and (count := _count(line)) is not None:
+            counts.append(count)  # Each scan has its own.
         elif not _is_blank(line) and not _COMMENT.match(line):
-            rows.append(line)
-            line_numbers.append(number)
+            rows[number] = line
     if sum(counts) > len(rows):
         raise DataError(
             f"{path} is cut short: it promises {sum(counts):,} points and has {len(rows):,}."
         )
-    titles = [
-        line
-        for line in above
-        if not line.strip(" \t,;").isdecimal() and not line.startswith("sep=")
-    ]
-    return Layout(separator, titles, header, rows, line_numbers, odd_header)
+    titles = [line for line in above if _count(line) is None and not line.startswith("sep=")]
+    return Layout(
+        separator, titles, header, list(rows.values()), list(rows), above[-1] if is_odd else None
+    )
+
+
+def _width(line: str, separator: str) -> int:
+    return len(split(line.rstrip(separator + " "), separator))
+
+
+def _count(line: str) -> int | None:
+    return int(text) if (text := line.strip(" \t,;")).isdecimal() else None
+
+
+def _with_damaged_rows(lines: list[str], first: int, separator: str) -> int:
+    """Where the rows begin, counting damaged ones under the header, which are not titles."""
+    headers = [number for number in range(first) if _take_header([lines[number]], separator, 3)]
+    for number in range(headers[-1] + 1, first) if headers else ():
+        if any(map(_NUMBER.fullmatch, split(lines[number], separator)[1:])):
+            return number
+    return first
 
 
 def _take_header(above: list[str], separator: str, width: int) -> list[str] | None:

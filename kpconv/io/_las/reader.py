@@ -2,23 +2,22 @@
 
 import contextlib
 import os
-import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import laspy
-import lazrs
 import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.errors import DataError
 from kpconv.io._added import decode_classes
+from kpconv.io._damage import explaining_damage
 from kpconv.io._las.crs import read_crs
 from kpconv.io._las.extra_bytes import as_bytes, extra_fields
+from kpconv.io._las.integrity import check_point_count, check_record_counts
 
 OUR_RECORDS = "kpconv"  # the user id of the record that names the predicted classes
 _CHUNK_POINTS = 1_000_000
-_VLR_HEADER_SIZE, _EVLR_HEADER_SIZE = 54, 60
 _IMPORTING_PROCESS = os.getpid()
 
 
@@ -28,50 +27,21 @@ def laz_backend() -> laspy.LazBackend:
     return laspy.LazBackend.Lazrs if forked else laspy.LazBackend.LazrsParallel
 
 
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except DataError:
-        raise
-    except (laspy.LaspyException, lazrs.LazrsError, ValueError, struct.error) as error:
-        raise DataError(f"{path} is damaged, cut short or not a LAS file: {error}.") from None
-
-
 def open_las(path: Path) -> laspy.LasReader:
-    with _explained(path):
-        _check_record_counts(path)
-        reader = laspy.open(path, laz_backend=(laz_backend(), laspy.LazBackend.Lazrs))
-    header = reader.header
-    room = (path.stat().st_size - header.offset_to_point_data) // header.point_format.size
-    if not header.are_points_compressed and header.point_count > room:
-        reader.close()
-        raise DataError(
-            f"{path} is cut short: its header promises {header.point_count:,} points, "
-            f"but it has room for {max(room, 0):,}."
-        )
+    with explaining_damage(path, "LAS"), contextlib.ExitStack() as on_failure:
+        check_record_counts(path)
+        reader = on_failure.enter_context(laspy.open(path))
+        in_parallel = check_point_count(path, reader.header)
+        reader.laz_backend = laz_backend() if in_parallel else laspy.LazBackend.Lazrs
+        on_failure.pop_all()
     return reader
-
-
-def _check_record_counts(path: Path) -> None:
-    """laspy would go on making empty records for as long as a damaged count says."""
-    with path.open("rb") as stream:
-        start, size = stream.read(247), path.stat().st_size
-    if not start.startswith(b"LASF"):
-        raise DataError(f"{path} is not a LAS file: it does not begin with 'LASF'.")
-    points_start, vlrs = struct.unpack_from("<II", start, 96)
-    evlrs_start, evlrs = struct.unpack_from("<QI", start, 235) if start[25] >= 4 else (0, 0)
-    if not vlrs * _VLR_HEADER_SIZE <= points_start <= size or (
-        evlrs and evlrs_start + evlrs * _EVLR_HEADER_SIZE > size
-    ):
-        raise DataError(f"{path} is cut short: its header promises more records than it holds.")
 
 
 def point_chunks(reader: laspy.LasReader, path: Path) -> Iterator[laspy.ScaleAwarePointRecord]:
     promised = reader.header.point_count
     for first in range(0, max(promised, 1), _CHUNK_POINTS):
         wanted = min(_CHUNK_POINTS, promised - first)
-        with _explained(path):
+        with explaining_damage(path, "LAS"):
             points = reader.read_points(wanted)
         if len(points) < wanted:
             raise DataError(f"{path} is cut short: its header promises {promised:,} points.")
