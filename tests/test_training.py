@@ -304,7 +304,7 @@ def test_schedules_follow_the_clock_or_the_epochs():
     assert [rate(published, epoch=e, step=7) for e in (0, 150, 300)] == pytest.approx(
         [1, 0.1, 0.01]
     )
-    assert rate(published.replace(minutes=5), seconds=90) == pytest.approx(0.1)
+    assert rate(published.replace(minutes=5), seconds=150) == pytest.approx(0.5)
 
 
 def test_fine_tuning_loads_what_fits_and_says_so(cli, trained, survey, tmp_path):

@@ -45,8 +45,13 @@ class Schedule:
         if done < config.warmup:
             return config.learning_rate * (0.02 + 0.98 * done / config.warmup)
         if config.tenfold_decay_epochs is None:
-            decayed = (done - config.warmup) / (1 - config.warmup)
-            return config.learning_rate * (1 + math.cos(math.pi * decayed)) / 2
-        # Under the clock, a recipe's whole schedule is squeezed into the time allowed.
-        epochs = (done - config.warmup) * config.epochs if config.epochs else self.epoch
-        return config.learning_rate * 0.1 ** (int(epochs + 1e-9) / config.tenfold_decay_epochs)
+            return config.learning_rate * _cosine((done - config.warmup) / (1 - config.warmup))
+        # Squeezed into minutes, a decay over hundreds of epochs would leave no time to learn.
+        by_the_clock = _cosine(min(self.seconds / self.seconds_allowed, 1))
+        return (
+            config.learning_rate * 0.1 ** (self.epoch / config.tenfold_decay_epochs) * by_the_clock
+        )
+
+
+def _cosine(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2
