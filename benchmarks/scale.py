@@ -1,6 +1,7 @@
 """Memory and speed on large surveys, from file to file. See docs/performance.md."""
 
 import argparse
+import math
 import os
 import subprocess
 import sys
@@ -43,7 +44,7 @@ def write_survey(path: Path, points: int) -> float:
     header = laspy.LasHeader(version="1.4", point_format=6)
     header.offsets, header.scales = np.floor(kinds[0].xyz.min(axis=0)), np.full(3, 0.01)
     mean_points = np.mean([len(kind) for kind in kinds])
-    across, rng = round((points / mean_points) ** 0.5), np.random.default_rng(0)
+    across, rng = math.ceil((points / mean_points) ** 0.5), np.random.default_rng(0)
     with laspy.open(path, "w", header=header) as writer:
         square = 0
         while (left := points - writer.header.point_count) > 0:

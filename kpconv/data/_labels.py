@@ -1,5 +1,7 @@
 """From the codes in a file to the places of classes in the settings, and back."""
 
+from collections import Counter
+
 import numpy as np
 
 from kpconv.batch import IGNORED
@@ -58,6 +60,11 @@ def read_codes(cloud: Cloud, config: Config) -> np.ndarray:
                 f"{np.count_nonzero(~whole):,} are not, such as {codes[~whole][0]}."
             )
     return codes.astype(np.int64)
+
+
+def count_codes(cloud: Cloud, config: Config) -> Counter[int]:
+    codes, counts = np.unique(read_codes(cloud, config), return_counts=True)
+    return Counter(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
 
 
 def usable_points(cloud: Cloud, config: Config) -> np.ndarray:

@@ -16,7 +16,7 @@ from kpconv.config import Config
 from kpconv.data._cells import TILE_IN_CELLS, Cells
 from kpconv.data._channels import GainMeter, read_channels
 from kpconv.data._disk import GrowingArray, filled, release, row_slices
-from kpconv.data._labels import classes_of, read_codes, usable_points
+from kpconv.data._labels import classes_of, count_codes, read_codes, usable_points
 from kpconv.data._positions import in_metres
 from kpconv.data._source import Source
 from kpconv.geometry import grid_subsample, nearest_neighbors
@@ -36,48 +36,33 @@ class Census:
 
 
 def subsample_source(source: Source, config: Config, labelled: bool) -> tuple[Cells, Census]:
-    spill, truth, meter = _Spill(config), GrowingArray(), GainMeter(config)
+    spill, meter = _Spill(config), GainMeter(config)
+    truth, strays = GrowingArray(), GrowingArray()
     class_points, unlisted = np.zeros(len(config.classes), np.int64), Counter[int]()
-    strays, parts = GrowingArray(), source.read()
+    parts = source.read()
     for cloud in [join_clouds(list(parts))] if config.crop_shape == "whole" else parts:
-        records, labels = _to_records(cloud, config, labelled, truth.rows)
+        records, labels = _to_records(cloud, config, labelled)
         if labelled:
             class_points += np.bincount(labels[labels != IGNORED], minlength=len(class_points))
-            left_out = records["index"][records["label"] == IGNORED] - truth.rows
-            codes, counts = np.unique(read_codes(cloud[left_out], config), return_counts=True)
-            unlisted.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
-        unusable = np.delete(np.arange(len(cloud)), records["index"] - truth.rows)
-        stray_xyz = in_metres(
-            replace(cloud, xyz=np.nan_to_num(cloud.xyz[unusable].clip(-1e8, 1e8)), fields={}),
-            config,
-        )
-        strays.append(np.column_stack([truth.rows + unusable, stray_xyz]))
+            unlisted += count_codes(cloud[records["index"][records["label"] == IGNORED]], config)
+        strays.append(_strays_of(cloud, records["index"], truth.rows, config))
+        records["index"] += truth.rows
         meter.add(records["channels"])
         truth.append(labels)
         spill.add(records)
     for cloud in source.context():
-        records, _ = _to_records(cloud, config, labelled, 0)
+        records, _ = _to_records(cloud, config, labelled)
         records["index"] = _CONTEXT
         spill.add(records)
 
-    inverse = filled((truth.rows,), -1, np.int32)
-    columns: dict[str, GrowingArray] = defaultdict(GrowingArray)
-    for records in spill.blocks():
-        for name, values in _subsample(records, columns["xyz"].rows, inverse, config).items():
-            columns[name].append(values)
-        release(inverse)
-    arrays = {name: column.finish() for name, column in columns.items()}
-    order = np.lexsort(arrays["tiles"].T[1::-1])
-    arrays |= {name: arrays[name][order] for name in ("tiles", "tile_counts")}
-    cells = Cells(**arrays, gains=meter.gains(source.name), inverse=inverse, truth=truth.finish())
+    arrays = _subsample_blocks(spill, truth.rows, config)
+    cells = Cells(**arrays, gains=meter.gains(source.name), truth=truth.finish())
     _attach_strays(cells, strays.finish(), config)
     class_cells = cells.tile_counts.sum(axis=0).tolist()
     return cells, Census(len(cells), class_cells, class_points.tolist(), sorted(unlisted.items()))
 
 
-def _to_records(
-    cloud: Cloud, config: Config, labelled: bool, first_index: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _to_records(cloud: Cloud, config: Config, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
     """The usable points as one structured array, and the class of every point."""
     usable = np.flatnonzero(usable_points(cloud, config))
     labels = np.full(len(cloud), IGNORED, np.int16)
@@ -93,7 +78,7 @@ def _to_records(
     layout = [("xyz", "f8", 3), ("channels", "f4", channels.shape[1:]), ("index", "i4")]
     records = np.empty(len(xyz), [*layout, ("label", "i2")])
     records["xyz"], records["channels"] = xyz, channels
-    records["index"], records["label"] = first_index + usable, labels[usable]
+    records["index"], records["label"] = usable, labels[usable]
     return records, labels
 
 
@@ -135,6 +120,22 @@ class _Spill:
             release(records)
 
 
+def _subsample_blocks(spill: _Spill, points: int, config: Config) -> dict[str, np.ndarray]:
+    inverse = filled((points,), -1, np.int32)
+    columns: dict[str, GrowingArray] = defaultdict(GrowingArray)
+    for records in spill.blocks():
+        for name, values in _subsample(records, columns["xyz"].rows, inverse, config).items():
+            columns[name].append(values)
+        release(inverse)
+    arrays = {name: column.finish() for name, column in columns.items()}
+    order = np.lexsort(arrays["tiles"].T[1::-1])
+    return (
+        arrays
+        | {name: arrays[name][order] for name in ("tiles", "tile_counts")}
+        | {"inverse": inverse}
+    )
+
+
 def _subsample(
     records: np.ndarray, first_row: int, inverse: np.ndarray, config: Config
 ) -> dict[str, np.ndarray]:
@@ -165,8 +166,15 @@ def _subsample(
     }
 
 
+def _strays_of(cloud: Cloud, usable: np.ndarray, first_index: int, config: Config) -> np.ndarray:
+    """Index, x, y and z of each unusable point. Their coordinates may be anything."""
+    rows = np.delete(np.arange(len(cloud)), usable)
+    tamed = replace(cloud, xyz=np.nan_to_num(cloud.xyz[rows].clip(-1e8, 1e8)), fields={})
+    return np.column_stack([first_index + rows, in_metres(tamed, config)])
+
+
 def _attach_strays(cells: Cells, strays: np.ndarray, config: Config) -> None:
-    """Point each unusable point (index, x, y, z) at the nearest cell of the nearest tile."""
+    """Point each stray at the nearest cell of the nearest tile."""
     if len(cells) == 0 or len(strays) == 0:
         return
     side = TILE_IN_CELLS * config.cell_size

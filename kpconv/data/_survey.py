@@ -8,7 +8,7 @@ import numpy as np
 from kpconv.cloud import Cloud
 from kpconv.config import MOST_CLASSES, Config
 from kpconv.data._cache import ensure_entry, entry_path
-from kpconv.data._labels import find_label_field, read_codes, usable_points
+from kpconv.data._labels import count_codes, find_label_field, usable_points
 from kpconv.data._positions import in_metres
 from kpconv.data._source import Source
 from kpconv.errors import DataError
@@ -38,18 +38,16 @@ class Survey:
 def survey_source(source: Source, config: Config) -> Survey:
     deciding = ["survey", config.label_field, config.unit, list(config.classes.values())]
     path = entry_path(source, deciding)
-    return Survey(**ensure_entry(path, lambda: (asdict(measure(source, config, True)), {})))
+    return Survey(**ensure_entry(path, lambda: (asdict(_measure(source, config)), {})))
 
 
-def measure(source: Source, config: Config, labelled: bool) -> Survey:
+def _measure(source: Source, config: Config) -> Survey:
     codes, las_codes, spacing = Counter[int](), False, _SpacingMeter()
     samples, sizes, moments = [], [], []
     for cloud in source.read():
         cloud = cloud[usable_points(cloud, config)]
-        if labelled:
-            found, counts = np.unique(read_codes(cloud, config), return_counts=True)
-            codes.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
-            las_codes = cloud.las_codes and find_label_field(cloud, config) == "classification"
+        codes += count_codes(cloud, config)
+        las_codes = cloud.las_codes and find_label_field(cloud, config) == "classification"
         if len(codes) > 100 * MOST_CLASSES:
             raise DataError(
                 f"{cloud.name} has over {100 * MOST_CLASSES:,} different labels. "

@@ -30,7 +30,6 @@ from kpconv.tasks._task import Task
 _log = logging.getLogger(__name__)
 
 _CROPS_TO_MEASURE_LIMITS = 32
-_ANNOUNCED_WINDOWS = 20
 
 
 @dataclass(frozen=True)
@@ -84,10 +83,9 @@ class Labeller:
                 f"{source.name}: every point is withheld or noise; none can be labelled."
             )
         windows = plan_windows(cells, votes, self.config)
-        level = logging.INFO if len(windows) >= _ANNOUNCED_WINDOWS else logging.DEBUG
-        _log.log(
-            level, f"%s: {len(cells.inverse):,} points in {len(windows):,} windows", source.name
-        )
+        if self.config.crop_shape != "whole":
+            points = len(cells.inverse)
+            _log.info("%s: %s", source.name, f"{points:,} points in {len(windows):,} windows")
 
         sums = filled((len(cells), len(self.config.classes)), 0, np.float32)
         with progress(source.name) as report, evaluating(self.net):
