@@ -1,7 +1,9 @@
 """The standard KPFCNN, against itself on the dense reference back end."""
 
 import functools
+import multiprocessing
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
@@ -64,31 +66,52 @@ def make_step(
     )
 
 
-def _on_both(work: Callable) -> dict[str, Callable]:
-    return {OURS: work, BASELINE: ops.use_backend("reference")(work)}
+@functools.cache
+def _subject(deformable: bool, device: torch.device) -> tuple[torch.nn.Module, Callable, Batch]:
+    config = standard_config(deformable)
+    batch = make_batch(config)
+    return *make_step(config, batch, device), batch.to(device)
+
+
+def _work(
+    backend: str, deformable: bool, training: bool, device: torch.device, answers: bool = False
+) -> torch.Tensor | None:
+    """A step or an inference. With `answers`, returns its gradients or its logits."""
+    net, step, batch = _subject(deformable, device)
+    with ops.use_backend(backend), torch.set_grad_enabled(training):
+        net.train(training)
+        out = step() if training else net(batch)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    if not answers:
+        return None
+    return (torch.cat([p.grad.flatten() for p in net.parameters()]) if training else out).cpu()
+
+
+def _on_both(baseline: ProcessPoolExecutor, *work: object) -> dict[str, Callable]:
+    return {
+        OURS: functools.partial(_work, "fused", *work),
+        BASELINE: lambda **options: baseline.submit(_work, "reference", *work, **options).result(),
+    }
 
 
 def _weight_flops(net: torch.nn.Module, batch: Batch) -> int:
     """Of the plain network's products with its weights: one forward and two backward."""
     with FlopCounterMode(display=False) as counter, ops.use_backend("reference"), torch.no_grad():
-        net(batch)
+        net.eval()(batch)
     counts = counter.get_flop_counts()["Global"]
     return 3 * sum(flops for op, flops in counts.items() if op != torch.ops.aten.bmm)
 
 
-def _race_steps(deformable: bool, device: torch.device) -> Iterator[Result]:
-    config, kind = standard_config(deformable), "deformable" if deformable else "rigid"
-    batch = make_batch(config)
-    net, step = make_step(config, batch, device)
-    contenders, gradients = _on_both(step), []
-    for contender in contenders.values():
-        contender()
-        gradients.append(torch.cat([p.grad.flatten() for p in net.parameters()]))
-    require(
-        bool((gradients[0] - gradients[1]).norm() < 1e-2 * gradients[1].norm()), f"{kind} gradients"
-    )
+def _race_steps(
+    baseline: ProcessPoolExecutor, deformable: bool, device: torch.device
+) -> Iterator[Result]:
+    kind, (net, _, batch) = "deformable" if deformable else "rigid", _subject(deformable, device)
+    contenders = _on_both(baseline, deformable, True, device)
+    ours, theirs = (contender(answers=True) for contender in contenders.values())
+    require(bool((ours - theirs).norm() < 1e-2 * theirs.norm()), f"{kind} gradients")
 
-    batch, square = batch.to(device), torch.randn(2048, 2048, device=device)
+    square = torch.randn(2048, 2048, device=device)
     flops, product = _weight_flops(net, batch), "its FLOPs in torch.mm"
     result = race(
         f"Standard {kind} KPFCNN, training step",
@@ -104,11 +127,13 @@ def _race_steps(deformable: bool, device: torch.device) -> Iterator[Result]:
     }
     yield result
     if not deformable:
-        contenders = _on_both(torch.no_grad()(lambda: net.eval()(batch)))
-        require_close(contenders[OURS](), contenders[BASELINE](), "logits")
+        contenders = _on_both(baseline, deformable, False, device)
+        require_close(*(contender(answers=True) for contender in contenders.values()), "logits")
         yield race("Standard rigid KPFCNN, inference", contenders, _ROUNDS)
 
 
 def run(device: torch.device) -> Iterator[Result]:
-    for deformable in (False, True):
-        yield from _race_steps(deformable, device)
+    # The fused back end tunes its process's allocator, so the baseline has a process of its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as baseline:
+        for deformable in (False, True):
+            yield from _race_steps(baseline, deformable, device)

@@ -68,7 +68,7 @@ py::tuple subsample(const Array<double>& points, const Lengths& lengths, double 
     };
     return py::make_tuple(means_of(points), features ? means_of(*features) : py::none(),
                           labels ? majorities_of(labels->data()) : py::none(),
-                          to_array(cells_in_each_item(grid, stack.items())),
+                          to_array(cells_in_each_item(grid, stack)),
                           to_array(without_gil([&] { return cell_of_each_point(grid, threads); })));
 }
 

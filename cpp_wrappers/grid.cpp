@@ -8,8 +8,6 @@ namespace kpconv {
 namespace {
 
 constexpr int64_t kBlock = 1 << 15;
-constexpr int kDigitBits = 11;
-constexpr uint64_t kDigits = 1 << kDigitBits;
 
 // std::floor is a library call unless the build targets SSE4.1.
 int64_t floor_to_int(double value) {
@@ -23,31 +21,33 @@ int bits_to_hold(uint64_t value) {
     return bits;
 }
 
+Cell cell_at(int64_t item, const double* p, double cell_size) {
+    return {item, floor_to_int(p[0] / cell_size), floor_to_int(p[1] / cell_size),
+            floor_to_int(p[2] / cell_size)};
+}
+
 struct Locator {
     const Stack& points;
     double cell_size;
-    std::vector<int32_t> item_of;
+    std::vector<int32_t> item_of;  // empty for a single item
 
     Locator(const Stack& points, double cell_size) : points(points), cell_size(cell_size) {
-        item_of.reserve(points.size());
-        for (int32_t item = 0; item < points.items(); ++item)
+        for (int32_t item = 0; points.items() > 1 && item < points.items(); ++item)
             item_of.resize(points.offsets[item + 1], item);
     }
-    Cell cell_at(int64_t item, const double* p) const {
-        return {item, floor_to_int(p[0] / cell_size), floor_to_int(p[1] / cell_size),
-                floor_to_int(p[2] / cell_size)};
+    Cell operator()(int64_t index) const {
+        return cell_at(item_of.empty() ? 0 : item_of[index], points.point(index), cell_size);
     }
-    Cell operator()(int64_t index) const { return cell_at(item_of[index], points.point(index)); }
 
     std::pair<Cell, Cell> bounds() const {
-        double low[3], high[3];
-        for (int axis = 0; axis < 3; ++axis) low[axis] = high[axis] = points.xyz[axis];
+        std::array<double, 3> low{points.xyz[0], points.xyz[1], points.xyz[2]}, high = low;
         for (int64_t i = 1; i < points.size(); ++i)
             for (int axis = 0; axis < 3; ++axis) {
                 low[axis] = std::min(low[axis], points.point(i)[axis]);
                 high[axis] = std::max(high[axis], points.point(i)[axis]);
             }
-        return {cell_at(0, low), cell_at(points.items() - 1, high)};
+        return {cell_at(0, low.data(), cell_size),
+                cell_at(points.items() - 1, high.data(), cell_size)};
     }
 };
 
@@ -57,14 +57,19 @@ void sort_by_keys(std::vector<int32_t>& order, std::vector<uint64_t>& keys, int 
     const int64_t part_size = std::max(kBlock, count_blocks(size, threads));
     std::vector<int32_t> next_order(size);
     std::vector<uint64_t> next_keys(size);
-    for (int shift = 0; shift < bits; shift += kDigitBits) {
-        std::vector<std::array<int32_t, kDigits>> slots(count_blocks(size, part_size));
+    // Wider digits save a pass, but their table of counts must be small beside the points.
+    const int64_t passes = std::max<int64_t>(count_blocks(bits, size > kBlock ? 13 : 10), 1);
+    const int64_t digit_bits = count_blocks(bits, passes);
+    const uint64_t mask = (uint64_t{1} << digit_bits) - 1;
+    for (int64_t shift = 0; shift < bits; shift += digit_bits) {
+        std::vector<std::vector<int32_t>> slots(count_blocks(size, part_size),
+                                                std::vector<int32_t>(mask + 1));
         for_each_block(size, part_size, threads, [&](int64_t begin, int64_t end) {
             auto& counts = slots[begin / part_size];
-            for (int64_t i = begin; i < end; ++i) ++counts[(keys[i] >> shift) % kDigits];
+            for (int64_t i = begin; i < end; ++i) ++counts[(keys[i] >> shift) & mask];
         });
         int32_t total = 0;
-        for (uint64_t digit = 0; digit < kDigits; ++digit)
+        for (uint64_t digit = 0; digit <= mask; ++digit)
             for (auto& part : slots) {
                 const int32_t count = part[digit];
                 part[digit] = total;
@@ -73,7 +78,7 @@ void sort_by_keys(std::vector<int32_t>& order, std::vector<uint64_t>& keys, int 
         for_each_block(size, part_size, threads, [&](int64_t begin, int64_t end) {
             auto& free_slots = slots[begin / part_size];
             for (int64_t i = begin; i < end; ++i) {
-                const int32_t slot = free_slots[(keys[i] >> shift) % kDigits]++;
+                const int32_t slot = free_slots[(keys[i] >> shift) & mask]++;
                 next_keys[slot] = keys[i];
                 next_order[slot] = order[i];
             }
@@ -125,16 +130,21 @@ Grid::Grid(const Stack& points, double cell_size, int threads) : order(points.si
             opens_cell[i] = keys.empty() ? locate(order[i]) != locate(order[i - 1])
                                          : keys[i] != keys[i - 1];
     });
-    cells.resize(std::count(opens_cell.begin(), opens_cell.end(), 1));
-    starts.resize(cells.size() + 1);
+    starts.resize(std::count(opens_cell.begin(), opens_cell.end(), 1) + 1);
     for (int32_t i = 0, cell = 0; i < points.size(); ++i) {
         starts[cell] = i;
         cell += opens_cell[i];
     }
     starts.back() = static_cast<int32_t>(points.size());
-    for_each_block(size(), kBlock, threads, [&](int64_t begin, int64_t end) {
-        for (int64_t cell = begin; cell < end; ++cell) cells[cell] = locate(order[starts[cell]]);
-    });
+}
+
+std::vector<Cell> locate_cells(const Grid& grid, const Stack& points, double cell_size) {
+    std::vector<Cell> cells(grid.size());
+    for (int64_t cell = 0, item = 0; cell < grid.size(); ++cell) {
+        while (grid.starts[cell] >= points.offsets[item + 1]) ++item;
+        cells[cell] = cell_at(item, points.point(grid.order[grid.starts[cell]]), cell_size);
+    }
+    return cells;
 }
 
 }  // namespace kpconv

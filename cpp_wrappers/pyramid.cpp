@@ -32,7 +32,7 @@ void add_coarser_level(Pyramid& pyramid, const Stack& fine, double cell_size,
     if (single_precision)
         for (double& value : means) value = static_cast<float>(value);
     pyramid.points.push_back(std::move(means));
-    pyramid.lengths.push_back(cells_in_each_item(grid, fine.items()));
+    pyramid.lengths.push_back(cells_in_each_item(grid, fine));
 }
 
 }  // namespace

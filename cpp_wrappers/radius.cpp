@@ -10,6 +10,8 @@ namespace kpconv {
 namespace {
 
 constexpr int64_t kCellsPerBlock = 256;
+// Keeps two points exactly one radius apart in adjoining cells, despite rounding.
+constexpr double kMargin = 1.0001;
 constexpr int kMostToRank = 192;  // Ranking is quadratic; above this a sort is faster.
 
 using Neighbor = std::pair<double, int32_t>;  // squared distance, index
@@ -30,12 +32,13 @@ public:
             centre[2] != column_[2])
             find_columns(centre);
         const Grid& grid = supports_.grid;
+        const std::vector<Cell>& cells = supports_.cells;
         count_ = 0;
         for (auto& [first, end] : columns_) {
-            while (first < end && grid.cells[first][3] < centre[3] - 1) ++first;
+            while (first < end && cells[first][3] < centre[3] - 1) ++first;
             int64_t last = first;
             for (int step = 0; step < 3; ++step)
-                last += (last < end) & (grid.cells[std::min(last, end - 1)][3] <= centre[3] + 1);
+                last += (last < end) & (cells[std::min(last, end - 1)][3] <= centre[3] + 1);
             gather(grid.starts[first], grid.starts[last]);
         }
     }
@@ -133,7 +136,7 @@ void for_each_query(const RadiusIndex& queries, const RadiusIndex& supports, int
     for_each_block(grid.size(), kCellsPerBlock, threads, [&](int64_t begin, int64_t end) {
         Surroundings around(supports);
         for (int64_t cell = begin; cell < end; ++cell) {
-            around.move_to(grid.cells[cell]);
+            around.move_to(queries.cells[cell]);
             for (int32_t i = grid.starts[cell]; i < grid.starts[cell + 1]; ++i)
                 visit(grid.order[i], around, around.select(queries.points.point(grid.order[i])));
         }
@@ -149,9 +152,12 @@ int64_t fullest_row(const RadiusIndex& queries, const RadiusIndex& supports, int
 
 }  // namespace
 
-// The margin keeps two points exactly one radius apart in adjoining cells despite rounding.
 RadiusIndex::RadiusIndex(const Stack& points, double radius, int threads)
-    : points(points), radius(radius), grid(points, radius * 1.0001, threads), indices(grid.order) {
+    : points(points),
+      radius(radius),
+      grid(points, radius * kMargin, threads),
+      cells(locate_cells(grid, points, radius * kMargin)),
+      indices(grid.order) {
     indices.resize(points.size() + kLanes);
     for (auto* axis : {&x, &y, &z}) axis->resize(indices.size());
     for (int64_t i = 0; i < points.size(); ++i) {
@@ -161,7 +167,7 @@ RadiusIndex::RadiusIndex(const Stack& points, double radius, int threads)
         z[i] = point[2];
     }
     for (int64_t i = 0; i < grid.size(); ++i) {
-        const Cell& cell = grid.cells[i];
+        const Cell& cell = cells[i];
         if (i == 0 || columns.back().y != cell[2] || columns.back().x != cell[1] ||
             columns.back().item != cell[0])
             columns.push_back({cell[0], cell[1], cell[2], i});

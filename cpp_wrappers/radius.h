@@ -17,6 +17,7 @@ struct RadiusIndex {
     const Stack& points;
     double radius;
     Grid grid;
+    std::vector<Cell> cells;
     std::vector<Column> columns;  // ascending, and then one that lies beyond them all
     std::vector<int32_t> indices;  // with x, y and z: in the grid's order, padded by one vector
     std::vector<double> x, y, z;

@@ -7,6 +7,15 @@ namespace {
 
 constexpr int64_t kBlock = 1 << 14;
 
+// One loop, not one in each cell: most cells hold a point or two, and each exit would be a surprise.
+template <class Visit>
+void for_each_member(const Grid& grid, int64_t cell, int64_t end, const Visit& visit) {
+    for (int32_t i = grid.starts[cell], last = grid.starts[end]; i < last; ++i) {
+        cell += i == grid.starts[cell + 1];
+        visit(cell, grid.order[i]);
+    }
+}
+
 int64_t majority(std::vector<int64_t>& labels) {
     std::sort(labels.begin(), labels.end());
     int64_t best = 0, best_count = 0;
@@ -27,12 +36,13 @@ std::vector<double> cell_means(const Grid& grid, const double* values, int64_t c
                                int threads) {
     std::vector<double> means(grid.size() * columns);
     for_each_block(grid.size(), kBlock, threads, [&](int64_t begin, int64_t end) {
+        for_each_member(grid, begin, end, [&](int64_t cell, int64_t point) {
+            for (int64_t c = 0; c < columns; ++c)
+                means[cell * columns + c] += values[point * columns + c];
+        });
         for (int64_t cell = begin; cell < end; ++cell) {
-            double* mean = means.data() + cell * columns;
-            for (int32_t i = grid.starts[cell]; i < grid.starts[cell + 1]; ++i)
-                for (int64_t c = 0; c < columns; ++c) mean[c] += values[grid.order[i] * columns + c];
             const double count = grid.starts[cell + 1] - grid.starts[cell];
-            for (int64_t c = 0; c < columns; ++c) mean[c] /= count;
+            for (int64_t c = 0; c < columns; ++c) means[cell * columns + c] /= count;
         }
     });
     return means;
@@ -55,16 +65,20 @@ std::vector<int64_t> cell_majorities(const Grid& grid, const int64_t* labels, in
 std::vector<int32_t> cell_of_each_point(const Grid& grid, int threads) {
     std::vector<int32_t> inverse(grid.order.size());
     for_each_block(grid.size(), kBlock, threads, [&](int64_t begin, int64_t end) {
-        for (int64_t cell = begin; cell < end; ++cell)
-            for (int32_t i = grid.starts[cell]; i < grid.starts[cell + 1]; ++i)
-                inverse[grid.order[i]] = static_cast<int32_t>(cell);
+        for_each_member(grid, begin, end, [&](int64_t cell, int64_t point) {
+            inverse[point] = static_cast<int32_t>(cell);
+        });
     });
     return inverse;
 }
 
-std::vector<int32_t> cells_in_each_item(const Grid& grid, int64_t items) {
-    std::vector<int32_t> lengths(items);
-    for (const Cell& cell : grid.cells) ++lengths[cell[0]];
+std::vector<int32_t> cells_in_each_item(const Grid& grid, const Stack& points) {
+    const auto first_cell = [&](int64_t item) {
+        return std::lower_bound(grid.starts.begin(), grid.starts.end(), points.offsets[item]);
+    };
+    std::vector<int32_t> lengths;
+    for (int64_t item = 0; item < points.items(); ++item)
+        lengths.push_back(static_cast<int32_t>(first_cell(item + 1) - first_cell(item)));
     return lengths;
 }
 

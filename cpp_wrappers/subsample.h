@@ -13,6 +13,6 @@ std::vector<int64_t> cell_majorities(const Grid& grid, const int64_t* labels, in
 
 std::vector<int32_t> cell_of_each_point(const Grid& grid, int threads);
 
-std::vector<int32_t> cells_in_each_item(const Grid& grid, int64_t items);
+std::vector<int32_t> cells_in_each_item(const Grid& grid, const Stack& points);
 
 }  // namespace kpconv

@@ -47,12 +47,14 @@ def check_count(name: str, value: int) -> int:
 
 
 def check_points(name: str, value: Array, cell_size: float = math.inf) -> np.ndarray:
-    points = np.ascontiguousarray(to_numpy(value), dtype=np.float64)
+    points = to_numpy(value)
+    if points.dtype != np.float32:  # That is checked as it is, in half the time.
+        points = points.astype(np.float64, copy=False)
     if points.ndim != 2 or points.shape[1] != 3:
         raise ValueError(f"{name} must have shape (N, 3), got {points.shape}")
     if len(points) > _MOST_POINTS:
         raise ValueError(f"{name} has {len(points):,} points; the limit is {_MOST_POINTS:,}")
-    farthest = max(points.max(initial=0.0), -points.min(initial=0.0))
+    farthest = float(max(points.max(initial=0.0), -points.min(initial=0.0)))
     if not math.isfinite(farthest):
         count = np.count_nonzero(~np.isfinite(points).all(axis=1))
         raise ValueError(f"{name} must be finite, but {count} of {len(points)} points are not")
@@ -60,7 +62,7 @@ def check_points(name: str, value: Array, cell_size: float = math.inf) -> np.nda
         raise ValueError(
             f"{name} has a coordinate of {farthest:g}, too large for steps of {cell_size:g}"
         )
-    return points
+    return np.ascontiguousarray(points, dtype=np.float64)
 
 
 def check_lengths(name: str, value: Array | None, total: int) -> list[int]:
