@@ -16,8 +16,8 @@ from kpconv.ops._cpu.simd import HALF
 from kpconv.ops._cpu.tensors import as_table, new_floats, pad_channels
 from kpconv.ops._cpu.touches import CONSTANT, GAUSSIAN, LINEAR, Geometry
 
-_BUFFER_FLOATS_PER_THREAD = 256 * 1024  # about a core's level-2 cache
-_FEWEST_ROWS_PER_THREAD = 256  # With fewer, reading the weights costs more than using them.
+_BUFFER_FLOATS_PER_THREAD = 1024 * 1024  # Fewer launches gain more than a smaller buffer does.
+_FEWEST_ROWS_PER_THREAD = 768  # With fewer, reading the weights costs more than using them.
 
 
 def _geometry(
