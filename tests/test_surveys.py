@@ -102,7 +102,7 @@ def test_shards_divide_the_files(cli, trained, quarters, tmp_path, monkeypatch):
     assert choose_shard(None) == (3, 8)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "3")
-    cli("predict", trained, quarters[1], "--out", tmp_path)
+    assert "takes 2 of the 4" in cli("predict", trained, quarters[1], "--out", tmp_path).err
     assert files_in(tmp_path) == [MANIFEST, "0.laz", "1.laz", "3.laz"]
 
 

@@ -86,6 +86,8 @@ def label_folder(
     sources = with_margins(sources_of_files(list(outputs), config.columns), config)
     manifest = _Manifest(out, labeller, f"{votes} {output}")
     mine = sources[shard[0] :: shard[1]]
+    if shard[1] > 1:  # It may have come from the environment, unasked.
+        _log.info("Shard %d/%d takes %d of the %d files.", *shard, len(mine), len(sources))
     for number, source in enumerate(mine, 1):
         path, target = source.files[0], outputs[source.files[0]]
         try:
