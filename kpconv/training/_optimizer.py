@@ -32,6 +32,7 @@ class Optimizer:
         self._ranks = ranks or Ranks(device)
         self._shared_net = self._ranks.wrap(net)
         self._class_weights = torch.ones(len(task.config.classes), device=device)
+        self._parameters = list(net.parameters())  # Walking the modules at each step is slow.
         config = task.config
         groups = [
             {
@@ -75,9 +76,9 @@ class Optimizer:
                 sums += self._add_gradients(batch, totals, len(batches) * self._ranks.count)
         sums = self._ranks.total(sums)
 
-        gradients = [p.grad for p in self._net.parameters() if p.grad is not None]
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
         failed = (~(sums.sum() + nn.utils.get_total_norm(gradients)).isfinite()).float()
-        nn.utils.clip_grad_value_(self._net.parameters(), config.gradient_clip, foreach=True)
+        nn.utils.clip_grad_value_(self._parameters, config.gradient_clip, foreach=True)
         for group in self.inner.param_groups:
             group["lr"] = learning_rate * group["rate_factor"]
         self.inner.found_inf = failed  # type: ignore[attr-defined]

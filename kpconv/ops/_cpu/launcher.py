@@ -14,6 +14,7 @@ from numba.core import event
 _log = logging.getLogger(__name__)
 # numba's `workqueue` threading layer aborts the process when two threads call at once.
 _lock = threading.Lock()
+_caller = threading.local()  # numba keeps a thread count for each caller, and is slow to set it.
 # OpenMP first: it shares torch's threads, where another layer's would compete with them.
 if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
     numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
@@ -49,8 +50,10 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         arrays = [a.detach().numpy() if isinstance(a, torch.Tensor) else a for a in arguments]
         with _lock:
             torch_threads = torch.get_num_threads()
-            numba.set_num_threads(thread_count())
-            if compiled.signatures:
+            if getattr(_caller, "threads", None) != torch_threads:
+                numba.set_num_threads(thread_count())
+                _caller.threads = torch_threads
+            if compiled.overloads:
                 compiled(*arrays)
             else:
                 with event.install_listener("numba:compile", _CompileNotice()):

@@ -6,7 +6,6 @@ the narrow matrices of a small network. There we use our own; everywhere else, t
 
 from collections.abc import Callable
 
-import llvmlite.binding
 import numba
 import numpy as np
 import torch
@@ -15,17 +14,15 @@ from torch import Tensor
 
 from kpconv.ops._cpu.launcher import inline, kernel, share, thread_count
 from kpconv.ops._cpu.product_tile import define_tile, floats_at
+from kpconv.ops._cpu.simd import FEATURES
 from kpconv.ops._cpu.tensors import new_floats
 
 # A view: address, rows, columns, and the floats from one row and from one column to the next.
 Matrix = tuple[int, int, int, int, int]
 
-_FEATURES = set(
-    (numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()).split(",")
-)
-USES_OWN_PRODUCT = {"+sse4a", "+avx2", "+fma"} <= _FEATURES  # Only AMD has SSE4a.
+USES_OWN_PRODUCT = {"+sse4a", "+avx2", "+fma"} <= FEATURES  # Only AMD has SSE4a.
 # A tile takes three quarters of the vector registers: AVX-512 has 32 of them, AVX2 16.
-_LANES, _WIDEST = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
+_LANES, _WIDEST = (16, 4) if "+avx512f" in FEATURES else (8, 2)
 _DEPTH = 256  # A panel of b this deep stays near the core,
 _BLOCK_ROWS, _BLOCK_COLUMNS = 384, 256  # and these blocks of a and c in the level-2 cache.
 _PANEL_FLOATS = _DEPTH * _WIDEST * _LANES

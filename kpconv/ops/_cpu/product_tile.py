@@ -67,12 +67,16 @@ def define_tile(rows: int, vectors: int, lanes: int) -> Any:
                     )
                     builder.store(updated, total)
 
-        for place, total in zip(places, sums, strict=True):
-            if vectors == 1:
+        # A masked store is slow on AVX2, so only a narrow tile uses it.
+        with builder.if_else(builder.icmp_signed("<", c[2], size(lanes))) as (narrow, whole):
+            with narrow:
                 name = f"llvm.masked.store.{masked}"
-                call_llvm(builder, name, ir.VoidType(), builder.load(total), place, _INT(4), inside)
-            else:
-                builder.store(builder.load(total), place, align=4)
+                for place, total in zip(places, sums, strict=True) if vectors == 1 else ():
+                    stored = builder.load(total), place, _INT(4), inside
+                    call_llvm(builder, name, ir.VoidType(), *stored)
+            with whole:
+                for place, total in zip(places, sums, strict=True):
+                    builder.store(builder.load(total), place, align=4)
 
     @intrinsic
     def tile(_: Any, a: Any, panel: Any, c: Any, add: Any) -> Any:

@@ -9,13 +9,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+import numba
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
 HALF = LANES // 2
+FEATURES = set((numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
 
 _ELEMENTS = {
     types.float32: ir.FloatType(),
@@ -80,6 +82,15 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.none(array, types.intp, vector), emit
 
 
+@intrinsic
+def add_to(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature, values, vector)
+        builder.store(builder.fadd(builder.load(address, align=4), values[2]), address, align=4)
+
+    return types.none(array, types.intp, vector), emit
+
+
 @intrinsic(prefer_literal=True)
 def zeros(_: Any, lanes: Any) -> Any:
     vector = Vector(types.float32, lanes.literal_value)
@@ -131,15 +142,71 @@ def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     return otherwise(mask, chosen, otherwise), emit
 
 
+def _pick(builder: Any, vector: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT, len(lanes))(lanes))
+
+
+def _marked_first(builder: Any, bits: Any) -> Any:
+    """For a mask of 8 bits, the lanes that it marks and then the others, from a table."""
+    orders = bytearray(
+        lane
+        for mask in range(2**HALF)
+        for lane in sorted(range(HALF), key=lambda lane: not mask >> lane & 1)
+    )
+    constant = ir.ArrayType(ir.IntType(8), len(orders))(orders)
+    table = builder.module.globals.get("marked_first") or cgutils.global_constant(
+        builder.module, "marked_first", constant
+    )
+    rows = builder.bitcast(table, ir.VectorType(ir.IntType(8), HALF).as_pointer())
+    return builder.zext(builder.load(builder.gep(rows, [bits]), align=1), ir.VectorType(_INT, HALF))
+
+
 @intrinsic
-def compress(_: Any, vector: Any, mask: Any) -> Any:
-    """The lanes that `mask` marks, moved to the front. The others are undefined."""
+def store_marked(_: Any, array: Any, offset: Any, vector: Any, mask: Any) -> Any:
+    """Store the lanes that `mask` marks, side by side. The rest of 16 places are overwritten."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if "+avx512f" in FEATURES or "+avx2" not in FEATURES:
+            name = f"llvm.experimental.vector.compress.{vector.suffix}"
+            packed = call_llvm(builder, name, vector.llvm, *values[2:], vector.llvm(ir.Undefined))
+            builder.store(packed, _address(context, builder, signature, values, vector), align=4)
+            return
+        # AVX2 has no such instruction, and LLVM would move the lanes one by one.
+        half, place = Vector(types.int32, HALF), values[1]
+        for lanes in ([*range(HALF)], [*range(HALF, LANES)]):
+            bits = builder.bitcast(_pick(builder, values[3], lanes), ir.IntType(HALF))
+            bits = builder.zext(bits, place.type)
+            words = builder.bitcast(_pick(builder, values[2], lanes), half.llvm)
+            order = _marked_first(builder, bits)
+            packed = call_llvm(builder, "llvm.x86.avx2.permd", half.llvm, words, order)
+            address = _address(context, builder, signature, [values[0], place], half)
+            builder.store(packed, address, align=4)
+            place = builder.add(place, builder.ctpop(bits))
+
+    return types.none(array, types.intp, vector, mask), emit
+
+
+@intrinsic
+def repeat_lanes(_: Any, quad: Any) -> Any:
+    """a b c d becomes a a a a b b b b c c c c d d d d."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        name = f"llvm.experimental.vector.compress.{vector.suffix}"
-        return call_llvm(builder, name, vector.llvm, *values, vector.llvm(ir.Undefined))
+        return _pick(builder, values[0], [lane // 4 for lane in range(LANES)])
 
-    return vector(vector, mask), emit
+    return Vector(quad.dtype, LANES)(quad), emit
+
+
+@intrinsic
+def sum_quads(_: Any, vector: Any) -> Any:
+    """The sums of each four consecutive lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        sums = values[0]
+        for lanes in (LANES, HALF):
+            sums = builder.fadd(*(_pick(builder, sums, [*range(i, lanes, 2)]) for i in (0, 1)))
+        return sums
+
+    return Vector(vector.dtype, 4)(vector), emit
 
 
 @intrinsic
@@ -194,5 +261,6 @@ def _define_operator(function: Callable, build: Callable, is_comparison: bool = 
 _define_operator(operator.add, ir.IRBuilder.fadd)
 _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
 _define_operator(operator.le, lambda builder, a, b: builder.fcmp_ordered("<=", a, b), True)
 _define_operator(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), True)

@@ -117,8 +117,8 @@ def find_touches(geometry: Geometry, query: int, touches: Touches) -> int:
             squared = squared_distances(touches.kernel_xyz, first, offset)
             near = squared <= limit
             simd.store(touches.supports, count, simd.splat(support))
-            simd.store(touches.kernel_points, count, simd.compress(simd.count_from(first), near))
-            simd.store(touches.squared_distances, count, simd.compress(squared, near))
+            simd.store_marked(touches.kernel_points, count, simd.count_from(first), near)
+            simd.store_marked(touches.squared_distances, count, squared, near)
             count += simd.count_true(near)
         if geometry.closest:
             count = min(count, before + 1)
