@@ -10,6 +10,7 @@ _MEAN_DISTANCE = 0.66
 _FIXED_POINTS = {"none": 0, "center": 1, "verticals": 3}
 _TRIALS = 12
 _STEPS = 400
+_SHELLS = {0.0: 1, 0.4: 14, 0.8: 28}  # radius: points
 
 
 def kernel_points(count: int = 15, fixed: str = "center") -> np.ndarray:
@@ -40,9 +41,8 @@ def _settle(count: int, fixed: str) -> np.ndarray:
 
     velocity = np.zeros_like(points)
     for _ in range(_STEPS):
-        gaps = points[:, :, None] - points[:, None]  # (trial, K, K, 3)
-        closeness = 1 / (np.linalg.norm(gaps, axis=-1) + np.diag(np.full(count, np.inf)))
-        force = (gaps * closeness[..., None] ** 3).sum(axis=2) / count - points
+        closeness, push = _repulsion(points)
+        force = push / count - points
         velocity = 0.9 * velocity + 0.1 * np.clip(force, -1, 1) * free
         points += velocity
 
@@ -50,3 +50,21 @@ def _settle(count: int, fixed: str) -> np.ndarray:
     best = points[energy.argmin()]
     distances = np.linalg.norm(best, axis=1)
     return best * _MEAN_DISTANCE / distances[distances > 0.1 * distances.max()].mean()
+
+
+@functools.cache
+def shell_points() -> np.ndarray:
+    """The 43 points of a depthwise kernel of radius 1, repelling each other on three shells."""
+    radii = np.repeat(list(_SHELLS), list(_SHELLS.values()))[:, None]
+    points = np.random.default_rng(0).normal(size=(1, len(radii), 3))
+    for _ in range(_STEPS):
+        points += 2e-3 * np.clip(_repulsion(points)[1], -50, 50)
+        points *= radii / np.maximum(np.linalg.norm(points, axis=-1, keepdims=True), 1e-12)
+    return points[0]
+
+
+def _repulsion(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For (trial, K, 3): the inverse distance of each pair, and the push on each point."""
+    gaps = points[:, :, None] - points[:, None]
+    closeness = 1 / (np.linalg.norm(gaps, axis=-1) + np.diag(np.full(points.shape[1], np.inf)))
+    return closeness, (gaps * closeness[..., None] ** 3).sum(axis=2)

@@ -49,10 +49,9 @@ class KPConv(nn.Module):
         super().__init__()
         self.radius = radius
         self.extent = _EXTENT_IN_RADII * radius if extent is None else extent
-        sizes = {"in_channels": in_channels, "out_channels": out_channels, "radius": radius}
-        for name, value in {**sizes, "extent": self.extent}.items():
-            if not 0 < value < math.inf:
-                raise ValueError(f"{name} must be positive, got {value}")
+        check_positive(
+            in_channels=in_channels, out_channels=out_channels, radius=radius, extent=self.extent
+        )
         check_choice("influence", influence, INFLUENCES)
         check_choice("aggregation", aggregation, AGGREGATIONS)
         if modulated and not deformable:
@@ -113,6 +112,12 @@ class KPConv(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A tensor in the middle of a graph cannot be copied or pickled.
         return {**super().__getstate__(), "deformation": None}
+
+
+def check_positive(**sizes: float) -> None:
+    for name, value in sizes.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive, got {value}")
 
 
 def _own_kernel(size: int, fixed: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -69,6 +70,14 @@ def backend_for(features: Sequence[Tensor], positions: Sequence[Tensor] = ()) ->
             else _reference
         )
     return _reference
+
+
+def cpu_backend_for(module: str, *floats: Tensor) -> ModuleType:
+    """For the ops that are fused on the CPU alone, in that module of `_cpu`."""
+    plain = torch.compiler.is_compiling() or not floats[0].is_cpu
+    if plain or backend_for(floats) is _reference or _fused.uses_triton(floats[0]):
+        return _reference
+    return importlib.import_module(f"kpconv.ops._cpu.{module}")
 
 
 @functools.cache

@@ -1,33 +1,23 @@
 """The front door of the layers between the convolutions."""
 
-import importlib
-from types import ModuleType
-
-import torch
 from torch import Tensor, nn
 
-from kpconv.ops import _fused, _reference
-from kpconv.ops._backend import backend_for
+from kpconv.ops._backend import cpu_backend_for
 from kpconv.ops._functional import check_shape, check_table
-
-
-def _backend(*floats: Tensor) -> ModuleType:
-    plain = torch.compiler.is_compiling() or not floats[0].is_cpu
-    if plain or backend_for(floats) is _reference or _fused.uses_triton(floats[0]):
-        return _reference
-    return importlib.import_module("kpconv.ops._cpu.dense")
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x (N, C) times the transpose of weight (D, C)."""
     check_shape("features", x, "N", weight.shape[1])
-    return _backend(x, weight).linear(x, weight)
+    return cpu_backend_for("dense", x, weight).linear(x, weight)
 
 
 def upsampled_linear(coarse: Tensor, upsamples: Tensor, skip: Tensor, weight: Tensor) -> Tensor:
     """`linear` of the upsampled `coarse` features, with `skip` beside them."""
     nearest = check_table("upsamples", upsamples, coarse.shape[0])[:, 0]
-    return _backend(coarse, skip, weight).upsampled_linear(coarse, nearest, skip, weight)
+    return cpu_backend_for("dense", coarse, skip, weight).upsampled_linear(
+        coarse, nearest, skip, weight
+    )
 
 
 def normalize(x: Tensor, norm: nn.BatchNorm1d, shortcut: Tensor | None, slope: float) -> Tensor:
@@ -39,5 +29,5 @@ def normalize(x: Tensor, norm: nn.BatchNorm1d, shortcut: Tensor | None, slope: f
     if shortcut is not None:
         check_shape("shortcut", shortcut, *x.shape)
     training = norm.training and x.shape[0] > 1  # One point has no spread of its own.
-    backend = _backend(x, norm.weight, x if shortcut is None else shortcut)
+    backend = cpu_backend_for("dense", x, norm.weight, x if shortcut is None else shortcut)
     return backend.normalize(x, norm, training, shortcut, slope)

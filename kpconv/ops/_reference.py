@@ -3,11 +3,23 @@
 It is the oracle of the tests and the baseline of the benchmarks, so it stays plain.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 GAUSSIAN_WIDTH = 0.3  # the standard deviation, in extents
+CHANNELS_PER_GATE = 4
+GATE_NORM_EPSILON = 1e-5
+
+
+class Gates(NamedTuple):
+    """A gate is sigmoid(norm(logits) * scale + shift), the norm being over the last axis."""
+
+    logits: Tensor  # (Q, K, C / 4)
+    scale: Tensor  # (K, C / 4)
+    shift: Tensor
 
 
 def convolve(
@@ -33,6 +45,28 @@ def convolve(
     if modulations is not None:
         sums = sums * modulations[:, :, None]
     return sums.flatten(1) @ weights.flatten(0, 1)
+
+
+def convolve_depthwise(
+    x: Tensor,
+    weights: Tensor,
+    queries: Tensor,
+    supports: Tensor,
+    neighbors: Tensor,
+    kernel_points: Tensor,
+    extent: float,
+    gates: Gates | None,
+) -> Tensor:
+    squared, nearest = _squared_distances(queries, supports, neighbors, kernel_points).min(dim=2)
+    terms = _gather(x, neighbors) * _gather(weights, nearest)  # (Q, H, C)
+    if gates is not None:
+        logits, size = gates.logits, gates.scale.shape[1]
+        logits = functional.layer_norm(logits, [size], eps=GATE_NORM_EPSILON)
+        opened = (logits * gates.scale + gates.shift).sigmoid()
+        chosen = opened.gather(1, nearest[:, :, None].expand(-1, -1, size))  # (Q, H, C / 4)
+        terms = (terms.unflatten(2, (size, CHANNELS_PER_GATE)) * chosen[..., None]).flatten(2)
+    strengths = _influence(squared, extent, "linear").to(terms.dtype)
+    return (strengths[:, None] @ terms).squeeze(1)
 
 
 def nearest_to_kernel(

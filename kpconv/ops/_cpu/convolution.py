@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kpconv.ops._cpu import convolution_kernels as kernels
+from kpconv.ops._cpu.feature_gradient import FeatureGradient
 from kpconv.ops._cpu.launcher import thread_count
 from kpconv.ops._cpu.product import multiply
 from kpconv.ops._cpu.simd import HALF
@@ -62,27 +63,6 @@ def convolve(x: Tensor, weights: Tensor, *geometry_arguments: Any) -> Tensor:
     return out
 
 
-class _FeatureGradient:
-    """A private part of the gradient of x for each thread, added up in a fixed order.
-
-    Each thread keeps to one range of the queries. Stacked points lie near their neighbours, so
-    the parts together are little larger than x.
-    """
-
-    def __init__(self, geometry: Geometry, x: Tensor, threads: int, queries_each: int) -> None:
-        self.spans = np.empty((threads, 2), np.int64)
-        kernels.find_support_spans(geometry.neighbors, len(x), queries_each, self.spans)
-        ends = np.cumsum(self.spans[:, 1] - self.spans[:, 0])
-        self.shifts = ends - self.spans[:, 1]
-        self.parts = new_floats(int(ends[-1]), x.shape[1]).zero_()
-
-    def total(self, rows: int, channels: int) -> Tensor:
-        grad = new_floats(rows, channels).zero_()
-        for (low, high), shift in zip(self.spans.tolist(), self.shifts.tolist(), strict=True):
-            grad[low:high] += self.parts[low + shift : high + shift, :channels]
-        return grad
-
-
 def convolve_backward(
     grad: Tensor,
     wants_x: bool,
@@ -99,7 +79,7 @@ def convolve_backward(
     )
     queries_each = grad_by_thread.shape[1]
 
-    grad_x = _FeatureGradient(geometry, x, threads, queries_each if wants_x else 0)
+    grad_x = FeatureGradient(geometry.neighbors, x, threads, queries_each if wants_x else 0)
     grad_matrix = new_floats(*matrix.shape)
     grad_kernel = x.new_zeros(len(grad) if wants_kernel else 0, kernel_size, 4)
     step = _rows_per_thread(queries_each, 2 * len(matrix))

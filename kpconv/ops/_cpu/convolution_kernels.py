@@ -82,22 +82,6 @@ def sum_features(
             _sum_row(geometry, first_query + row, touches, count, x, sums, row)
 
 
-@kernel
-def find_support_spans(
-    neighbors: np.ndarray, supports: int, queries_each: int, spans: np.ndarray
-) -> None:
-    """spans[t] becomes the range of supports that thread t's queries can touch."""
-    for thread in prange(len(spans)):
-        low, high = np.int32(supports), np.int32(-1)
-        for query in range(thread * queries_each, min((thread + 1) * queries_each, len(neighbors))):
-            for column in range(neighbors.shape[1]):
-                support = neighbors[query, column]
-                low = min(low, support)
-                high = max(high, support if support < supports else np.int32(-1))
-        spans[thread, 0] = min(low, high + 1)
-        spans[thread, 1] = high + 1
-
-
 @inline
 def _add_kernel_gradients(
     geometry: Geometry,
