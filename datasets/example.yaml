@@ -8,6 +8,6 @@ classes:
   vegetation: [5, 3, 4]
   building: [6]
   other: [1, 64]
-features: [one, returns, height, local_height]
+features: [one, returns, height, relief]
 cell_size: 0.3
 minutes: 30

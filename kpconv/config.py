@@ -1,12 +1,20 @@
 """Every setting of a run, validated before any work starts."""
 
 import difflib
+import math
 from collections import Counter
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from kpconv._architectures import (
+    Block,
+    Network,
+    network_defaults,
+    overlay,
+    starts_level,
+)
 from kpconv.errors import SettingsError
 
 __all__ = ["Config"]
@@ -44,31 +52,10 @@ _Count = Annotated[int, Field(ge=1)]
 _Codes = Annotated[list[Annotated[int, Field(ge=-(2**31), lt=2**31)]], _Listed, Field(min_length=1)]
 _Paths = Annotated[list[str], BeforeValidator(_as_paths)]
 
-Block = Literal[
-    "unary",
-    "simple",
-    "simple_strided",
-    "simple_deformable",
-    "simple_deformable_strided",
-    "resnetb",
-    "resnetb_strided",
-    "resnetb_deformable",
-    "resnetb_deformable_strided",
-    "max_pool",
-    "global_average",
-    "nearest_upsample",
-]
-_ENCODER = ["simple", "resnetb"] + ["resnetb_strided", "resnetb"] * 4
-_DECODER = ["nearest_upsample", "unary"] * 4
-
-
-def starts_level(block: str) -> bool:
-    return block.endswith("_strided") or block == "max_pool"
-
 
 def feature_width(feature: str) -> int:
     """How many input channels a named feature takes."""
-    return 3 if feature in ("color", "returns", "normals") else 1
+    return 3 if feature in ("color", "returns", "normals", "relief") else 1
 
 
 class Config(pydantic.BaseModel):
@@ -96,6 +83,7 @@ class Config(pydantic.BaseModel):
     unit: Literal["metre", "foot", "us_survey_foot", "centimetre", "millimetre"] = "metre"
     features: Annotated[list[str], _Listed, Field(min_length=1)] = ["one"]
     feature_scaling: dict[str, tuple[float, _Positive]] = {}
+    trained_density: Annotated[tuple[_Positive, _Positive], _Listed] | None = None
 
     # Crops and batches
     cell_size: _Positive = 0.1
@@ -115,15 +103,20 @@ class Config(pydantic.BaseModel):
     augment_noise: _NonNegative = 0.001
     turn_grids: bool = False
     augment_color_drop: _Share = 0.2
+    augment_returns_drop: _Share = 0.0
+    augment_density: Annotated[float, Field(gt=0, le=1)] = 1.0
+    augment_slope: _NonNegative = 0.0
 
     # The network
-    architecture: Annotated[list[Block], _Listed, Field(min_length=1)] = cast(
-        list[Block], _ENCODER + _DECODER
-    )
-    width: Annotated[int, Field(ge=4)] = 32
+    network: Network  # It gives the next six their defaults.
+    architecture: Annotated[list[Block], _Listed, Field(min_length=1)]
+    width: Annotated[int, Field(ge=4)]
+    width_growth: Annotated[float, Field(ge=1, le=4)]
+    cell_growth: Annotated[float, Field(ge=1, le=16)]
+    conv_radius: _Positive
+    stochastic_depth: Annotated[float, Field(ge=0, lt=1)]
     kernel_size: Annotated[int, Field(ge=3, le=256)] = 15
     fixed_kernel_points: Literal["center", "verticals", "none"] = "center"
-    conv_radius: _Positive = 2.5
     extent: _Positive = 1.2
     influence: Literal["linear", "gaussian", "constant"] = "linear"
     aggregation: Literal["sum", "closest"] = "sum"
@@ -145,6 +138,7 @@ class Config(pydantic.BaseModel):
     weight_decay: _NonNegative = 1e-2
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05
     tenfold_decay_epochs: _Positive | None = None
+    steady_epochs: Annotated[int, Field(ge=0)] = 0
     gradient_clip: _Positive = 100.0
     class_weights: Literal["none", "inverse_sqrt"] | Annotated[list[_NonNegative], _Listed] = (
         "inverse_sqrt"
@@ -157,27 +151,35 @@ class Config(pydantic.BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
     def __init__(self, /, **settings: Any) -> None:
+        defaults = network_defaults(settings)
         try:
-            super().__init__(**settings)
+            super().__init__(**defaults | settings)
         except pydantic.ValidationError as error:
             raise SettingsError(_explain(error)) from None
+        self.model_fields_set.difference_update(defaults.keys() - settings.keys())
 
     def replace(self, /, **settings: Any) -> "Config":
         """A validated copy with some settings changed."""
-        return Config(**{**self.model_dump(exclude_unset=True), **settings})
+        return Config(**overlay(self.model_dump(exclude_unset=True), settings))
 
     @property
     def levels(self) -> int:
         """How many levels the pyramid has."""
         return 1 + sum(map(starts_level, self.architecture))
 
+    def cell_at(self, level: int) -> float:
+        return self.cell_size * self.cell_growth**level
+
+    def width_at(self, level: int) -> int:
+        """Rounded up so that whole vectors fit, as they do in `width`."""
+        step = math.gcd(self.width, 16)
+        return step * math.ceil(self.width * self.width_growth**level / step)
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _add_task_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
         if settings.get("task") in SHAPE_TASKS:
             settings = {"crop_shape": "whole", "normalize_shapes": True, **settings}
-        if settings.get("task") == "classification":
-            settings = {"architecture": [*_ENCODER, "global_average"], **settings}
         return settings
 
     @pydantic.model_validator(mode="after")
@@ -201,6 +203,11 @@ class Config(pydantic.BaseModel):
                 f"neighbor_limits has {len(self.neighbor_limits)} values, "
                 f"but the architecture has {self.levels} levels."
             )
+        strides = {block for block in self.architecture if starts_level(block)}
+        if "cell_pool" in strides and (len(strides) > 1 or "_deformable" in str(self.architecture)):
+            raise ValueError("An architecture with cell_pool can neither stride nor deform.")
+        if "kpconvx" in self.architecture and self.width % 4:
+            raise ValueError(f"KPConvX needs a width that is a multiple of 4, not {self.width}.")
         if self.normalize_shapes and self.crop_shape != "whole":
             raise ValueError("normalize_shapes needs crop_shape=whole.")
         if self.task in SHAPE_TASKS and self.crop_shape != "whole":
@@ -219,6 +226,8 @@ def _explain(error: pydantic.ValidationError) -> str:
     problems: dict[str, str] = {}
     for problem in error.errors():
         name = str(problem["loc"][0]) if problem["loc"] else ""
+        if problem["type"] == "missing":  # only after an unknown network, which is reported
+            continue
         if problem["type"] == "extra_forbidden":
             (nearest,) = difflib.get_close_matches(name, Config.model_fields, n=1, cutoff=0)
             message = f"There is no setting {name!r}. The nearest is {nearest!r}."

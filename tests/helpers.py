@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from kpconv import Batch, Config, prepare
+from kpconv._architectures import overlay
+from kpconv.data._pyramids import pyramid_for
 from kpconv.datasets._simulator import CLASSES
-from kpconv.geometry import build_pyramid
 
 ROOT = Path(__file__).parent.parent
 ENCODER = "simple,resnetb_strided,resnetb_strided"
@@ -34,27 +35,22 @@ CLASS_OPTIONS = [
 
 def prepare_tiny(survey, **changes):
     data = {"train_data": survey / "train", "val_data": survey / "val", "classes": CLASSES}
-    return prepare(Config(**{**TINY, **data, "epochs": 1, **changes}))
+    return prepare(Config(**overlay({**TINY, **data, "epochs": 1}, changes)))
 
 
 def assert_matches(actual, expected, tolerance=1e-4):
     """To within a share of the largest expected value."""
     actual, expected = (torch.as_tensor(array).detach() for array in (actual, expected))
     assert actual.shape == expected.shape
-    assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
+    assert not actual.numel() or (actual - expected).abs().max() <= tolerance * expected.abs().max()
 
 
 def batch_of(clouds, config):
     """A batch whose one feature is the height."""
-    points = torch.from_numpy(np.concatenate(clouds)).float()
-    pyramid = build_pyramid(
-        points,
-        config.cell_size,
-        config.levels,
-        lengths=[len(cloud) for cloud in clouds],
-        neighbor_limits=[20] * config.levels,
-    )
-    return Batch(features=points[:, 2:], **vars(pyramid))
+    points, lengths = np.concatenate(clouds, dtype=np.float32), np.array(list(map(len, clouds)))
+    pyramid = pyramid_for(points, lengths, config.replace(neighbor_limits=[20] * config.levels))
+    levels = {part: list(map(torch.from_numpy, arrays)) for part, arrays in vars(pyramid).items()}
+    return Batch(features=levels["points"][0][:, 2:], **levels)
 
 
 def python(*arguments, timeout=280, **options):

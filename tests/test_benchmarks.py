@@ -19,7 +19,11 @@ from kpconv.errors import DataError
 from kpconv.model._loading import load_checkpoint
 from kpconv.model._original import read_parameters
 
-SMALL = {"architecture": TINY["architecture"], "epochs": 2, "steps_per_epoch": 30}
+SMALL = {
+    "architecture": TINY["architecture"],
+    "epochs": 2,
+    "steps_per_epoch": 30,
+}
 SMALL_CLASSIFIER = SMALL | {"architecture": f"{ENCODER},global_average", "crops_per_batch": 8}
 
 

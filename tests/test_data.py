@@ -187,7 +187,7 @@ def test_settings_are_proposed_from_airborne_data(survey, caplog):
         "high_vegetation": [5],
         "building": [6],
     }
-    assert config.features == ["one", "returns", "height", "local_height"]
+    assert config.features == ["one", "returns", "height", "relief"]
     assert (config.crop_shape, config.cell_size, config.crop_radius) == ("cylinder", 0.5, 15)
     assert "cell_size=0.5" in caplog.text
     assert "a strip along one side of each training file" in caplog.text

@@ -73,7 +73,10 @@ def test_an_items_logits_do_not_depend_on_its_batch(config):
 def test_the_standard_network_has_the_published_size():
     blocks = ["simple", "resnetb"] + ["resnetb_strided", "resnetb", "resnetb"] * 4
     config = Config(
-        classes=list("ab"), width=128, architecture=blocks + ["nearest_upsample", "unary"] * 4
+        network="kpconv",
+        classes=list("ab"),
+        width=128,
+        architecture=blocks + ["nearest_upsample", "unary"] * 4,
     )
     assert sum(p.numel() for p in KPFCNN(config).parameters()) == pytest.approx(24.4e6, rel=0.01)
 

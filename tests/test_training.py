@@ -36,7 +36,7 @@ class PointMlp(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.layers = nn.Sequential(
-            nn.Linear(6, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, len(config.classes))
+            nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, len(config.classes))
         )
 
     def forward(self, batch):
@@ -248,7 +248,7 @@ def test_a_non_finite_loss_never_reaches_the_weights(survey, tmp_path, optimizer
         train(survey, tmp_path, epochs=2, optimizer=optimizer, at_step={6: break_a_layer})
     assert all(w.isfinite().all() for w in load_checkpoint(tmp_path, last=True).weights.values())
     replay = torch.load(tmp_path / "bad_batch.pt", weights_only=True)
-    assert replay["batches"][0]["features"].shape[1] == 6
+    assert replay["batches"][0]["features"].shape[1] == 8
     assert all(
         w.isfinite().all()
         for name, w in replay["model_state_dict"].items()

@@ -6,7 +6,10 @@ from typer import Argument, Option
 
 from kpconv.errors import SettingsError
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A run folder or a checkpoint.")]
+Model = Annotated[
+    str,
+    Argument(metavar="MODEL", help="A run folder, a checkpoint, or aerial: the built-in model."),
+]
 Device = Annotated[
     str | None, Option(metavar="D", help="cpu, cuda, cuda:1, ... A GPU if there is one.")
 ]

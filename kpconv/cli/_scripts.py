@@ -19,6 +19,7 @@ _Data = Annotated[
 _DEMO_SETTINGS = {
     "width": 16,
     "crops_per_batch": 3,
+    "accumulate": 1,
     "optimizer": "adamw",
     "momentum": 0.9,
     "batch_norm_momentum": 0.1,
@@ -56,11 +57,13 @@ def train_benchmark(name: str, arguments: Sequence[str] | None = None) -> None:
         if demo and data:
             raise SettingsError("Give either --demo or --data, not both.")
         if demo and not resume:
+            from kpconv.datasets._registry import recipe_settings
             from kpconv.datasets._simulated_layouts import simulated_root
 
             typer.echo(f"This data is simulated: its scores say nothing about {name}.")
             length = {} if "epochs" in settings else {"minutes": 0.5}
-            settings = {**_DEMO_SETTINGS, **length, "train_data": simulated_root(name), **settings}
+            root = simulated_root(recipe_settings(name)["dataset"])
+            settings = {**_DEMO_SETTINGS, **length, "train_data": root, **settings}
         run_training(settings, out, device, name, finetune, out if resume else None)
 
     command.__doc__ = f"Train on {name} with its published recipe."

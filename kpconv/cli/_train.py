@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from kpconv._architectures import overlay
 from kpconv.cli import _options as options
 from kpconv.errors import SettingsError
 
@@ -66,9 +67,8 @@ def train(
         epochs=epochs,
         seed=seed,
     )
-    run_training(
-        settings | options.parse_overrides(overrides), out, device, recipe, finetune, resume
-    )
+    settings = overlay(settings, options.parse_overrides(overrides))
+    run_training(settings, out, device, recipe, finetune, resume)
 
 
 def run_training(

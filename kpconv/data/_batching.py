@@ -6,31 +6,11 @@ import numpy as np
 import torch
 
 from kpconv.batch import Batch
-from kpconv.config import Config, starts_level
+from kpconv.config import Config
 from kpconv.data._augment import Augmentation, times
 from kpconv.data._cells import Crop
 from kpconv.data._features import crop_features
-from kpconv.geometry import Pyramid, build_pyramid
-
-
-def _pyramid_for(points: np.ndarray, lengths: np.ndarray, config: Config) -> Pyramid:
-    """The pyramid that the architecture needs: a table is wider where a kernel deforms."""
-    radii = {strided: [config.conv_radius] * config.levels for strided in (False, True)}
-    level = 0
-    for block in config.architecture:
-        if "_deformable" in block:
-            radii[starts_level(block)][level] = config.deform_radius
-        level += starts_level(block) - (block == "nearest_upsample")
-    return build_pyramid(
-        points,
-        config.cell_size,
-        config.levels,
-        lengths=lengths,
-        neighbor_limits=config.neighbor_limits or None,
-        conv_radius=radii[False],
-        pool_radius=radii[True],
-        threads=1,  # Prefetch threads already run side by side.
-    )
+from kpconv.data._pyramids import pyramid_for
 
 
 def _turn(points: np.ndarray, lengths: np.ndarray, turns: list[np.ndarray | None]) -> np.ndarray:
@@ -48,7 +28,7 @@ def make_batch(
         points.append(augmentation.move(crop.points))
         features.append(crop_features(crop, points[-1], augmentation, config))
     lengths, grids = np.array([len(crop) for crop in crops]), [a.grid for a in augmentations]
-    pyramid = _pyramid_for(_turn(np.concatenate(points), lengths, grids), lengths, config)
+    pyramid = pyramid_for(_turn(np.concatenate(points), lengths, grids), lengths, config)
     # Turning keeps distances, so the tables still hold when the points are turned back.
     back = [None if grid is None else grid.T for grid in grids]
     pyramid.points[:] = map(_turn, pyramid.points, pyramid.lengths, [back] * config.levels)

@@ -22,7 +22,7 @@ from kpconv.data._source import Source
 from kpconv.errors import DataError
 from kpconv.io._atomic import write_atomically
 
-_VERSION = 1  # Raise it when the same source and settings would give another entry.
+_VERSION = 2  # Raise it when the same source and settings would give another entry.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
 _TRAILER = struct.Struct("<QI")

@@ -18,8 +18,11 @@ _TALL_SCENE = 4  # how many spheres' worth of points a cylinder may hold
 
 
 def calibrate(clouds: CloudSet, config: Config) -> Config:
-    """Fill in the point budget, the neighbour limits and the crop shape, unless they were given."""
+    """Fill in the densities, crop shape, point budget and neighbour limits that were not given."""
     given = config.model_fields_set
+    if "trained_density" not in given and config.crop_shape != "whole":
+        bounds = min(clouds.densities), max(clouds.densities)
+        config = config.replace(trained_density=[float(f"{bound:.2g}") for bound in bounds])
     if "crop_shape" not in given:
         # A cylinder sees the ground under each point, so it wins unless the scene is many
         # storeys tall.

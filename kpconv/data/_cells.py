@@ -1,7 +1,7 @@
 """A subsampled cloud, and the crops cut from it."""
 
 import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,10 @@ class Crop:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def __getitem__(self, kept: np.ndarray) -> "Crop":
+        names = "rows", "points", "channels", "labels", "closeness"
+        return replace(self, **{name: getattr(self, name)[kept] for name in names})
 
 
 @dataclass(frozen=True)

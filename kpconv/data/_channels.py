@@ -12,7 +12,7 @@ from kpconv.io._columns import unnamed_hint
 
 _log = logging.getLogger(__name__)
 
-FROM_THE_CROP = ("one", "height", "local_height", "absolute_height")
+FROM_THE_CROP = ("one", "height", "relief", "absolute_height")
 _FIELDS = {
     "color": ("red", "green", "blue"),
     "normals": ("nx", "ny", "nz"),
@@ -45,9 +45,13 @@ def channel_slices(config: Config) -> dict[str, slice]:
 def read_channels(cloud: Cloud, xyz: np.ndarray, config: Config) -> np.ndarray:
     """(N, channels) float32, still in the file's own scale."""
     features = list(channel_slices(config))
-    _check_fields(cloud, [name for feature in features for name in fields_of(feature)], config)
+    absent = ["returns"] if _may_go_without_returns(cloud, config) else []
+    _check_fields(cloud, [n for f in features if f not in absent for n in fields_of(f)], config)
     columns: list[np.ndarray] = []
     for feature in features:
+        if feature in absent:
+            columns += [np.zeros(len(cloud))] * feature_width(feature)
+            continue
         values = [_read_field(cloud, name) for name in fields_of(feature)]
         if feature == "returns":
             values = _return_terms(*values)
@@ -62,6 +66,12 @@ def read_channels(cloud: Cloud, xyz: np.ndarray, config: Config) -> np.ndarray:
     for number, column in enumerate(columns):
         channels[:, number] = column
     return channels
+
+
+def _may_go_without_returns(cloud: Cloud, config: Config) -> bool:
+    """A model that has practised on crops with no return numbers does not insist on them."""
+    lacks_one = any(match_field(name, cloud.fields) is None for name in _FIELDS["returns"])
+    return lacks_one and config.augment_returns_drop > 0
 
 
 def _check_fields(cloud: Cloud, names: list[str], config: Config) -> None:

@@ -29,6 +29,7 @@ class CloudSet:
             config.model_dump(mode="json", include=_DECIDING_SETTINGS),
             list(config.classes.values()),
             list(channel_slices(config)),
+            config.augment_returns_drop > 0,
         ]
         self._paths = [entry_path(source, settings) for source in sources]
         self._open = functools.lru_cache(_OPEN_AT_ONCE)(self._load)
@@ -41,6 +42,7 @@ class CloudSet:
                 report(len(censuses) / len(sources), source.name)
 
         self.sizes = np.array([census.cells for census in censuses])
+        self.densities = [census.density for census in censuses if census.cells]
         self.class_cells = np.array([census.class_cells for census in censuses])  # (clouds, C)
         self.class_points = np.sum([census.class_points for census in censuses], axis=0)  # (C,)
         self.unlisted = sum((Counter(dict(c.unlisted)) for c in censuses), Counter[int]())

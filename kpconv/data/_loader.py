@@ -9,7 +9,7 @@ import torch
 
 from kpconv.batch import Batch
 from kpconv.config import Config
-from kpconv.data._augment import Augmentation
+from kpconv.data._augment import Augmentation, distort
 from kpconv.data._batching import make_batch
 from kpconv.data._cells import Crop
 from kpconv.data._clouds import CloudSet
@@ -79,5 +79,7 @@ class Loader:
         self, crops: list[Crop] | None, rng: np.random.Generator, device: torch.device
     ) -> Batch:
         crops = crops or fill_batch(self.sampler, rng, self.config)
+        if self.training:
+            crops = [distort(crop, rng, self.config) for crop in crops]
         augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]
         return deliver(make_batch(crops, augmentations, self.config), device)

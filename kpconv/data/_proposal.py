@@ -78,7 +78,7 @@ def _varies_everywhere(surveys: Sequence[Survey], feature: str) -> bool:
 def _features(surveys: Sequence[Survey]) -> list[str]:
     # Intensity is left out: its scale and its meaning change from one survey to the next.
     from_fields = [name for name in ("returns", "color") if _varies_everywhere(surveys, name)]
-    return ["one", *from_fields, "height", "local_height"]
+    return ["one", *from_fields, "height", "relief"]
 
 
 def _cell_size(surveys: Sequence[Survey]) -> float:

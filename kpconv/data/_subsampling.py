@@ -30,6 +30,7 @@ class Census:
     """What a source holds, small enough to keep in memory for every source."""
 
     cells: int
+    density: float  # points on a square metre of the tiles that hold any, seen from above
     class_cells: list[int]
     class_points: list[int]
     unlisted: list[tuple[int, int]]  # each code that no class lists, and its points
@@ -59,7 +60,15 @@ def subsample_source(source: Source, config: Config, labelled: bool) -> tuple[Ce
     cells = Cells(**arrays, gains=meter.gains(source.name), truth=truth.finish())
     _attach_strays(cells, strays.finish(), config)
     class_cells = cells.tile_counts.sum(axis=0).tolist()
-    return cells, Census(len(cells), class_cells, class_points.tolist(), sorted(unlisted.items()))
+    counts = class_cells, class_points.tolist(), sorted(unlisted.items())
+    return cells, Census(len(cells), _density(cells, config), *counts)
+
+
+def _density(cells: Cells, config: Config) -> float:
+    if not cells.owned.any():
+        return 0.0
+    tiles = np.logical_or.reduceat(cells.owned, np.sort(cells.tiles[:, 2])).sum()
+    return float(len(cells.inverse) / tiles / (TILE_IN_CELLS * config.cell_size) ** 2)
 
 
 def _to_records(cloud: Cloud, config: Config, labelled: bool) -> tuple[np.ndarray, np.ndarray]:

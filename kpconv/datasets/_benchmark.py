@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from kpconv._architectures import overlay
 from kpconv.config import Config
 from kpconv.data._source import Source, sources_of_files
 from kpconv.datasets._dataset import Split
@@ -115,9 +116,8 @@ class Benchmark:
 
     def propose(self, config: Config) -> Config:
         given = config.model_dump(exclude_unset=True)
-        config = Config(
-            **{**self.recipe, **given, "dataset": self.name, "train_data": self.root(config)}
-        )
+        located = {"dataset": self.name, "train_data": self.root(config)}
+        config = Config(**overlay(self.recipe, given | located))
         if self.read_classes is not None and "classes" not in given:
             config = config.replace(classes=self.read_classes(self.root(config), config))
         return config

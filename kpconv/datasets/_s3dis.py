@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kpconv._architectures import overlay
 from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data._source import Source
@@ -78,3 +79,25 @@ S3DIS = common.Benchmark(
         "crops_per_batch": 6,
     },
 )
+
+# KPConvX-L (Thomas et al., CVPR 2024). Four crops at a time, six times over, make its step of 24.
+LARGE_RECIPE = {
+    **overlay(S3DIS.recipe, {"network": "kpconvx_large"}),
+    "dataset": S3DIS.name,
+    "cell_size": 0.04,
+    "crop_radius": 2.1,
+    "crops_per_batch": 4,
+    "accumulate": 6,
+    "neighbor_limits": [12, 16, 20, 20, 20],
+    "turn_grids": False,
+    "batch_norm_momentum": 0.1,
+    "optimizer": "adamw",
+    "learning_rate": 5e-3,
+    "momentum": 0.9,
+    "weight_decay": 0.05,
+    "warmup": 30 / 450,
+    "steady_epochs": 35,
+    "tenfold_decay_epochs": 120,
+    "epochs": 450,
+    "steps_per_epoch": 300,
+}

@@ -37,6 +37,7 @@ def build_pyramid(
     levels: int = 5,
     *,
     lengths: Array | None = None,
+    cell_growth: float = 2.0,
     neighbor_limits: Sequence[int] | None = None,
     conv_radius: float | Sequence[float] = 2.5,
     pool_radius: float | Sequence[float] | None = None,
@@ -45,11 +46,13 @@ def build_pyramid(
     """Subsample `points` (N, 3) again and again, and search every table that a network needs.
 
     Level 0 is `points` as given, which should already be subsampled at `cell_size`; level l has
-    cells of `cell_size * 2**l`. The two radii are counted in cells of their level, and are one
-    number or one for each level. `pool_radius` defaults to `conv_radius`.
+    cells of `cell_size * cell_growth**l`. The two radii are counted in cells of their level, and
+    are one number or one for each level. `pool_radius` defaults to `conv_radius`.
     """
     xyz = check_points("points", points, check_distance("cell_size", cell_size))
-    cells = [cell_size * 2.0**level for level in range(check_count("levels", levels))]
+    if not 1 <= cell_growth <= 16:
+        raise ValueError(f"cell_growth must be from 1 to 16, got {cell_growth}")
+    cells = [cell_size * cell_growth**level for level in range(check_count("levels", levels))]
     radii = _radii("conv_radius", conv_radius, cells)
     pool_radii = radii if pool_radius is None else _radii("pool_radius", pool_radius, cells)
     limits = [NO_LIMIT] * levels

@@ -30,6 +30,7 @@ from kpconv.tasks._task import Task
 _log = logging.getLogger(__name__)
 
 _CROPS_TO_MEASURE_LIMITS = 32
+_FAR_DENSITY = 3  # times the densest, or the sparsest, training cloud
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Labeller:
             raise DataError(
                 f"{source.name}: every point is withheld or noise; none can be labelled."
             )
+        _check_density(source, census.density, self.config)
         windows = plan_windows(cells, votes, self.config)
         if self.config.crop_shape != "whole":
             points = len(cells.inverse)
@@ -128,6 +130,16 @@ class Labeller:
         sample = windows[:: -(-len(windows) // _CROPS_TO_MEASURE_LIMITS)]
         crops = [cells.crop(0, window.centre, self.config) for window in sample]
         return self.config.replace(neighbor_limits=neighbor_limits(crops, self.config))
+
+
+def _check_density(source: Source, density: float, config: Config) -> None:
+    low, high = config.trained_density or (0, np.inf)
+    if density and not low / _FAR_DENSITY <= density <= high * _FAR_DENSITY:
+        _log.warning(
+            "%s has %s points a square metre, but the model was trained on %g to %g. Expect worse "
+            "labels, and check the file's unit of length.",
+            *(source.name, f"{float(f'{density:.2g}'):g}", low, high),
+        )
 
 
 def _build(

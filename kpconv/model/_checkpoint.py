@@ -1,7 +1,7 @@
 """Our checkpoint: one file with the weights and all that is needed to use them."""
 
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +31,19 @@ class Checkpoint:
         kind = {BEST: "best ", CURRENT: "last "}.get(self.path.name, "")
         return f"{kind}checkpoint (epoch {self.epoch})"
 
+    def without_paths(self) -> "Checkpoint":
+        """To hand to others: nothing names this machine's folders, and it cannot be resumed."""
+        return replace(self, config=self.config.replace(train_data=[], val_data=[]), progress=None)
+
+    def description(self) -> dict[str, Any]:
+        """Plain values: all but the weights and the progress."""
+        config = self.config.model_dump(mode="json")
+        facts = {"config": config, "epoch": self.epoch, "score": self.score}
+        return {"format_version": FORMAT_VERSION, **facts}
+
     def save(self, path: Path) -> None:
-        content = {
-            "format_version": FORMAT_VERSION,
-            "config": self.config.model_dump(mode="json"),
-            "model_state_dict": self.weights,
-            "epoch": self.epoch,
-            "score": self.score,
-            "progress": _pack(self.progress),
-        }
+        content = self.description()
+        content |= {"model_state_dict": self.weights, "progress": _pack(self.progress)}
         # Through memory, because torch turns a full disk into an error that does not say so.
         buffer = io.BytesIO()
         torch.save(content, buffer)

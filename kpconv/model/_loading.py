@@ -17,6 +17,7 @@ from kpconv.tasks._registry import task_for
 
 _log = logging.getLogger(__name__)
 
+BUILT_IN = {"aerial": Path(__file__).with_name("aerial.tar")}
 _FREE_AFTER_TRAINING = {
     *("unit", "columns", "label_field", "held_out"),
     *("batch_points", "neighbor_limits", "precision"),
@@ -24,14 +25,20 @@ _FREE_AFTER_TRAINING = {
 
 
 def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
-    """A checkpoint file, or a run folder's best checkpoint.
+    """A checkpoint file, a built-in model, or a run folder's best checkpoint.
 
     A benchmark's run gives its last instead: its validation split is also its test set, so the
     best would be chosen by the test.
     """
     path = Path(model)
+    # A model of the user's by that name wins; a folder of data by that name does not.
+    if str(model) in BUILT_IN and not (path.is_file() or (path / CHECKPOINTS).is_dir()):
+        return _read(BUILT_IN[str(model)])
     if not path.exists():
-        raise ModelError(f"The model {path} does not exist. Give a run folder or a checkpoint.")
+        raise ModelError(
+            f"The model {path} does not exist. Give a run folder, a checkpoint or the name of a "
+            f"built-in model: {', '.join(BUILT_IN)}."
+        )
     if not path.is_dir():
         return _read(path)
     best, current = path / CHECKPOINTS / BEST, path / CHECKPOINTS / CURRENT

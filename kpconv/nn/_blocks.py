@@ -6,8 +6,12 @@ from torch import Tensor, nn
 from kpconv import ops
 from kpconv.batch import Batch
 from kpconv.config import Config
+from kpconv.nn._depthwise import KPConvD, KPConvX
 from kpconv.nn._kpconv import KPConv
 from kpconv.nn._layers import NO_ACTIVATION, SLOPE, Projection, Rejoined, make_norm
+from kpconv.ops._reference import add_and_activate
+
+_EXPANSION = 4
 
 
 class Unary(nn.Module):
@@ -27,7 +31,7 @@ class Simple(nn.Module):
     ) -> None:
         super().__init__()
         self.level, self.strided = level, name.endswith("_strided")
-        cell, deformable = config.cell_size * 2**level, "_deformable" in name
+        cell, deformable = config.cell_at(level), "_deformable" in name
         self.conv = KPConv(
             in_channels,
             out_channels,
@@ -72,6 +76,37 @@ class Bottleneck(nn.Module):
         return self.widen(convolved, x, SLOPE)
 
 
+class Inverted(nn.Module):
+    """The depthwise residual block: convolve, widen fourfold, narrow, add the shortcut."""
+
+    def __init__(
+        self, name: str, in_channels: int, out_channels: int, level: int, config: Config
+    ) -> None:
+        super().__init__()
+        self.level = level
+        self.skip_chance = 0.0  # that training leaves only the shortcut, for each crop
+        layer = KPConvX if name == "kpconvx" else KPConvD
+        self.conv = layer(in_channels, radius=config.conv_radius * config.cell_at(level))
+        self.norm = make_norm(in_channels, config)
+        self.widen = Unary(in_channels, _EXPANSION * in_channels, config)
+        self.narrow = Projection(_EXPANSION * in_channels, out_channels, config)
+        self.shortcut = (
+            Projection(in_channels, out_channels, config) if in_channels != out_channels else None
+        )
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        convolved = self.conv(x, batch.points[self.level], batch.neighbors[self.level])
+        wide = self.widen(self.norm(convolved, None, SLOPE), batch)
+        x = self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
+        if not (self.training and self.skip_chance):
+            return self.narrow(wide, x, SLOPE)
+        lengths = batch.lengths[self.level]
+        # Drawn on the CPU, whose random state a resumed run restores.
+        kept = (torch.rand(len(lengths), 1) >= self.skip_chance) / (1 - self.skip_chance)
+        kept = kept.to(x, non_blocking=True).repeat_interleave(lengths, 0, output_size=len(x))
+        return add_and_activate(self.narrow(wide, None, NO_ACTIVATION) * kept, x, SLOPE)
+
+
 class _AtLevel(nn.Module):
     def __init__(self, level: int) -> None:
         super().__init__()
@@ -104,7 +139,16 @@ def make_block(
         return Unary(in_channels, width, config), width
     if name.startswith("simple"):
         return Simple(name, in_channels, width // 2, level, config), width // 2
+    if name == "stem":
+        return Simple(name, in_channels, width, level, config), width
     if name.startswith("resnetb"):
         return Bottleneck(name, in_channels, width, level, config), width
-    kinds = {"max_pool": MaxPool, "nearest_upsample": Upsample, "global_average": GlobalAverage}
+    if name in ("kpconvd", "kpconvx"):
+        return Inverted(name, in_channels, width, level, config), width
+    kinds = {
+        "max_pool": MaxPool,
+        "cell_pool": MaxPool,
+        "nearest_upsample": Upsample,
+        "global_average": GlobalAverage,
+    }
     return kinds[name](level), in_channels

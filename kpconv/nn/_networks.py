@@ -2,10 +2,11 @@
 
 from torch import Tensor, nn
 
+from kpconv._architectures import starts_level
 from kpconv.batch import Batch
-from kpconv.config import Config, feature_width, starts_level
+from kpconv.config import Config, feature_width
 from kpconv.errors import SettingsError
-from kpconv.nn._blocks import make_block
+from kpconv.nn._blocks import Inverted, make_block
 from kpconv.nn._layers import SLOPE, Linear, Rejoined
 
 _CLASSIFIER_WIDTH = 1024
@@ -20,25 +21,33 @@ class _BlockNetwork(nn.Module):
             raise SettingsError("The settings have no classes. Set them, or call kpconv.prepare.")
         self.names = config.architecture
         self.blocks = nn.ModuleList()
-        channels, width = sum(map(feature_width, config.features)), config.width
+        channels = sum(map(feature_width, config.features))
         skipped: list[int] = []  # the channels of each open skip; their number is the level
-        for name in self.names:
+        for name, following in zip(self.names, [*self.names[1:], None], strict=True):
             if name == "nearest_upsample" and not skipped:
                 raise SettingsError("The architecture upsamples more often than it strides.")
+            # Pooling over cells has no weights, so the block before it does the widening.
+            width = config.width_at(len(skipped) + (following == "cell_pool"))
             block, out_channels = make_block(name, channels, width, len(skipped), config)
             self.blocks.append(block)
             if starts_level(name):
                 skipped.append(channels)
-                width *= 2
             elif name == "nearest_upsample":
                 out_channels += skipped.pop()
-                width //= 2
             channels = out_channels
+        self._set_stochastic_depth(config.stochastic_depth)
         self.head = nn.Sequential(
             Linear(channels, head_width),
             nn.LeakyReLU(SLOPE, inplace=True),
             Linear(head_width, len(config.classes)),
         )
+
+    def _set_stochastic_depth(self, deepest: float) -> None:
+        """The chance of being skipped rises evenly along the encoder."""
+        encoder = self.blocks[: [*self.names, "nearest_upsample"].index("nearest_upsample")]
+        blocks = [block for block in encoder if isinstance(block, Inverted)]
+        for number, block in enumerate(blocks):
+            block.skip_chance = deepest * number / max(len(blocks) - 1, 1)
 
     def forward(self, batch: Batch) -> Tensor:
         x, skips = batch.features, []

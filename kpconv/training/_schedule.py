@@ -48,9 +48,8 @@ class Schedule:
             return config.learning_rate * _cosine((done - config.warmup) / (1 - config.warmup))
         # Squeezed into minutes, a decay over hundreds of epochs would leave no time to learn.
         by_the_clock = _cosine(min(self.seconds / self.seconds_allowed, 1))
-        return (
-            config.learning_rate * 0.1 ** (self.epoch / config.tenfold_decay_epochs) * by_the_clock
-        )
+        tenfolds = max(self.epoch - config.steady_epochs, 0) / config.tenfold_decay_epochs
+        return config.learning_rate * 0.1**tenfolds * by_the_clock
 
 
 def _cosine(done: float) -> float:

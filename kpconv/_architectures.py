@@ -1,0 +1,99 @@
+"""The named networks. Each is only a set of defaults for the settings that shape a network."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Block = Literal[
+    "unary",
+    "simple",
+    "simple_strided",
+    "simple_deformable",
+    "simple_deformable_strided",
+    "resnetb",
+    "resnetb_strided",
+    "resnetb_deformable",
+    "resnetb_deformable_strided",
+    "stem",
+    "kpconvd",
+    "kpconvx",
+    "max_pool",
+    "cell_pool",
+    "global_average",
+    "nearest_upsample",
+]
+Network = Literal[
+    "kpconv", "kpconv_deformable", "kpconvd", "kpconvd_large", "kpconvx", "kpconvx_large"
+]
+
+
+def starts_level(block: str) -> bool:
+    return block.endswith("_strided") or block in ("max_pool", "cell_pool")
+
+
+@dataclass(frozen=True)
+class _Preset:
+    encoder: list[str]
+    decoder: list[str]
+    width: int = 32
+    width_growth: float = 2.0
+    cell_growth: float = 2.0
+    conv_radius: float = 2.5
+    stochastic_depth: float = 0.0
+
+
+def _bottlenecks(*blocks: str) -> _Preset:
+    """One kind of block for each level after the first."""
+    levels = [name for block in blocks for name in (f"{block}_strided", block)]
+    return _Preset(["simple", "resnetb", *levels], ["nearest_upsample", "unary"] * len(blocks))
+
+
+def _depthwise(block: str, depths: Sequence[int], width: int, stochastic_depth: float) -> _Preset:
+    encoder = ["stem", *["kpconvd"] * depths[0]]
+    for depth in depths[1:]:
+        encoder += ["cell_pool", *[block] * depth]
+    decoder = []
+    for level in reversed(range(len(depths) - 1)):
+        # The small networks spend nothing on the decoder, where the points are many.
+        own = [block if level else "kpconvd"] if width >= 64 else []
+        decoder += ["nearest_upsample", "unary", *own]
+    return _Preset(encoder, decoder, width, 1.41, 2.2, 2.1, stochastic_depth)
+
+
+_SMALL, _LARGE = ((1, 1, 2, 2, 1), 32, 0.0), ((3, 3, 9, 12, 3), 64, 0.3)
+_PRESETS = {
+    "kpconv": _bottlenecks(*["resnetb"] * 4),
+    "kpconv_deformable": _bottlenecks(*["resnetb"] * 2, *["resnetb_deformable"] * 2),
+    "kpconvd": _depthwise("kpconvd", *_SMALL),
+    "kpconvd_large": _depthwise("kpconvd", *_LARGE),
+    "kpconvx": _depthwise("kpconvx", *_SMALL),
+    "kpconvx_large": _depthwise("kpconvx", *_LARGE),
+}
+_DEFAULT: Network = "kpconvx"
+
+
+def _network_of(settings: dict[str, Any]) -> Any:
+    """An architecture of one's own starts from the classic network's sizes."""
+    return settings.get("network", "kpconv" if "architecture" in settings else _DEFAULT)
+
+
+def network_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Empty for an unknown name, which the settings then refuse."""
+    network, labels_shapes = _network_of(given), given.get("task") == "classification"
+    if not isinstance(network, str) or network not in _PRESETS:
+        return {}
+    settings = {"network": network, **asdict(_PRESETS[network])}
+    encoder, decoder = settings.pop("encoder"), settings.pop("decoder")
+    return {
+        "architecture": encoder + (["global_average"] if labels_shapes else decoder),
+        **settings,
+    }
+
+
+def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base | changes`, except that naming another network drops what shaped the old one."""
+    old = _network_of(base)
+    if changes.get("network", old) == old:
+        return base | changes
+    shaping = {*network_defaults(base), "neighbor_limits"}
+    return {name: value for name, value in base.items() if name not in shaping} | changes

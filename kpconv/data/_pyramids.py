@@ -1,0 +1,61 @@
+"""The pyramid that an architecture needs."""
+
+import numpy as np
+
+from kpconv._architectures import starts_level
+from kpconv.config import Config
+from kpconv.geometry import Pyramid, build_pyramid, grid_subsample, radius_neighbors
+
+_THREADS = 1  # Prefetch threads already run side by side.
+
+
+def pyramid_for(points: np.ndarray, lengths: np.ndarray, config: Config) -> Pyramid:
+    build = _linked_by_cells if "cell_pool" in config.architecture else _linked_by_balls
+    return build(points, lengths, config)
+
+
+def _linked_by_balls(points: np.ndarray, lengths: np.ndarray, config: Config) -> Pyramid:
+    """A table is wider where a kernel deforms."""
+    radii = {strided: [config.conv_radius] * config.levels for strided in (False, True)}
+    level = 0
+    for block in config.architecture:
+        if "_deformable" in block:
+            radii[starts_level(block)][level] = config.deform_radius
+        level += starts_level(block) - (block == "nearest_upsample")
+    return build_pyramid(
+        points,
+        config.cell_size,
+        config.levels,
+        lengths=lengths,
+        cell_growth=config.cell_growth,
+        neighbor_limits=config.neighbor_limits or None,
+        conv_radius=radii[False],
+        pool_radius=radii[True],
+        threads=_THREADS,
+    )
+
+
+def _linked_by_cells(points: np.ndarray, lengths: np.ndarray, config: Config) -> Pyramid:
+    """A point is pooled into its own cell, and gets that cell's features back."""
+    pyramid = Pyramid([points], [lengths.astype(np.int32)], [], [], [])
+    for level in range(1, config.levels):
+        cells = grid_subsample(points, config.cell_at(level), lengths=lengths, threads=_THREADS)
+        points, lengths = cells.points, cells.lengths
+        pyramid.points.append(points)
+        pyramid.lengths.append(lengths)
+        pyramid.pools.append(_members(cells.inverse))
+        pyramid.upsamples.append(cells.inverse[:, None])
+    for level, (xyz, sizes) in enumerate(zip(pyramid.points, pyramid.lengths, strict=True)):
+        radius = config.conv_radius * config.cell_at(level)
+        limit = config.neighbor_limits[level] if config.neighbor_limits else None
+        pyramid.neighbors.append(
+            radius_neighbors(xyz, xyz, radius, limit, sizes, sizes, threads=_THREADS)
+        )
+    return pyramid
+
+
+def _members(cell_of_point: np.ndarray) -> np.ndarray:
+    """The points of each cell. A short row repeats its last: padding would count as a zero."""
+    order, sizes = np.argsort(cell_of_point).astype(np.int32), np.bincount(cell_of_point)
+    ends = sizes.cumsum()[:, None]
+    return order[np.minimum(ends - sizes[:, None] + np.arange(sizes.max()), ends - 1)]
