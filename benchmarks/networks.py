@@ -17,7 +17,7 @@ from kpconv.model._loading import build_network
 
 CLASSES = {"ground": [2], "vegetation": [5, 3, 4], "building": [6], "other": [1, 64]}
 FOREST = "forest"
-_ROWS = ["kpconv", "kpconv_deformable", "kpconvd", "kpconvx", FOREST]
+_ROWS = ["kpconv", "kpconv_deformable", "kpconvd", "kpconvx", "pointnet2", FOREST]
 
 Labeller = Callable[[kpconv.Cloud], np.ndarray]  # gives each point's code
 

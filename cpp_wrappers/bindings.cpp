@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "farthest.h"
 #include "nearest.h"
 #include "pyramid.h"
 #include "radius.h"
@@ -91,6 +92,12 @@ py::object nearest(const Array<double>& queries, const Lengths& query_lengths,
     return to_array(without_gil([&] { return nearest_neighbors(from, to, k, threads); }));
 }
 
+py::object farthest(const Array<double>& points, const Lengths& lengths, const Lengths& counts,
+                    int threads) {
+    const Stack stack(points.data(), lengths);
+    return to_array(without_gil([&] { return farthest_points(stack, counts, threads); }));
+}
+
 py::tuple pyramid(const Array<double>& points, const Lengths& lengths,
                   const std::vector<std::tuple<double, double, double, int64_t>>& levels,
                   bool single_precision, int threads) {
@@ -120,6 +127,8 @@ PYBIND11_MODULE(_native, module) {
                "supports"_a.noconvert(), "support_lengths"_a, "radius"_a, "limit"_a, "threads"_a);
     module.def("nearest", &kpconv::nearest, "queries"_a.noconvert(), "query_lengths"_a,
                "supports"_a.noconvert(), "support_lengths"_a, "k"_a, "threads"_a);
+    module.def("farthest", &kpconv::farthest, "points"_a.noconvert(), "lengths"_a, "counts"_a,
+               "threads"_a);
     module.def("pyramid", &kpconv::pyramid, "points"_a.noconvert(), "lengths"_a, "levels"_a,
                "single_precision"_a, "threads"_a);
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Block = Literal[
     "unary",
@@ -21,14 +21,55 @@ Block = Literal[
     "cell_pool",
     "global_average",
     "nearest_upsample",
+    "abstraction",
+    "abstraction_msg",
+    "global_abstraction",
+    "interpolate",
+    "propagation",
 ]
 Network = Literal[
-    "kpconv", "kpconv_deformable", "kpconvd", "kpconvd_large", "kpconvx", "kpconvx_large"
+    "kpconv",
+    "kpconv_deformable",
+    "kpconvd",
+    "kpconvd_large",
+    "kpconvx",
+    "kpconvx_large",
+    "pointnet2",
+    "pointnet2_msg",
 ]
+
+
+class Ball(NamedTuple):
+    scale: float  # of the level's radius, and of its width
+    members: int
+
+
+BALLS = {"abstraction": [Ball(1, 32)], "abstraction_msg": [Ball(0.5, 16), Ball(1, 32)]}
+Link = Literal["balls", "cells", "samples"]  # what ties a level of the pyramid to the next
 
 
 def starts_level(block: str) -> bool:
-    return block.endswith("_strided") or block in ("max_pool", "cell_pool")
+    return block.endswith("_strided") or block in ("max_pool", "cell_pool", *BALLS)
+
+
+def ends_level(block: str) -> bool:
+    return block in ("nearest_upsample", "interpolate")
+
+
+def links_of(architecture: Sequence[str]) -> set[Link]:
+    """The kinds of pyramid that the blocks call for. They must agree."""
+    links: set[Link] = set()
+    for block in architecture:
+        if block in (*BALLS, "interpolate"):
+            links.add("samples")
+        elif block == "cell_pool":
+            links.add("cells")
+        elif starts_level(block) or "_deformable" in block:
+            links.add("balls")
+    convolves = any(b.startswith(("simple", "resnetb", "stem", "kpconv")) for b in architecture)
+    if convolves and "samples" in links:  # Sampled levels have no table of their own neighbours.
+        links.add("balls")
+    return links
 
 
 @dataclass(frozen=True)
@@ -40,6 +81,7 @@ class _Preset:
     cell_growth: float = 2.0
     conv_radius: float = 2.5
     stochastic_depth: float = 0.0
+    summary: str = "global_average"  # in the decoder's place, to label whole shapes
 
 
 def _bottlenecks(*blocks: str) -> _Preset:
@@ -60,6 +102,11 @@ def _depthwise(block: str, depths: Sequence[int], width: int, stochastic_depth: 
     return _Preset(encoder, decoder, width, 1.41, 2.2, 2.1, stochastic_depth)
 
 
+def _pointnet(block: str) -> _Preset:
+    decoder = ["interpolate", "propagation"] * 4
+    return _Preset([block] * 4, decoder, conv_radius=4.0, summary="global_abstraction")
+
+
 _SMALL, _LARGE = ((1, 1, 2, 2, 1), 32, 0.0), ((3, 3, 9, 12, 3), 64, 0.3)
 _PRESETS = {
     "kpconv": _bottlenecks(*["resnetb"] * 4),
@@ -68,6 +115,8 @@ _PRESETS = {
     "kpconvd_large": _depthwise("kpconvd", *_LARGE),
     "kpconvx": _depthwise("kpconvx", *_SMALL),
     "kpconvx_large": _depthwise("kpconvx", *_LARGE),
+    "pointnet2": _pointnet("abstraction"),
+    "pointnet2_msg": _pointnet("abstraction_msg"),
 }
 _DEFAULT: Network = "kpconvx"
 
@@ -83,11 +132,8 @@ def network_defaults(given: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(network, str) or network not in _PRESETS:
         return {}
     settings = {"network": network, **asdict(_PRESETS[network])}
-    encoder, decoder = settings.pop("encoder"), settings.pop("decoder")
-    return {
-        "architecture": encoder + (["global_average"] if labels_shapes else decoder),
-        **settings,
-    }
+    encoder, decoder, summary = map(settings.pop, ("encoder", "decoder", "summary"))
+    return {"architecture": encoder + ([summary] if labels_shapes else decoder), **settings}
 
 
 def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

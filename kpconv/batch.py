@@ -26,6 +26,15 @@ class Batch:
     clouds: Tensor | None = None  # (B,) which of the loader's clouds each crop is from
     cells: Tensor | None = None  # (N,) each point's row in its subsampled cloud
 
+    def members(self, level: int) -> Tensor:
+        """(B, N_l): whether each point is of each item."""
+        lengths = self.lengths[level][:, None]
+        ends, rows = (
+            lengths.cumsum(0),
+            torch.arange(self.points[level].shape[0], device=lengths.device),
+        )
+        return (rows < ends) & (rows >= ends - lengths)
+
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 from kpconv._architectures import (
     Block,
     Network,
+    links_of,
     network_defaults,
     overlay,
     starts_level,
@@ -203,9 +204,11 @@ class Config(pydantic.BaseModel):
                 f"neighbor_limits has {len(self.neighbor_limits)} values, "
                 f"but the architecture has {self.levels} levels."
             )
-        strides = {block for block in self.architecture if starts_level(block)}
-        if "cell_pool" in strides and (len(strides) > 1 or "_deformable" in str(self.architecture)):
-            raise ValueError("An architecture with cell_pool can neither stride nor deform.")
+        if len(links_of(self.architecture)) > 1:
+            raise ValueError(
+                "The architecture mixes blocks that need different pyramids. Keep to one of: "
+                "strided and deformable blocks; cell_pool; or PointNet++'s blocks."
+            )
         if "kpconvx" in self.architecture and self.width % 4:
             raise ValueError(f"KPConvX needs a width that is a multiple of 4, not {self.width}.")
         if self.normalize_shapes and self.crop_shape != "whole":

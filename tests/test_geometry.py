@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from kpconv import geometry, read_cloud
 from kpconv.geometry import (
     build_pyramid,
+    farthest_points,
     grid_subsample,
     kernel_points,
     lengths_from_batch,
@@ -104,6 +105,22 @@ def test_radius_search_matches_brute_force(either_engine, a, b, radius, limit):
 def test_nearest_search_matches_brute_force(either_engine, a, b, k):
     table = nearest_neighbors(a[0], b[0], k, a[1], b[1])
     np.testing.assert_array_equal(table, brute_force(*a, *b, np.inf, k))
+
+
+@given(stack=stacks(), count=st.sampled_from([0, 1, 30, 1000]), in_order=st.booleans())
+def test_farthest_points_match_brute_force(either_engine, stack, count, in_order):
+    points, lengths = stack
+    points = points[points[:, 0].argsort()] if in_order else points
+    expected = []
+    for first, length in zip(np.cumsum([0, *lengths]), lengths, strict=False):
+        xyz, taken = points[first : first + length].astype(float), [0]
+        gaps = xyz[:, None] - xyz
+        squared = gaps[..., 0] ** 2 + gaps[..., 1] ** 2 + gaps[..., 2] ** 2
+        np.fill_diagonal(squared, -1)
+        while len(taken) < min(count, length):
+            taken.append(squared[taken].min(axis=0).argmax())
+        expected += [first + index for index in taken[: min(count, length)]]
+    assert farthest_points(points, count, lengths).tolist() == expected
 
 
 @given(stack=stacks(), pool_radius=st.sampled_from([2.5, 4]))

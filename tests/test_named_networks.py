@@ -35,13 +35,16 @@ def clouds(count, points):
 @pytest.mark.parametrize("network", SMALL)
 def test_both_back_ends_give_the_same_logits_and_gradients(network, task):
     config, results = config_of(network, task), []
-    net, batch = build_network(config), batch_of(clouds(6, 400), config)
-    for name in ("fused", "reference"):
+    batch = batch_of(clouds(6, 200), config)
+    # In float32, torch's own batch norm is the less exact of the two.
+    exact = batch._map(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
+    for name, inputs in (("fused", batch), ("reference", exact)):
+        net = build_network(config).to(inputs.features.dtype)
         with ops.use_backend(name):
-            logits = net(batch)
+            logits = net(inputs)
         gradients = torch.autograd.grad(logits.square().mean(), list(net.parameters()))
         results.append((logits, torch.cat([gradient.flatten() for gradient in gradients])))
-    assert results[0][0].shape == (6 if task == "classification" else 2400, 3)
+    assert results[0][0].shape == (6 if task == "classification" else 1200, 3)
     assert_matches(results[0][0], results[1][0])
     assert_matches(results[0][1], results[1][1], 1e-2)
 
@@ -57,6 +60,7 @@ def test_any_batch_size_and_a_lone_point_will_do(network, task):
     assert_matches(net(batch_of(items, config)), alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("network", "name", "score"),
     [
@@ -64,12 +68,20 @@ def test_any_batch_size_and_a_lone_point_will_do(network, task):
         ("kpconvd", "ModelNet40", "accuracy"),
         ("kpconvx", "S3DIS", "mean_accuracy"),
         ("kpconvx", "ShapeNetPart", "accuracy"),
+        ("pointnet2", "S3DIS", "mean_accuracy"),
+        ("pointnet2", "ShapeNetPart", "accuracy"),
+        ("pointnet2_msg", "ModelNet40", "accuracy"),
+        ("pointnet2", "SemanticKitti", "accuracy"),
     ],
 )
 def test_one_setting_gives_a_recipe_another_network_that_learns(
     cli, tmp_path, network, name, score
 ):
-    options = as_options({"network": network, "epochs": 1, "steps_per_epoch": 50})
+    # After 50 steps, the norms' running variances still remember their first value.
+    shapes = (
+        {"crops_per_batch": 8, "learning_rate": 1e-3, "epochs": 2} if name == "ModelNet40" else {}
+    )
+    options = as_options({"network": network, "epochs": 1, "steps_per_epoch": 50, **shapes})
     cli(tmp_path / "run", "--demo", *options, program=functools.partial(train_benchmark, name))
     config = load_checkpoint(tmp_path / "run").config
     assert config.architecture == config_of(network, config.task).architecture

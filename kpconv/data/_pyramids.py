@@ -2,16 +2,24 @@
 
 import numpy as np
 
-from kpconv._architectures import starts_level
+from kpconv._architectures import BALLS, ends_level, links_of, starts_level
 from kpconv.config import Config
-from kpconv.geometry import Pyramid, build_pyramid, grid_subsample, radius_neighbors
+from kpconv.geometry import (
+    Pyramid,
+    build_pyramid,
+    farthest_points,
+    grid_subsample,
+    nearest_neighbors,
+    radius_neighbors,
+)
 
 _THREADS = 1  # Prefetch threads already run side by side.
 
 
 def pyramid_for(points: np.ndarray, lengths: np.ndarray, config: Config) -> Pyramid:
-    build = _linked_by_cells if "cell_pool" in config.architecture else _linked_by_balls
-    return build(points, lengths, config)
+    builders = {"balls": _linked_by_balls, "cells": _linked_by_cells, "samples": _linked_by_samples}
+    (link,) = links_of(config.architecture) or ["balls"]
+    return builders[link](points, lengths, config)
 
 
 def _linked_by_balls(points: np.ndarray, lengths: np.ndarray, config: Config) -> Pyramid:
@@ -21,7 +29,7 @@ def _linked_by_balls(points: np.ndarray, lengths: np.ndarray, config: Config) ->
     for block in config.architecture:
         if "_deformable" in block:
             radii[starts_level(block)][level] = config.deform_radius
-        level += starts_level(block) - (block == "nearest_upsample")
+        level += starts_level(block) - ends_level(block)
     return build_pyramid(
         points,
         config.cell_size,
@@ -59,3 +67,35 @@ def _members(cell_of_point: np.ndarray) -> np.ndarray:
     order, sizes = np.argsort(cell_of_point).astype(np.int32), np.bincount(cell_of_point)
     ends = sizes.cumsum()[:, None]
     return order[np.minimum(ends - sizes[:, None] + np.arange(sizes.max()), ends - 1)]
+
+
+def _linked_by_samples(points: np.ndarray, lengths: np.ndarray, config: Config) -> Pyramid:
+    """PointNet++'s. A level keeps the share of points that larger cells would keep of a surface."""
+    pyramid = Pyramid([points], [lengths.astype(np.int32)], [], [], [])
+    for level, block in enumerate(filter(starts_level, config.architecture)):
+        counts = np.ceil(lengths / config.cell_growth**2).astype(np.int32)
+        # In their old order, which keeps near points near in memory.
+        centres = points[np.sort(farthest_points(points, counts, lengths, threads=_THREADS))]
+        radius, tables = config.conv_radius * config.cell_at(level), []
+        for scale, members in BALLS[block]:
+            stacks = {"query_lengths": counts, "support_lengths": lengths, "threads": _THREADS}
+            within = radius_neighbors(centres, points, scale * radius, **stacks)
+            tables.append(_spread_over_ball(within, len(points), members))
+        pyramid.pools.append(np.hstack(tables))
+        pyramid.upsamples.append(
+            nearest_neighbors(points, centres, 3, lengths, counts, threads=_THREADS)
+        )
+        points, lengths = centres, counts
+        pyramid.points.append(points)
+        pyramid.lengths.append(lengths)
+    pyramid.neighbors.extend(np.arange(len(xyz), dtype=np.int32)[:, None] for xyz in pyramid.points)
+    return pyramid
+
+
+def _spread_over_ball(within: np.ndarray, padding: int, members: int) -> np.ndarray:
+    """Evenly from the nearest to the farthest; the nearest alone would shrink a full ball.
+
+    A ball with too few points repeats them, which changes no maximum.
+    """
+    sizes = (within < padding).sum(axis=1, keepdims=True)
+    return np.take_along_axis(within, np.arange(members) * sizes // members, axis=1)

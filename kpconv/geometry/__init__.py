@@ -6,6 +6,7 @@ on the number of threads, and carry no gradient.
 """
 
 from kpconv.geometry._arguments import lengths_from_batch
+from kpconv.geometry._farthest import farthest_points
 from kpconv.geometry._kernel_points import kernel_points
 from kpconv.geometry._neighbors import nearest_neighbors, radius_neighbors
 from kpconv.geometry._pyramid import Pyramid, build_pyramid
@@ -15,6 +16,7 @@ __all__ = [
     "Pyramid",
     "Subsampled",
     "build_pyramid",
+    "farthest_points",
     "grid_subsample",
     "kernel_points",
     "lengths_from_batch",

@@ -64,6 +64,19 @@ def nearest(
     return _search(queries, query_lengths, supports, support_lengths, distance_to_kth, np.inf, k)
 
 
+def farthest(points: np.ndarray, lengths: list[int], counts: list[int], threads: int) -> np.ndarray:
+    indices = []
+    for first, length, count in zip(np.cumsum([0, *lengths]), lengths, counts, strict=False):
+        xyz, distances, chosen = points[first : first + length], np.full(length, np.inf), 0
+        for _ in range(count):
+            indices.append(first + chosen)
+            dx, dy, dz = (xyz - xyz[chosen]).T
+            np.minimum(distances, dx * dx + dy * dy + dz * dz, out=distances)
+            distances[chosen] = -1  # Or, among duplicates, it could be taken again.
+            chosen = int(distances.argmax())
+    return np.array(indices, np.int32)
+
+
 def pyramid(
     points: np.ndarray,
     lengths: list[int],

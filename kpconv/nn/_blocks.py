@@ -1,17 +1,26 @@
 """The blocks that an architecture names. Each maps features and their batch to new features."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from kpconv import ops
 from kpconv.batch import Batch
 from kpconv.config import Config
+from kpconv.nn import _pointnet
 from kpconv.nn._depthwise import KPConvD, KPConvX
 from kpconv.nn._kpconv import KPConv
 from kpconv.nn._layers import NO_ACTIVATION, SLOPE, Projection, Rejoined, make_norm
 from kpconv.ops._reference import add_and_activate
 
 _EXPANSION = 4
+_POINTNET_BLOCKS: dict[str, Any] = {
+    "abstraction": _pointnet.SetAbstraction,
+    "abstraction_msg": _pointnet.SetAbstraction,
+    "global_abstraction": _pointnet.GlobalAbstraction,
+    "propagation": _pointnet.Propagation,
+}
 
 
 class Unary(nn.Module):
@@ -125,10 +134,8 @@ class Upsample(_AtLevel):
 
 class GlobalAverage(_AtLevel):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        lengths = batch.lengths[self.level]
-        ends, rows = lengths.cumsum(0)[:, None], torch.arange(x.shape[0], device=x.device)
-        members = (rows < ends) & (rows >= ends - lengths[:, None])  # (B, N)
-        return members.to(x.dtype) @ x / lengths.clamp(min=1)[:, None]
+        sums = batch.members(self.level).to(x.dtype) @ x
+        return sums / batch.lengths[self.level].clamp(min=1)[:, None]
 
 
 def make_block(
@@ -145,10 +152,14 @@ def make_block(
         return Bottleneck(name, in_channels, width, level, config), width
     if name in ("kpconvd", "kpconvx"):
         return Inverted(name, in_channels, width, level, config), width
+    if name in _POINTNET_BLOCKS:
+        block = _POINTNET_BLOCKS[name](name, in_channels, width, level, config)
+        return block, block.out_channels
     kinds = {
         "max_pool": MaxPool,
         "cell_pool": MaxPool,
         "nearest_upsample": Upsample,
+        "interpolate": _pointnet.Interpolate,
         "global_average": GlobalAverage,
     }
     return kinds[name](level), in_channels

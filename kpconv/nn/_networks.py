@@ -1,8 +1,10 @@
 """KPFCNN, which labels points, and KPCNN, which labels whole items."""
 
+from itertools import takewhile
+
 from torch import Tensor, nn
 
-from kpconv._architectures import starts_level
+from kpconv._architectures import ends_level, starts_level
 from kpconv.batch import Batch
 from kpconv.config import Config, feature_width
 from kpconv.errors import SettingsError
@@ -10,6 +12,10 @@ from kpconv.nn._blocks import Inverted, make_block
 from kpconv.nn._layers import SLOPE, Linear, Rejoined
 
 _CLASSIFIER_WIDTH = 1024
+
+
+def _sums_up(block: str) -> bool:
+    return block.startswith("global_")
 
 
 class _BlockNetwork(nn.Module):
@@ -24,7 +30,7 @@ class _BlockNetwork(nn.Module):
         channels = sum(map(feature_width, config.features))
         skipped: list[int] = []  # the channels of each open skip; their number is the level
         for name, following in zip(self.names, [*self.names[1:], None], strict=True):
-            if name == "nearest_upsample" and not skipped:
+            if ends_level(name) and not skipped:
                 raise SettingsError("The architecture upsamples more often than it strides.")
             # Pooling over cells has no weights, so the block before it does the widening.
             width = config.width_at(len(skipped) + (following == "cell_pool"))
@@ -32,7 +38,7 @@ class _BlockNetwork(nn.Module):
             self.blocks.append(block)
             if starts_level(name):
                 skipped.append(channels)
-            elif name == "nearest_upsample":
+            elif ends_level(name):
                 out_channels += skipped.pop()
             channels = out_channels
         self._set_stochastic_depth(config.stochastic_depth)
@@ -44,7 +50,7 @@ class _BlockNetwork(nn.Module):
 
     def _set_stochastic_depth(self, deepest: float) -> None:
         """The chance of being skipped rises evenly along the encoder."""
-        encoder = self.blocks[: [*self.names, "nearest_upsample"].index("nearest_upsample")]
+        encoder = self.blocks[: len(list(takewhile(lambda name: not ends_level(name), self.names)))]
         blocks = [block for block in encoder if isinstance(block, Inverted)]
         for number, block in enumerate(blocks):
             block.skip_chance = deepest * number / max(len(blocks) - 1, 1)
@@ -56,7 +62,7 @@ class _BlockNetwork(nn.Module):
                 x = x.joined()
             if starts_level(name):
                 skips.append(x)
-            x = block(x, batch, skips.pop()) if name == "nearest_upsample" else block(x, batch)
+            x = block(x, batch, skips.pop()) if ends_level(name) else block(x, batch)
         return self.head(x)
 
 
@@ -65,7 +71,7 @@ class KPFCNN(_BlockNetwork):
 
     def __init__(self, config: Config) -> None:
         names = config.architecture
-        if names.count("nearest_upsample") != config.levels - 1 or "global_average" in names:
+        if sum(map(ends_level, names)) != config.levels - 1 or any(map(_sums_up, names)):
             raise SettingsError(
                 "To label points, the architecture needs a nearest_upsample for each of its "
                 f"{config.levels - 1} strided blocks, and no global_average."
@@ -77,10 +83,8 @@ class KPCNN(_BlockNetwork):
     """Maps a `Batch` to logits for each of its items: (B, classes)."""
 
     def __init__(self, config: Config) -> None:
-        if (
-            config.architecture[-1] != "global_average"
-            or "global_average" in config.architecture[:-1]
-        ):
+        *body, last = map(_sums_up, config.architecture)
+        if any(body) or not last:
             raise SettingsError(
                 "To label whole shapes, the architecture must end in global_average."
             )
