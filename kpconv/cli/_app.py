@@ -6,6 +6,7 @@ from kpconv.cli._cache import cache
 from kpconv.cli._console import new_app, run
 from kpconv.cli._demo import demo
 from kpconv.cli._doctor import doctor
+from kpconv.cli._export import export
 from kpconv.cli._predict import predict
 from kpconv.cli._test import test
 from kpconv.cli._train import train
@@ -14,6 +15,6 @@ from kpconv.cli._train import train
 def main(arguments: Sequence[str] | None = None) -> None:
     app = new_app()
     app.info.help = "Point-cloud segmentation with kernel point convolution."
-    for command in (demo, train, test, predict, cache, doctor):
+    for command in (demo, train, test, predict, export, cache, doctor):
         app.command()(command)
     run(app, arguments)

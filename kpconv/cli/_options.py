@@ -8,7 +8,10 @@ from kpconv.errors import SettingsError
 
 Model = Annotated[
     str,
-    Argument(metavar="MODEL", help="A run folder, a checkpoint, or aerial: the built-in model."),
+    Argument(
+        metavar="MODEL",
+        help="A run folder, a checkpoint, an exported file, or aerial: the built-in model.",
+    ),
 ]
 Device = Annotated[
     str | None, Option(metavar="D", help="cpu, cuda, cuda:1, ... A GPU if there is one.")

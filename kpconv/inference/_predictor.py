@@ -16,11 +16,11 @@ from kpconv.inference._labelling import Labeller, Prediction
 from kpconv.inference._output import CodeChanges, Output
 from kpconv.io._formats import PathLike, check_into, check_output, write_with_additions
 from kpconv.model._loading import (
-    build_network,
     change_for_use,
     choose_device,
     load_checkpoint,
     load_weights,
+    network_for,
 )
 
 
@@ -69,7 +69,7 @@ def load_labeller(
 ) -> Labeller:
     checkpoint = load_checkpoint(model)
     config = change_for_use(checkpoint.config, changes)
-    net = load_weights(build_network(config) if net is None else net, checkpoint)
+    net = load_weights(network_for(checkpoint) if net is None else net, checkpoint)
     return Labeller(net, config, choose_device(device))
 
 

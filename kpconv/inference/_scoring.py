@@ -15,7 +15,7 @@ from kpconv.inference._tester import ModelTester
 from kpconv.io._formats import PathLike
 from kpconv.metrics import Scores
 from kpconv.model._checkpoint import CHECKPOINTS
-from kpconv.model._loading import build_network, change_for_use, load_checkpoint
+from kpconv.model._loading import change_for_use, load_checkpoint, network_for
 
 
 def score_model(
@@ -29,7 +29,8 @@ def score_model(
     ply: bool = True,
 ) -> Scores:
     """On `data`, or else on what the run held out. A benchmark's root stands for its `split`."""
-    config = change_for_use(load_checkpoint(model).config, changes)
+    checkpoint = load_checkpoint(model)
+    config = change_for_use(checkpoint.config, changes)
     dataset = dataset_for(config)
     paths = [str(path) for path in ([data] if isinstance(data, Path) else data or [])]
     if dataset.is_root(paths, config):
@@ -39,7 +40,7 @@ def score_model(
     sources = dataset.at(paths, config) if paths else dataset.sources(config, split)
     if paths or config.val_data:
         sources = with_margins(sources, config)
-    tester = ModelTester(build_network(config), config, model, device)
+    tester = ModelTester(network_for(checkpoint), config, model, device)
     scores = tester.test(Loader(sources, config, training=False), votes, out=out, ply=ply)
     where = ", ".join(paths) or dataset.describe(config, split)
     return replace(scores, protocol=f"{scores.protocol}, on {where}")

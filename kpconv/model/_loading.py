@@ -11,6 +11,7 @@ from torch import nn
 from kpconv.config import Config
 from kpconv.errors import ModelError, SettingsError
 from kpconv.io._formats import PathLike
+from kpconv.model import _onnx
 from kpconv.model._checkpoint import BEST, CHECKPOINTS, CURRENT, Checkpoint, read_content
 from kpconv.model._original import translate_checkpoint
 from kpconv.tasks._registry import task_for
@@ -54,6 +55,8 @@ def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
 
 
 def _read(path: Path) -> Checkpoint:
+    if path.suffix.lower() == _onnx.SUFFIX:
+        return _onnx.read_exported(path)
     content = read_content(path)
     translate = Checkpoint.from_content if "format_version" in content else translate_checkpoint
     return translate(content, path)
@@ -74,6 +77,12 @@ def build_network(config: Config) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         return task_for(config).network_type(config)
+
+
+def network_for(checkpoint: Checkpoint) -> nn.Module:
+    """What the checkpoint's weights go into."""
+    graph = checkpoint.weights.get(_onnx.GRAPH)
+    return build_network(checkpoint.config) if graph is None else _onnx.OnnxNetwork(graph)
 
 
 def load_weights(net: nn.Module, checkpoint: Checkpoint) -> nn.Module:
