@@ -9,7 +9,7 @@ install: $(READY)
 
 $(READY): pyproject.toml setup.py constraints.txt $(wildcard cpp_wrappers/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP_INSTALL) '.[dev,export]'
+	$(PIP_INSTALL) '.[dev,export,tensorboard]'
 	touch $@
 
 demo: $(READY)

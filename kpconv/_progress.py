@@ -52,3 +52,8 @@ def progress(title: str) -> Iterator[Report]:
 
     with contextlib.nullcontext() if bar.disable else bar:
         yield report
+
+
+def printable(text: str) -> str:
+    """With control characters escaped: a name from a user's file must not drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -149,6 +149,7 @@ class Config(pydantic.BaseModel):
     checkpoint_every: _Count = 50
     save_kernel_points: bool = False
     report_memory: bool = False
+    tensorboard: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
     def __init__(self, /, **settings: Any) -> None:

@@ -1,10 +1,8 @@
-import matplotlib.image
 import numpy as np
 import pytest
 from helpers import TINY_OPTIONS, files_in
 
 from kpconv import Cloud, read_cloud, write_cloud
-from kpconv.cli._scripts import inspect_prediction
 
 
 @pytest.mark.parametrize(
@@ -88,17 +86,11 @@ def test_a_run_without_val_is_tested_on_what_it_held_out(cli, survey, tmp_path):
     assert "a strip" in scores["protocol"]
 
 
-def test_a_prediction_is_inspected_and_drawn(cli, trained, survey, tmp_path):
-    cli("predict", trained, survey / "val/c.laz", "--out", tmp_path / "c.ply")
-    said = cli(tmp_path / "c.ply", "--png", tmp_path / "c.png", program=inspect_prediction)
-    assert f"mIoU {cli('test', trained, '--json').json['miou']:.3f}" in " ".join(said.out.split())
-    assert "vegetation" in said.out
-    assert matplotlib.image.imread(tmp_path / "c.png")[..., :3].std() > 0.1
-    assert "no field 'preds'" in cli(survey / "val/c.laz", program=inspect_prediction, status=2).err
-
-
 def test_the_demo_says_what_it_is_and_leaves_its_results(cli, tmp_path):
     said = cli("demo", "--out", tmp_path, "--minutes", 0.02)
     assert "simulated" in said.out
     assert "mIoU" in said.out
-    assert {"labelled.laz", "labelled.png", "run/settings.yaml"} <= set(files_in(tmp_path))
+    assert said.out.endswith(f"{tmp_path / 'labelled.html'}\n")
+    assert {"labelled.laz", "labelled.html", "labelled.png", "run/settings.yaml"} <= set(
+        files_in(tmp_path)
+    )

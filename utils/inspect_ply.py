@@ -1,6 +1,6 @@
-"""Prints a prediction's class counts and scores, and draws it. See --help."""
+"""Prints what a prediction holds, and draws it. See --help."""
 
-from kpconv.cli._scripts import inspect_prediction
+from kpconv.cli._utils import inspect_ply
 
 if __name__ == "__main__":
-    inspect_prediction()
+    inspect_ply()

@@ -3,11 +3,12 @@
 import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import typer
 
+from kpconv._progress import printable
 from kpconv.errors import KPConvError
 
 _USER_MISTAKE = 2
@@ -20,10 +21,8 @@ class _Handler(logging.Handler):
 
 
 def _say(text: str) -> None:
-    # A name from a user's file must not drive the terminal. sys.stderr is looked up each time,
-    # because the progress bar replaces it to print above itself.
-    plain = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-    sys.stderr.write(plain + "\n")
+    # sys.stderr is looked up each time, because the progress bar replaces it to print above itself.
+    sys.stderr.write("".join(f"{printable(line)}\n" for line in text.split("\n")))
 
 
 def new_app() -> typer.Typer:
@@ -52,6 +51,12 @@ def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+def run_alone(command: Callable[..., None], arguments: Sequence[str] | None) -> None:
+    app = new_app()
+    app.command()(command)
+    run(app, arguments)
 
 
 def print_json(content: Any) -> None:

@@ -17,10 +17,10 @@ def demo(
     from kpconv.config import Config
     from kpconv.datasets._simulator import CLASSES, simulate_survey
     from kpconv.inference._predictor import Predictor
-    from kpconv.io import read_cloud, write_cloud
-    from kpconv.report._labels import FileLabels
-    from kpconv.report._picture import save_picture
+    from kpconv.inference._scoring import score_model
+    from kpconv.io import write_cloud
     from kpconv.report._tables import format_scores
+    from kpconv.report._viewer import view_file
     from kpconv.training._run_folder import check_unused, new_folder_name
     from kpconv.training._runs import start_run
 
@@ -36,11 +36,11 @@ def demo(
     run = start_run({**settings, "train_data": out / "train", "val_data": out / "val"}, out / "run")
     Predictor(run).predict_file(out / "unseen.laz", out / "labelled.laz")
 
-    tile = read_cloud(out / "labelled.laz")
-    labels = FileLabels.of(tile)
-    save_picture(out / "labelled.png", tile.xyz, labels, "An unseen simulated tile")
-    if (scores := labels.scores()) is not None:
-        typer.echo(f"\nScores on the unseen simulated tile:\n{format_scores(scores)}\n")
+    scores = score_model(run, out / "unseen.laz", 1, None, {})
+    typer.echo(f"\nScores on the unseen simulated tile:\n{format_scores(scores)}\n")
+    for name in ("labelled.png", "labelled.html"):
+        view_file(out / "labelled.laz", out / name, Config(), [])
     typer.echo(
-        f"The labelled tile: {out / 'labelled.laz'}\nIts picture:       {out / 'labelled.png'}"
+        f"The labelled tile: {out / 'labelled.laz'}\nIts picture:       {out / 'labelled.png'}\n"
+        f"Open in a browser: {out / 'labelled.html'}"
     )

@@ -1,10 +1,14 @@
 """Options that several commands share, and their parsing."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from kpconv.errors import SettingsError
+
+if TYPE_CHECKING:
+    from kpconv.config import Config
 
 Model = Annotated[
     str,
@@ -24,6 +28,18 @@ Minutes = Annotated[
 Epochs = Annotated[int | None, Option(metavar="N", help="Train this many epochs.")]
 Finetune = Annotated[str | None, Option(metavar="MODEL", help="Start from this model's weights.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds the weights and the crops.")]
+Runs = Annotated[
+    list[Path], Argument(metavar="RUN...", help="Run folders, ours or the original's.")
+]
+Classes = Annotated[
+    list[str] | None,
+    Option(
+        "--class",
+        metavar="NAME=CODE,CODE",
+        help="A class; predictions carry its first code. Without it, each code is a class.",
+    ),
+]
+LabelField = Annotated[str | None, Option(metavar="F", help="The field of the labels.")]
 Overrides = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Any setting; see docs/settings.md."),
@@ -62,3 +78,17 @@ def parse_classes(texts: list[str]) -> dict[str, list[int]]:
 
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value not in (None, [], {})}
+
+
+def listed(text: str) -> list[str]:
+    return [word for part in text.split(",") if (word := part.strip()) not in ("", "none")]
+
+
+def reading_config(
+    classes: list[str] | None, label_field: str | None, overrides: list[str] | None
+) -> "Config":
+    """The settings of a command that reads clouds without a model."""
+    from kpconv.config import Config
+
+    settings = given(classes=parse_classes(classes or []), label_field=label_field)
+    return Config(**settings | parse_overrides(overrides))

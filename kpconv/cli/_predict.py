@@ -50,7 +50,7 @@ def predict(
     from kpconv.inference._predictor import label_file, load_labeller
     from kpconv.report._tables import format_changes
 
-    output = Output(_listed(extra), into, None if keep is None else _codes(keep))
+    output = Output(options.listed(extra), into, None if keep is None else _codes(keep))
     labeller = load_labeller(model, device, options.parse_overrides(overrides))
     if folders.names_one_file(paths, out):
         if shard is not None:
@@ -72,12 +72,8 @@ def predict(
         raise DataError("\n".join([f"{len(lines)} of the files failed:", *lines]))
 
 
-def _listed(text: str) -> list[str]:
-    return [word for part in text.split(",") if (word := part.strip()) not in ("", "none")]
-
-
 def _codes(text: str) -> list[int]:
     try:
-        return [int(code) for code in _listed(text)]
+        return [int(code) for code in options.listed(text)]
     except ValueError:
         raise SettingsError(f"--keep needs codes such as 9,17, or none; got {text!r}.") from None

@@ -1,6 +1,6 @@
-"""The command lines of train_scripts/, test_scripts/ and utils/."""
+"""The command lines of train_scripts/ and test_scripts/."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from kpconv.cli import _options as options
-from kpconv.cli._console import new_app, print_json, run
+from kpconv.cli._console import print_json, run_alone
 from kpconv.cli._train import run_training
 from kpconv.errors import SettingsError
 
@@ -27,12 +27,6 @@ _DEMO_SETTINGS = {
     "steps_per_epoch": 50,
     "val_steps": 5,
 }
-
-
-def _run_alone(command: Callable[..., None], arguments: Sequence[str] | None) -> None:
-    app = new_app()
-    app.command()(command)
-    run(app, arguments)
 
 
 def train_benchmark(name: str, arguments: Sequence[str] | None = None) -> None:
@@ -67,11 +61,11 @@ def train_benchmark(name: str, arguments: Sequence[str] | None = None) -> None:
         run_training(settings, out, device, name, finetune, out if resume else None)
 
     command.__doc__ = f"Train on {name} with its published recipe."
-    _run_alone(command, arguments)
+    run_alone(command, arguments)
 
 
 def score_models(arguments: Sequence[str] | None = None) -> None:
-    _run_alone(_score_models, arguments)
+    run_alone(_score_models, arguments)
 
 
 def _score_models(
@@ -119,33 +113,3 @@ def _score_models(
         typer.echo(format_spread(result["mean"], result["deviation"], len(runs)))
         if pool:
             typer.echo("\n" + format_scores(pool_scores(runs)))
-
-
-def inspect_prediction(arguments: Sequence[str] | None = None) -> None:
-    _run_alone(_inspect_prediction, arguments)
-
-
-def _inspect_prediction(
-    file: Annotated[Path, Argument(metavar="FILE", help="A cloud with the field `preds`.")],
-    png: Annotated[Path | None, Option(metavar="OUT", help="Also draw it.")] = None,
-) -> None:
-    """Print a prediction's class counts, and its IoU when the truth is in the file too."""
-    from kpconv.io import read_cloud
-    from kpconv.report._labels import FileLabels
-    from kpconv.report._tables import format_scores, format_table
-
-    if png is not None and png.suffix.lower() != ".png":
-        raise SettingsError(f"--png needs a name that ends in .png, got {png}.")
-    cloud = read_cloud(file)
-    labels = FileLabels.of(cloud)
-    counts = [
-        [name, f"{count:,}"] for name, count in zip(labels.names, labels.counts(), strict=True)
-    ]
-    typer.echo(f"{len(cloud):,} points\n{format_table([['class', 'predicted'], *counts])}")
-    if (scores := labels.scores()) is not None:
-        typer.echo("\n" + format_scores(scores))
-    if png is not None:
-        from kpconv.report._picture import save_picture
-
-        save_picture(png, cloud.xyz, labels, file.name)
-        typer.echo(f"Wrote {png}")

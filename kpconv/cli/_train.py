@@ -24,15 +24,8 @@ def train(
         ),
     ] = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="A new folder for the run.")] = None,
-    classes: Annotated[
-        list[str] | None,
-        Option(
-            "--class",
-            metavar="NAME=CODE,CODE",
-            help="A class; predictions carry its first code. Without it, each code is a class.",
-        ),
-    ] = None,
-    label_field: Annotated[str | None, Option(metavar="F", help="The field of the labels.")] = None,
+    classes: options.Classes = None,
+    label_field: options.LabelField = None,
     features: Annotated[
         str | None, Option(metavar="A,B", help="Such as one,height,returns,color,intensity.")
     ] = None,

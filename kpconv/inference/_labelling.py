@@ -16,7 +16,7 @@ from kpconv.config import Config
 from kpconv.data._batching import make_batch
 from kpconv.data._calibration import neighbor_limits
 from kpconv.data._cells import Cells, Crop
-from kpconv.data._disk import filled, release
+from kpconv.data._disk import filled, release, row_slices
 from kpconv.data._labels import class_codes
 from kpconv.data._prefetch import deliver, prefetch
 from kpconv.data._source import Source
@@ -25,7 +25,7 @@ from kpconv.errors import DataError, ModelError, SettingsError
 from kpconv.geometry._arguments import to_numpy
 from kpconv.inference._windows import Window, plan_windows
 from kpconv.tasks._registry import task_for
-from kpconv.tasks._task import Task
+from kpconv.tasks._task import Tally, Task
 
 _log = logging.getLogger(__name__)
 
@@ -63,6 +63,11 @@ class Labelling:
         probabilities[self.cells.inverse[points] < 0] = 0
         release(self.votes, self.cells.inverse, self.cells.truth)
         return classes, probabilities
+
+    def add_to(self, tally: Tally) -> None:
+        whole = self.task.config.crop_shape == "whole"
+        for points in [slice(None)] if whole else row_slices(len(self)):
+            tally.add(self.cells.truth[points], self.at(points)[0])
 
     def prediction(self, points: slice) -> Prediction:
         classes, probabilities = self.at(points)

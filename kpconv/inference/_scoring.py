@@ -6,7 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kpconv.config import Config
 from kpconv.data._loader import Loader
+from kpconv.data._source import Source
 from kpconv.datasets._dataset import Split
 from kpconv.datasets._registry import dataset_for
 from kpconv.errors import DataError, SettingsError
@@ -31,6 +33,16 @@ def score_model(
     """On `data`, or else on what the run held out. A benchmark's root stands for its `split`."""
     checkpoint = load_checkpoint(model)
     config = change_for_use(checkpoint.config, changes)
+    sources, where = scored_sources(model, config, data, split)
+    tester = ModelTester(network_for(checkpoint), config, model, device)
+    scores = tester.test(Loader(sources, config, training=False), votes, out=out, ply=ply)
+    return replace(scores, protocol=f"{scores.protocol}, on {where}")
+
+
+def scored_sources(
+    model: PathLike, config: Config, data: Path | Sequence[Path] | None, split: Split | None = None
+) -> tuple[list[Source], str]:
+    """The clouds, and what they are in words."""
     dataset = dataset_for(config)
     paths = [str(path) for path in ([data] if isinstance(data, Path) else data or [])]
     if dataset.is_root(paths, config):
@@ -40,10 +52,7 @@ def score_model(
     sources = dataset.at(paths, config) if paths else dataset.sources(config, split)
     if paths or config.val_data:
         sources = with_margins(sources, config)
-    tester = ModelTester(network_for(checkpoint), config, model, device)
-    scores = tester.test(Loader(sources, config, training=False), votes, out=out, ply=ply)
-    where = ", ".join(paths) or dataset.describe(config, split)
-    return replace(scores, protocol=f"{scores.protocol}, on {where}")
+    return sources, ", ".join(paths) or dataset.describe(config, split)
 
 
 def output_names(models: Sequence[Path]) -> list[str]:

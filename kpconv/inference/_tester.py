@@ -10,7 +10,6 @@ from torch import nn
 from kpconv._progress import progress
 from kpconv.config import Config
 from kpconv.data._clouds import report_unlisted
-from kpconv.data._disk import row_slices
 from kpconv.data._loader import Loader
 from kpconv.inference._labelling import Labeller
 from kpconv.inference._test_files import write_test_files
@@ -50,9 +49,7 @@ class ModelTester:
             for done, source in enumerate(loader.sources, 1):
                 labelling = self._labeller.label(source, votes, source.labelled)
                 unlisted.update(dict(labelling.census.unlisted))
-                whole = task.config.crop_shape == "whole"
-                for points in [slice(None)] if whole else row_slices(len(labelling)):
-                    tally.add(labelling.cells.truth[points], labelling.at(points)[0])
+                labelling.add_to(tally)
                 if out is not None:
                     write_test_files(Path(out), source, labelling, ply)
                 report(done / len(loader.sources), "")

@@ -54,6 +54,22 @@ def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
     raise ModelError(f"{path} holds no trained model: there is no {CHECKPOINTS}/{CURRENT}.")
 
 
+def names_a_model(path: str) -> bool:
+    """For a command that takes clouds too."""
+    if not Path(path).exists():
+        return path in BUILT_IN
+    return Path(path, CHECKPOINTS).is_dir() or Path(path).suffix.lower() in (".tar", _onnx.SUFFIX)
+
+
+def count_parameters(checkpoint: Checkpoint) -> int | None:
+    """None for a network that is not one of ours."""
+    try:
+        net = load_weights(build_network(checkpoint.config), checkpoint)
+    except (ModelError, SettingsError):
+        return None
+    return sum(parameter.numel() for parameter in net.parameters())
+
+
 def _read(path: Path) -> Checkpoint:
     if path.suffix.lower() == _onnx.SUFFIX:
         return _onnx.read_exported(path)

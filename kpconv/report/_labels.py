@@ -1,50 +1,93 @@
-"""The predicted and the true classes that a labelled file holds."""
+"""The predicted and the true classes that a file holds."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
-from kpconv.config import Config
-from kpconv.data._labels import classes_of, find_label_field, read_codes, usable_points
-from kpconv.errors import DataError
-from kpconv.metrics import Scores, confusion_matrix
+from kpconv.config import MOST_CLASSES, Config
+from kpconv.data._labels import (
+    LAS_CLASS_NAMES,
+    classes_of,
+    find_label_field,
+    read_codes,
+    usable_points,
+)
+from kpconv.metrics import Scores
+
+NO_CODE = -(2**31)  # of a withheld or noise point, and of every point without such a field
+_UNCLASSIFIED = {NO_CODE, 0, 1}
+
+
+def find_output(cloud: Cloud, name: str) -> np.ndarray | None:
+    """A field that `predict` writes, under the other name that it took if this one was in use."""
+    return cloud.find(next((own for own in cloud.predicted_fields if own.endswith(name)), name))
+
+
+def stored_codes(cloud: Cloud, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Each point's true code and its predicted one."""
+    truth = predicted = np.full(len(cloud), NO_CODE)
+    if config.label_field or find_label_field(cloud, config):
+        truth = np.where(usable_points(cloud, config), read_codes(cloud, config), NO_CODE)
+    if (values := find_output(cloud, "preds")) is not None:
+        alone = Cloud(cloud.xyz, {"preds": values}, name=cloud.name)
+        predicted = read_codes(alone, Config(label_field="preds"))
+    return truth, predicted
+
+
+def count_pairs(truth: np.ndarray, predicted: np.ndarray) -> Counter[tuple[int, int]]:
+    pairs, counts = np.unique((truth << 32) + (predicted - NO_CODE), return_counts=True)
+    keys = zip((pairs >> 32).tolist(), (pairs % 2**32 + NO_CODE).tolist(), strict=True)
+    return Counter(dict(zip(keys, counts.tolist(), strict=True)))
 
 
 @dataclass(frozen=True)
 class FileLabels:
-    names: list[str]
-    predicted: np.ndarray  # places in `names`, or IGNORED
-    truth: np.ndarray | None
+    """A whole file's points by their pair of codes, and the classes that the codes stand for."""
+
+    classes: dict[str, list[int]]
+    pairs: Counter[tuple[int, int]]
+    has_truth: bool
+    has_prediction: bool
 
     @classmethod
-    def of(cls, cloud: Cloud) -> "FileLabels":
-        field = next((name for name in cloud.predicted_fields if name.endswith("preds")), "preds")
-        if cloud.find(field) is None:
-            raise DataError(
-                f"{cloud.name} is not a prediction: it has no field 'preds'. "
-                f"It has: {', '.join(cloud.fields) or 'none'}."
-            )
-        predicted = read_codes(cloud, Config(label_field=field))
-        has_truth = find_label_field(cloud, Config()) is not None
-        truth = read_codes(cloud, Config()) if has_truth else None
-        found = np.unique(predicted if truth is None else np.concatenate([predicted, truth]))
-        numbered = {f"class_{code}": [code] for code in found[found >= 0].tolist()}
-        config = Config(classes=cloud.predicted_classes or numbered or ["class_0"])
-        if truth is not None:
-            truth = np.where(usable_points(cloud, config), classes_of(truth, config), IGNORED)
-            # An unclassified LAS file has the field too, with one code throughout.
-            if cloud.las_codes and np.isin(cloud.fields["classification"], (0, 1)).all():
-                truth = None
-        return cls(list(config.classes), classes_of(predicted, config), truth)
+    def of(cls, cloud: Cloud, pairs: Counter[tuple[int, int]], config: Config) -> "FileLabels":
+        """`cloud` is any part of the file."""
+        truths, predictions = ({pair[side] for pair in pairs} for side in (0, 1))
+        is_las = cloud.las_codes and find_label_field(cloud, config) == "classification"
+        # An unclassified LAS file has the field too. So many codes number objects, not classes.
+        if (is_las and truths <= _UNCLASSIFIED) or len(truths) > MOST_CLASSES:
+            truths = set()
+        truths, predictions = truths - {NO_CODE}, predictions - {NO_CODE}
+        # In a prediction, a negative code is a point without a vote or a label.
+        codes = sorted(code for code in truths | predictions if code >= 0 or not predictions)
+        names = LAS_CLASS_NAMES if is_las else {}
+        found = {names.get(code, f"class_{code}"): [code] for code in codes[:MOST_CLASSES]}
+        classes = config.classes or (cloud.predicted_classes if predictions else {}) or found
+        return cls(classes, pairs, bool(truths and classes), bool(predictions and classes))
 
-    def counts(self) -> list[int]:
-        return np.bincount(self.predicted[self.predicted >= 0], minlength=len(self.names)).tolist()
+    def places(self, codes: Iterable[int] | np.ndarray) -> np.ndarray:
+        """The place of each code's class, or -1."""
+        return classes_of(np.asarray(codes), Config(classes=self.classes))
+
+    def _table(self) -> np.ndarray:
+        """Truth by prediction, with a last row and column for the codes of no class."""
+        table = np.zeros((len(self.classes) + 1,) * 2, np.int64)
+        np.add.at(
+            table, tuple(map(self.places, zip(*self.pairs, strict=True))), list(self.pairs.values())
+        )
+        return table
+
+    def counts(self, predicted: bool) -> dict[str, int]:
+        if not (self.has_prediction if predicted else self.has_truth):
+            return {}
+        return dict(
+            zip(self.classes, self._table().sum(axis=int(not predicted)).tolist(), strict=False)
+        )
 
     def scores(self) -> Scores | None:
-        if self.truth is None:
+        if not (self.has_truth and self.has_prediction):
             return None
-        voted = self.predicted >= 0
-        matrix = confusion_matrix(self.truth[voted], self.predicted[voted], len(self.names))
-        return Scores(self.names, matrix)
+        return Scores(list(self.classes), self._table()[:-1, :-1])

@@ -1,72 +1,59 @@
-"""A picture of a prediction, drawn without a screen."""
+"""A picture of a cloud, drawn without a screen."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import to_rgb
+from matplotlib.artist import Artist
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from kpconv.errors import DataError
-from kpconv.io._atomic import write_atomically
-from kpconv.report._labels import FileLabels
+from kpconv.report._colors import Layer
 
-_PIXELS = 900
+_PIXELS = 1100
 _TURN, _TILT = np.radians(30), np.radians(40)
-_RIGHT, _WRONG = "#d5d5d5", "#e0112b"
-_BY_WORD = {
-    "ground": "#c9b28a",
-    "veg": "#4f9d4a",
-    "building": "#d1583b",
-    "water": "#3f88c5",
-    "car": "#3f6fd1",
-    "other": "#7a68c9",
-}
 
 
-def class_colors(names: list[str]) -> np.ndarray:
-    """(classes, 3): the colour that people expect where a name suggests one."""
-    palette = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
-    unused, colors = dict(_BY_WORD), []
-    for number, name in enumerate(names):
-        word = next((word for word in unused if word in name.lower()), None)
-        colors.append(to_rgb(unused.pop(word) if word else palette[number % len(palette)]))
-    return np.array(colors)
-
-
-def save_picture(path: Path, xyz: np.ndarray, labels: FileLabels, title: str) -> None:
-    """The prediction and, with the truth, the truth and the errors."""
-    if len(xyz) == 0:
-        raise DataError(f"{title} has no points to draw.")
-    names, predicted, truth = labels.names, labels.predicted, labels.truth
-    colors = np.vstack([class_colors(names), to_rgb(_RIGHT)])  # The last is for ignored points.
-    panels = {"Prediction": colors[predicted]}
-    legend = [Patch(color=color) for color in colors[:-1]]
-    if truth is not None:
-        is_wrong = (truth >= 0) & (truth != predicted)
-        panels["Truth"] = colors[truth]
-        panels["Errors"] = np.where(is_wrong[:, None], to_rgb(_WRONG), to_rgb(_RIGHT))
-
+def draw_layers(
+    xyz: np.ndarray, layers: Sequence[Layer], title: str = "", inches: float = 6
+) -> Figure:
+    """A panel for each layer, `inches` wide, or half as much again if it is alone."""
     nearest, shade = _render(xyz)
-    aspect = np.clip(nearest.shape[0] / nearest.shape[1], 0.3, 1.2)
-    figure = Figure(figsize=(6 * len(panels), 6 * aspect + 1.2), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    for axes, name in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        axes.imshow(np.where(nearest[..., None] < 0, 1, panels[name][nearest] * shade[..., None]))
-        axes.set_title(name)
-        axes.set_axis_off()
-    key = figure.legend(
-        legend,
-        names,
-        loc="outside lower center",
-        ncols=min(len(names), 4 * len(panels)),
-        frameon=False,
+    inches *= 1.5 if len(layers) == 1 else 1
+    height = (
+        inches * np.clip(nearest.shape[0] / nearest.shape[1], 0.3, 1.2) + 0.8 + 0.3 * bool(title)
     )
-    for text in key.get_texts():
-        text.set_parse_math(False)
-    with write_atomically(path) as stream:
-        figure.savefig(stream, format="png", dpi=110)
+    figure = Figure(figsize=(inches * len(layers), height), layout="constrained")
+    key: dict[str, np.ndarray] = {}
+    if title:
+        figure.suptitle(title, parse_math=False)
+    for axes, layer in zip(figure.subplots(1, len(layers), squeeze=False)[0], layers, strict=True):
+        shaded = layer.paint()[nearest] * shade[..., None] / 255
+        axes.imshow(np.where(nearest[..., None] < 0, 1, shaded))
+        axes.set_title(layer.name)
+        axes.set_axis_off()
+        if layer.kind == "ramp":
+            ramp = ScalarMappable(
+                Normalize(layer.low, layer.high), ListedColormap(layer.colors / 255)
+            )
+            figure.colorbar(ramp, ax=axes, shrink=0.5)
+        elif layer.kind == "classes":
+            key |= {layer.names[k]: layer.colors[k] / 255 for k in np.unique(layer.values)}
+    if key:
+        patches = [Patch(color=tuple(color)) for color in key.values()]
+        add_key(figure, patches, list(key), int(figure.get_figwidth() / 1.5))
+    return figure
+
+
+def add_key(figure: Figure, marks: Sequence[Artist], names: Sequence[str], across: int) -> None:
+    """A legend under the figure. The names stay text, whatever matplotlib would read into them."""
+    columns = min(len(names), across)
+    key = figure.legend(
+        marks, ["-"] * len(names), loc="outside lower center", ncols=columns, frameon=False
+    )
+    for text, name in zip(key.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)
 
 
 def _render(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -75,11 +62,10 @@ def _render(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     across, away = x * np.cos(_TURN) - y * np.sin(_TURN), x * np.sin(_TURN) + y * np.cos(_TURN)
     screen = np.stack([-(away * np.sin(_TILT) + z * np.cos(_TILT)), across])
     depth = away * np.cos(_TILT) - z * np.sin(_TILT)
-    low, high = np.quantile(
-        screen, [0.0002, 0.9998], axis=1
-    )  # A stray point must not set the frame.
+    # A stray point must not set the frame.
+    low, high = np.quantile(screen, [0.0002, 0.9998], axis=1, method="nearest")
     scale = _PIXELS / ((high - low).max() or 1)
-    dot = int(np.clip(1.3 * _PIXELS / np.sqrt(len(xyz)), 1, 12))
+    dot = int(np.clip(1.2 * _PIXELS / np.sqrt(len(xyz)), 1, 18))
     shape = ((high - low) * scale).astype(int) + dot + 1
 
     order = np.argsort(-depth)

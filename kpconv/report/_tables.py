@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kpconv._progress import printable
 from kpconv.metrics import Scores
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
     """The first column to the left and the others to the right. Control characters are escaped."""
-    cells = [
-        ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in x) for x in r] for r in rows
-    ]
+    cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()

@@ -33,12 +33,12 @@ class Schedule:
     @property
     def done(self) -> float:
         """From 0 to 1, by the epochs or by the clock: whichever will end the run first."""
-        by_epochs = self._epochs_done / (self.config.epochs or math.inf)
+        by_epochs = self.steps / self.config.steps_per_epoch / (self.config.epochs or math.inf)
         return min(1.0, max(by_epochs, self.seconds / self.seconds_allowed))
 
     @property
-    def _epochs_done(self) -> float:
-        return self.epoch + self.step / self.config.steps_per_epoch
+    def steps(self) -> int:
+        return self.epoch * self.config.steps_per_epoch + self.step
 
     def learning_rate(self) -> float:
         config, done = self.config, self.done

@@ -36,12 +36,20 @@ from kpconv.training._run_folder import (
     new_folder_name,
 )
 from kpconv.training._schedule import Schedule
+from kpconv.training._tensorboard import recording
 from kpconv.training._validation_pass import ValidationPass
 
 _log = logging.getLogger(__name__)
 
 _MOST_TIME_FOR_A_VALIDATION = 0.1  # of a run under the clock
-_MAY_CHANGE_ON_RESUME = {"minutes", "epochs", "checkpoint_every", "train_data", "val_data"}
+_MAY_CHANGE_ON_RESUME = {
+    "minutes",
+    "epochs",
+    "checkpoint_every",
+    "tensorboard",
+    "train_data",
+    "val_data",
+}
 
 
 class ModelTrainer:
@@ -90,7 +98,9 @@ class ModelTrainer:
         scores = None
         with self._run.held(is_new=self._resumed is None), self._run.catching_signals():
             self._start()
-            with progress("Training") as report:
+            wanted = self._config.tensorboard and self._ranks.is_first
+            board = recording(self.out / "tensorboard" if wanted else None, self._schedule.steps)
+            with board as self._record, progress("Training") as report:
                 while self._schedule.done < 1 or self._schedule.step > 0:
                     potentials = self._training.copy_potentials()
                     if not self._train_epoch(report):
@@ -122,6 +132,7 @@ class ModelTrainer:
                 values = " ".join(f"{value:.3f}" for value in (*result[:3], schedule.seconds))
                 self._run.append(TRAINING_LOG, f"{schedule.epoch} {schedule.step} {values}")
                 schedule.step += 1
+                self._record(schedule.steps, {"loss": result.loss, "accuracy": result.accuracy})
                 report(schedule.done, f"loss {result.loss:.3f}")
         return True
 
@@ -139,6 +150,8 @@ class ModelTrainer:
         for log, line in lines.items():
             self._run.append(log, line)
         schedule = self._schedule
+        named = scores.totals | {f"iou/{name}": iou for name, iou in scores.iou.items()}
+        self._record(schedule.steps, {f"validation/{name}": value for name, value in named.items()})
         schedule.epoch, schedule.step = schedule.epoch + 1, 0
         self._tick()
 

@@ -1,0 +1,72 @@
+// A camera that orbits a target with z up, and the gestures that move it.
+"use strict";
+
+class Camera {
+  constructor(radius) {
+    this.radius = radius;
+    this.reset();
+  }
+
+  reset(turn = 0.5, tilt = 0.7) {
+    Object.assign(this, { turn, tilt, distance: 2.7 * this.radius, target: [0, 0, 0] });
+  }
+
+  // To the right, up and ahead.
+  get axes() {
+    const [cos, sin] = [Math.cos(this.turn), Math.sin(this.turn)];
+    const [level, steep] = [Math.cos(this.tilt), Math.sin(this.tilt)];
+    return [[cos, -sin, 0], [sin * steep, cos * steep, level], [sin * level, cos * level, -steep]];
+  }
+
+  get view() {
+    const axes = this.axes, eye = this.target.map((value, i) => value - this.distance * axes[2][i]);
+    return { axes, eye, farthest: this.distance + 4 * this.radius };
+  }
+
+  orbit(dx, dy) {
+    this.turn += 0.006 * dx;
+    this.tilt = Math.max(-Math.PI / 2, Math.min(Math.PI / 2, this.tilt + 0.006 * dy));
+  }
+
+  pan(dx, dy) {
+    const [right, up] = this.axes, step = 2 * this.distance / (FOCAL_LENGTH * innerHeight);
+    this.target = this.target.map((value, i) => value + step * (dy * up[i] - dx * right[i]));
+  }
+
+  zoom(factor) {
+    this.distance = Math.max(1e-3 * this.radius, Math.min(50 * this.radius, this.distance * factor));
+  }
+}
+
+function followGestures(canvas, camera, onMove, onClick) {
+  const fingers = new Map();
+  let travelled = 0;
+  canvas.oncontextmenu = (event) => event.preventDefault();
+  canvas.onpointerdown = (event) => {
+    canvas.setPointerCapture(event.pointerId);
+    fingers.set(event.pointerId, event);
+    travelled = 0;
+  };
+  canvas.onpointermove = (event) => {
+    const last = fingers.get(event.pointerId);
+    if (!last) return;
+    const [dx, dy] = [event.clientX - last.clientX, event.clientY - last.clientY];
+    const other = [...fingers.values()].find((finger) => finger !== last);
+    if (other) {
+      const span = (to) => Math.hypot(to.clientX - other.clientX, to.clientY - other.clientY) || 1;
+      camera.zoom(span(last) / span(event));
+      camera.pan(dx / 2, dy / 2);
+    } else if (event.buttons > 1 || event.shiftKey) camera.pan(dx, dy);
+    else camera.orbit(dx, dy);
+    travelled += Math.abs(dx) + Math.abs(dy);
+    fingers.set(event.pointerId, event);
+    onMove();
+  };
+  canvas.onpointerup = canvas.onpointercancel = (event) => fingers.delete(event.pointerId);
+  canvas.onclick = (event) => travelled < 4 && onClick(event);
+  canvas.addEventListener("wheel", (event) => {
+    event.preventDefault();
+    camera.zoom(Math.exp(event.deltaY * (event.deltaMode ? 0.04 : 0.0015)));
+    onMove();
+  }, { passive: false });
+}
