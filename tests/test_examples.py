@@ -1,0 +1,62 @@
+"""Runs the manual's examples, on simulated tiles and with the training cut short."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+
+import pytest
+from helpers import ROOT
+
+pytestmark = pytest.mark.slow
+
+# Lines with a [placeholder] are usage, not examples.
+EXAMPLE = re.compile(
+    r"^```python\n(?P<code>(?s:.*?))^```"
+    r"|^(?:    )?(?P<line>(?:kpconv [a-z]+|python \w+/)[^[`\n]*)$",
+    re.MULTILINE,
+)
+NEEDS_REAL_DATA = ("benchmarks/", "$KPCONV_TEST_DATA")
+
+
+def examples_in(page):
+    text = page.read_text().replace("\\\n", "")
+    blocks = "\n".join(re.findall(r"^```(?s:.*?)^```|^    .*", text, re.MULTILINE))
+    return [
+        found
+        for found in EXAMPLE.finditer(blocks)
+        if not any(word in found[0] for word in NEEDS_REAL_DATA)
+    ]
+
+
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples_in(page)
+]
+
+
+def test_the_examples_are_found():
+    assert {"README.md", "python.md", "training.md", "viewing.md"} <= {page.name for page in PAGES}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, cli, survey, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KPCONV_CACHE", str(tmp_path / "cache"))
+    shutil.copytree(survey, "tiles")
+    shutil.copy(survey / "val/c.laz", "tile.laz")
+    if "--out results/town" not in page.read_text():
+        shutil.copytree(trained, "results/town")
+
+    def run_script(arguments):
+        monkeypatch.setattr(sys, "argv", arguments)
+        runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
+
+    for example in examples_in(page):
+        if example["code"]:
+            exec(re.sub(r"minutes=\d+", "minutes=0.01", example["code"]), {})
+            continue
+        program, *arguments = shlex.split(example["line"], comments=True)
+        if arguments[0].startswith("train") and "--resume" not in arguments:
+            arguments += ["--minutes", "0.01"]
+        cli(*arguments, **({"program": run_script} if program == "python" else {}))
