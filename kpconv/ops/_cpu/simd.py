@@ -10,14 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
 HALF = LANES // 2
-FEATURES = set((numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
+# Those that numba compiles for, which its settings can make fewer than the host's, or none.
+_CHOSEN = numba.config.CPU_FEATURES
+FEATURES = set((codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(","))
 
 _ELEMENTS = {
     types.float32: ir.FloatType(),
