@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import OURS, Result, race, real_data
+from harness import AERIAL_CLASSES, OURS, Result, race, real_data
 
 from kpconv import Config, prepare, write_cloud
 from kpconv.datasets._simulator import CLASSES, simulate_survey
@@ -19,7 +19,6 @@ from kpconv.model._loading import build_network
 from kpconv.tasks._registry import task_for
 from kpconv.training._optimizer import Optimizer
 
-AERIAL_CLASSES = {"ground": [2], "vegetation": [5, 3, 4], "building": [6], "other": [1, 64]}
 _STEPS = 16
 
 

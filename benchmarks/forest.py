@@ -64,7 +64,9 @@ def grow_forest(
 ) -> RandomForestClassifier:
     """Adds trees until the time is up. As for the networks, preparing the data is not counted."""
     features, labels = np.vstack([describe(c) for c in clouds])[labels >= 0], labels[labels >= 0]
-    weights = dict(enumerate(np.bincount(labels) ** -0.5))  # the networks' own
+    by_class = np.bincount(labels) ** -0.5  # the networks' own
+    # A mean of 1, because scikit-learn counts a tree's samples by their weights.
+    weights = dict(enumerate(by_class / by_class[labels].mean()))
     forest = RandomForestClassifier(
         0, min_samples_leaf=5, max_samples=0.5, class_weight=weights, n_jobs=-1, random_state=seed
     )

@@ -17,6 +17,7 @@ from kpconv.geometry import grid_subsample
 
 OURS = "kpconv"
 CELL = 0.3
+AERIAL_CLASSES = {"ground": [2], "vegetation": [5, 3, 4], "building": [6], "other": [1, 64]}
 
 
 @dataclass
@@ -84,6 +85,12 @@ def real_data() -> Path | None:
     beside = Path(__file__).absolute().parents[2] / "shared"
     folder = Path(os.environ.get("KPCONV_TEST_DATA", beside))
     return folder if (folder / "reference/bench_batch.npz").exists() else None
+
+
+def aerial_data() -> Path:
+    if (folder := real_data()) is None:
+        raise SystemExit("KPCONV_TEST_DATA must name the folder of real data.")
+    return folder / "data/aerial"
 
 
 def city() -> np.ndarray:

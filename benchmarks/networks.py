@@ -8,14 +8,13 @@ from pathlib import Path
 
 import forest
 import numpy as np
-from harness import real_data
+from harness import AERIAL_CLASSES, aerial_data
 
 import kpconv
 from kpconv.data._labels import class_codes, classes_of
 from kpconv.metrics import Scores, confusion_matrix
 from kpconv.model._loading import build_network
 
-CLASSES = {"ground": [2], "vegetation": [5, 3, 4], "building": [6], "other": [1, 64]}
 FOREST = "forest"
 _ROWS = ["kpconv", "kpconv_deformable", "kpconvd", "kpconvx", "pointnet2", FOREST]
 
@@ -30,15 +29,17 @@ def true_classes(clouds: list[kpconv.Cloud], config: kpconv.Config) -> np.ndarra
     return classes_of(np.hstack([cloud.fields["classification"] for cloud in clouds]), config)
 
 
-def score(label: Labeller, clouds: list[kpconv.Cloud], classes: dict) -> tuple[Scores, float]:
-    """The scores, and the points labelled in a second."""
+def score(
+    label: Labeller, clouds: list[kpconv.Cloud], classes: dict
+) -> tuple[Scores, float, np.ndarray]:
+    """The scores, the points labelled in a second, and the labels."""
     config = kpconv.Config(classes=classes)
     label(clouds[0][:1000])  # Loads the kernels.
     start = time.perf_counter()
     codes = np.hstack([label(cloud) for cloud in clouds])
     rate = len(codes) / (time.perf_counter() - start)
     pair = true_classes(clouds, config), classes_of(codes, config)
-    return Scores(list(classes), confusion_matrix(*pair, len(classes))), rate
+    return Scores(list(classes), confusion_matrix(*pair, len(classes))), rate, codes
 
 
 def train_network(config: kpconv.Config, run: Path) -> tuple[Labeller, str]:
@@ -67,21 +68,23 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--out", type=Path, help="a folder in which to keep the runs")
     arguments = parser.parse_args()
-    if (root := real_data()) is None:
-        raise SystemExit("KPCONV_TEST_DATA must name the folder of real data.")
-    data = {"train_data": root / "data/aerial/train", "val_data": root / "data/aerial/val"}
+    root = aerial_data()
+    data = {"train_data": root / "train", "val_data": root / "val"}
 
-    print(f"| Network | Seed | mIoU | {' | '.join(CLASSES)} | Parameters | Trained | Points/s |")
+    titles = ["Network", "Seed", "mIoU", *AERIAL_CLASSES, "Parameters", "Trained", "Points/s"]
+    print(f"| {' | '.join(titles)} |")
     with tempfile.TemporaryDirectory() as temporary:
         for name, seed in ((name, seed) for name in arguments.only for seed in arguments.seeds):
-            config = kpconv.Config(**data, classes=CLASSES, minutes=arguments.minutes, seed=seed)
+            config = kpconv.Config(
+                **data, classes=AERIAL_CLASSES, minutes=arguments.minutes, seed=seed
+            )
             run = Path(arguments.out or temporary) / f"{name}_{seed}"
             label, size = (
                 train_forest(config)
                 if name == FOREST
                 else train_network(config.replace(network=name), run)
             )
-            scores, rate = score(label, read_folder(data["val_data"]), CLASSES)
+            scores, rate, _ = score(label, read_folder(data["val_data"]), AERIAL_CLASSES)
             ious = " | ".join(f"{iou:.3f}" for iou in [scores.miou, *scores.iou.values()])
             print(f"| {name} | {seed} | {ious} | {size} | {round(rate, -3):,.0f} |", flush=True)
 

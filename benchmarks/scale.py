@@ -101,7 +101,7 @@ def train(counts: list[int], folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a run with the default aerial settings")
+    parser.add_argument("model", type=Path, help="aerial, or another model for airborne scans")
     parser.add_argument("--millions", type=int, nargs="*", default=[5, 50])
     parser.add_argument("--tiles", type=int, nargs="*", default=[10, 100])
     arguments = parser.parse_args()

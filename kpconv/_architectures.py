@@ -1,7 +1,7 @@
 """The named networks. Each is only a set of defaults for the settings that shape a network."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 Block = Literal[
@@ -90,16 +90,18 @@ def _bottlenecks(*blocks: str) -> _Preset:
     return _Preset(["simple", "resnetb", *levels], ["nearest_upsample", "unary"] * len(blocks))
 
 
-def _depthwise(block: str, depths: Sequence[int], width: int, stochastic_depth: float) -> _Preset:
+def _depthwise(block: str, large: bool) -> _Preset:
+    depths = (3, 3, 9, 12, 3) if large else (1, 1, 2, 2, 1)
     encoder = ["stem", *["kpconvd"] * depths[0]]
     for depth in depths[1:]:
         encoder += ["cell_pool", *[block] * depth]
     decoder = []
     for level in reversed(range(len(depths) - 1)):
         # The small networks spend nothing on the decoder, where the points are many.
-        own = [block if level else "kpconvd"] if width >= 64 else []
+        own = [block if level else "kpconvd"] if large else []
         decoder += ["nearest_upsample", "unary", *own]
-    return _Preset(encoder, decoder, width, 1.41, 2.2, 2.1, stochastic_depth)
+    preset = _Preset(encoder, decoder, width_growth=1.41, cell_growth=2.2, conv_radius=2.1)
+    return replace(preset, width=64, stochastic_depth=0.3) if large else preset
 
 
 def _pointnet(block: str) -> _Preset:
@@ -107,14 +109,13 @@ def _pointnet(block: str) -> _Preset:
     return _Preset([block] * 4, decoder, conv_radius=4.0, summary="global_abstraction")
 
 
-_SMALL, _LARGE = ((1, 1, 2, 2, 1), 32, 0.0), ((3, 3, 9, 12, 3), 64, 0.3)
 _PRESETS = {
     "kpconv": _bottlenecks(*["resnetb"] * 4),
     "kpconv_deformable": _bottlenecks(*["resnetb"] * 2, *["resnetb_deformable"] * 2),
-    "kpconvd": _depthwise("kpconvd", *_SMALL),
-    "kpconvd_large": _depthwise("kpconvd", *_LARGE),
-    "kpconvx": _depthwise("kpconvx", *_SMALL),
-    "kpconvx_large": _depthwise("kpconvx", *_LARGE),
+    "kpconvd": _depthwise("kpconvd", large=False),
+    "kpconvd_large": _depthwise("kpconvd", large=True),
+    "kpconvx": _depthwise("kpconvx", large=False),
+    "kpconvx_large": _depthwise("kpconvx", large=True),
     "pointnet2": _pointnet("abstraction"),
     "pointnet2_msg": _pointnet("abstraction_msg"),
 }

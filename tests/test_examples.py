@@ -17,7 +17,7 @@ EXAMPLE = re.compile(
     r"|^(?:    )?(?P<line>(?:kpconv [a-z]+|python \w+/)[^[`\n]*)$",
     re.MULTILINE,
 )
-NEEDS_REAL_DATA = ("benchmarks/", "$KPCONV_TEST_DATA")
+NEEDS_REAL_DATA = ("benchmarks/", "$DATA")
 
 
 def examples_in(page):

@@ -17,8 +17,8 @@ def demo(
     from kpconv.config import Config
     from kpconv.datasets._simulator import CLASSES, simulate_survey
     from kpconv.inference._predictor import Predictor
-    from kpconv.inference._scoring import score_model
     from kpconv.io import write_cloud
+    from kpconv.report._scan import scan_file
     from kpconv.report._tables import format_scores
     from kpconv.report._viewer import view_file
     from kpconv.training._run_folder import check_unused, new_folder_name
@@ -36,8 +36,8 @@ def demo(
     run = start_run({**settings, "train_data": out / "train", "val_data": out / "val"}, out / "run")
     Predictor(run).predict_file(out / "unseen.laz", out / "labelled.laz")
 
-    scores = score_model(run, out / "unseen.laz", 1, None, {})
-    typer.echo(f"\nScores on the unseen simulated tile:\n{format_scores(scores)}\n")
+    if scores := scan_file(out / "labelled.laz", Config(), most=1).labels.scores():
+        typer.echo(f"\nScores on the unseen simulated tile:\n{format_scores(scores)}\n")
     for name in ("labelled.png", "labelled.html"):
         view_file(out / "labelled.laz", out / name, Config(), [])
     typer.echo(

@@ -52,7 +52,7 @@ def export_model(model: PathLike, out: Path, int8: bool, data: Sequence[Path]) -
         raise ModelError(
             f"{model} holds a network of your own, and only kpconv's can be exported."
         ) from None
-    batches = calibration_batches(config, data) if int8 else []
+    batches = calibration_batches(checkpoint, data) if int8 else []
 
     _log.info("Tracing the network.")
     with _quiet():

@@ -1,5 +1,6 @@
 """int8 for the products with the weights. Distances, influences and indices stay exact."""
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,27 +9,40 @@ from typing import Any
 import numpy as np
 
 from kpconv.batch import Batch
-from kpconv.config import Config
 from kpconv.data._augment import Augmentation
 from kpconv.data._batching import make_batch
+from kpconv.data._source import Source
 from kpconv.data._subsampling import subsample_source
 from kpconv.datasets._registry import dataset_for
+from kpconv.datasets._simulator import simulate_survey
 from kpconv.errors import DataError
 from kpconv.inference._windows import plan_windows
+from kpconv.model._checkpoint import Checkpoint
+from kpconv.model._loading import BUILT_IN
 from kpconv.model._onnx import import_extra, named_inputs
+
+_log = logging.getLogger(__name__)
 
 _MOST_SOURCES, _CROPS = 8, 32
 _PRODUCTS = ["MatMul", "Gemm"]
 
 
-def calibration_batches(config: Config, data: Sequence[Path]) -> list[Batch]:
-    """Windows spread over `data`, which needs no labels, or else over the training data."""
-    if not (data or config.train_data):
-        raise DataError("--int8 needs clouds to calibrate on: kpconv export MODEL PATH... --int8")
-    dataset, paths = dataset_for(config), list(map(str, data))
+def _calibration_sources(checkpoint: Checkpoint, data: Sequence[Path]) -> list[Source]:
+    config, paths = checkpoint.config, list(map(str, data))
+    dataset = dataset_for(config)
     if paths and dataset.is_root(paths, config):
         config, paths = config.replace(train_data=paths), []
-    sources = dataset.at(paths, config) if paths else dataset.sources(config, "train")
+    if paths or config.train_data:
+        return dataset.at(paths, config) if paths else dataset.sources(config, "train")
+    if checkpoint.path != BUILT_IN["aerial"]:
+        raise DataError("--int8 needs clouds to calibrate on: kpconv export MODEL PATH... --int8")
+    _log.warning("Calibrating on a simulated survey. Name some of your own tiles to do better.")
+    return [Source.of_cloud(simulate_survey(0))]
+
+
+def calibration_batches(checkpoint: Checkpoint, data: Sequence[Path]) -> list[Batch]:
+    """Windows spread over `data`, which needs no labels, or else over the training data."""
+    config, sources = checkpoint.config, _calibration_sources(checkpoint, data)
     sources = _spread(sources, _CROPS if config.crop_shape == "whole" else _MOST_SOURCES)
     batches = []
     for source in sources:
