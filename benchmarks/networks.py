@@ -34,7 +34,7 @@ def score(
 ) -> tuple[Scores, float, np.ndarray]:
     """The scores, the points labelled in a second, and the labels."""
     config = kpconv.Config(classes=classes)
-    label(clouds[0][:1000])  # Loads the kernels.
+    label(clouds[0])  # Loads the kernels.
     start = time.perf_counter()
     codes = np.hstack([label(cloud) for cloud in clouds])
     rate = len(codes) / (time.perf_counter() - start)
