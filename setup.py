@@ -13,7 +13,7 @@ FLAGS = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off", "-pthrea
 setup(
     ext_modules=[
         Pybind11Extension(
-            "kpconv.geometry._native",
+            "kpconv.geometry.native",
             sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
             cxx_std=17,

@@ -8,7 +8,8 @@ from harness import AERIAL_CLASSES, aerial_data
 from networks import read_folder, score
 
 import kpconv
-from kpconv.model._loading import BUILT_IN, load_checkpoint
+from kpconv.model.catalogue import BUILT_IN
+from kpconv.model.loading import load_checkpoint
 
 _DUTCH_CLASSES = {"ground": [2], "building": [6], "the rest": [1, 5]}
 
@@ -34,8 +35,10 @@ def main() -> None:
     arguments = parser.parse_args()
     root = aerial_data()
     if arguments.install:
-        load_checkpoint(arguments.model, last=True).without_paths().save(BUILT_IN["aerial"])
-    predictor = kpconv.Predictor(BUILT_IN["aerial"] if arguments.install else arguments.model)
+        load_checkpoint(arguments.model, last=True).without_paths().save(BUILT_IN["aerial"].weights)
+    predictor = kpconv.Predictor(
+        BUILT_IN["aerial"].weights if arguments.install else arguments.model
+    )
 
     val = read_folder(root / "val")
     cases = {

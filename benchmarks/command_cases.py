@@ -11,13 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import AERIAL_CLASSES, OURS, Result, race, real_data
+from harness import AERIAL_CLASSES, OURS, Result, make_optimizer, race, real_data
 
 from kpconv import Config, prepare, write_cloud
-from kpconv.datasets._simulator import CLASSES, simulate_survey
-from kpconv.model._loading import build_network
-from kpconv.tasks._registry import task_for
-from kpconv.training._optimizer import Optimizer
+from kpconv.datasets.simulator import CLASSES, simulate_survey
+from kpconv.model.loading import build_network
 
 _STEPS = 16
 
@@ -30,7 +28,7 @@ def kpconv(*arguments: object, **environment: str) -> None:
 def _data_share(config: Config, device: torch.device) -> Result:
     """Prefetch threads take cores from the network, so waiting alone would understate the cost."""
     config, loader, _ = prepare(config.replace(steps_per_epoch=_STEPS))
-    optimizer = Optimizer(build_network(config).to(device), task_for(config), device)
+    optimizer = make_optimizer(build_network(config).to(device), config, device)
 
     def train_on(batches: object) -> None:
         for batch in batches:

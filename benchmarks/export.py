@@ -8,12 +8,12 @@ from harness import AERIAL_CLASSES, aerial_data
 from networks import read_folder, score
 
 import kpconv
-from kpconv.inference._export import export_model
-from kpconv.model._loading import BUILT_IN
+from kpconv.inference.export import export_model
+from kpconv.model.catalogue import BUILT_IN
 
 
 def main() -> None:
-    data, built_in = aerial_data(), BUILT_IN["aerial"]
+    data, built_in = aerial_data(), BUILT_IN["aerial"].weights
     val, first = read_folder(data / "val"), None
     with tempfile.TemporaryDirectory() as folder:
         models = {"fused": built_in} | {

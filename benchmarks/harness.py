@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kpconv import read_cloud
-from kpconv.datasets._simulator import simulate_survey
+from kpconv import Config, read_cloud
+from kpconv.datasets.simulator import simulate_survey
 from kpconv.geometry import grid_subsample
+from kpconv.tasks import task_for
+from kpconv.training.optimizer import Optimizer
 
 OURS = "kpconv"
 CELL = 0.3
@@ -137,3 +139,9 @@ def describe_machine(device: torch.device) -> dict[str, object]:
         "torch": torch.__version__,
         "data": "real" if real_data() else "simulated",
     }
+
+
+def make_optimizer(net: torch.nn.Module, config: Config, device: torch.device) -> Optimizer:
+    """The trainer's own, with equal weights for the classes."""
+    loss = task_for(config).loss(np.ones(len(config.classes)), device)
+    return Optimizer(net, config, loss, device)

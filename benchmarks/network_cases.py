@@ -7,18 +7,25 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
-from harness import CELL, OURS, Result, race, require, require_close, stacked_spheres
+from harness import (
+    CELL,
+    OURS,
+    Result,
+    make_optimizer,
+    race,
+    require,
+    require_close,
+    stacked_spheres,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 from kpconv import Batch, Config, ops
-from kpconv.data._augment import Augmentation
-from kpconv.data._batching import make_batch as batch_of_crops
-from kpconv.data._calibration import neighbor_limits
-from kpconv.data._cells import Crop
-from kpconv.datasets._benchmark import DECODER, DEFORMABLE_ENCODER, RIGID_ENCODER
-from kpconv.model._loading import build_network
-from kpconv.tasks._registry import task_for
-from kpconv.training._optimizer import Optimizer
+from kpconv.data.augmentation import Augmentation
+from kpconv.data.batches import make_batch as batch_of_crops
+from kpconv.data.crops import Crop
+from kpconv.data.proposal import neighbor_limits
+from kpconv.datasets.dataset import DECODER, DEFORMABLE_ENCODER, RIGID_ENCODER
+from kpconv.model.loading import build_network
 
 BASELINE = "dense reference"
 _ROUNDS = 5
@@ -61,9 +68,7 @@ def make_step(
 ) -> tuple[torch.nn.Module, Callable]:
     """The trainer's own step. Its rate is zero, so that every round meets the same weights."""
     net = build_network(config).to(device)
-    return net, functools.partial(
-        Optimizer(net, task_for(config), device).step, [batch.to(device)], 0.0
-    )
+    return net, functools.partial(make_optimizer(net, config, device).step, [batch.to(device)], 0.0)
 
 
 @functools.cache

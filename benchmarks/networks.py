@@ -11,9 +11,9 @@ import numpy as np
 from harness import AERIAL_CLASSES, aerial_data
 
 import kpconv
-from kpconv.data._labels import class_codes, classes_of
+from kpconv.data.labels import class_codes, classes_of
 from kpconv.metrics import Scores, confusion_matrix
-from kpconv.model._loading import build_network
+from kpconv.model.loading import build_network
 
 FOREST = "forest"
 _ROWS = ["kpconv", "kpconv_deformable", "kpconvd", "kpconvx", "pointnet2", FOREST]

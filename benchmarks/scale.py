@@ -13,7 +13,7 @@ import laspy
 import numpy as np
 
 from kpconv import write_cloud
-from kpconv.datasets._simulator import simulate_survey
+from kpconv.datasets.simulator import simulate_survey
 
 _SIDE = 100  # metres
 _PULSES = 16.2  # on a square metre; trees make that 20 points

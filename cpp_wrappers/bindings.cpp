@@ -120,7 +120,7 @@ py::tuple pyramid(const Array<double>& points, const Lengths& lengths,
 }  // namespace
 }  // namespace kpconv
 
-PYBIND11_MODULE(_native, module) {
+PYBIND11_MODULE(native, module) {
     module.def("subsample", &kpconv::subsample, "points"_a.noconvert(), "lengths"_a, "cell_size"_a,
                "features"_a.noconvert(), "labels"_a.noconvert(), "threads"_a);
     module.def("within_radius", &kpconv::within_radius, "queries"_a.noconvert(), "query_lengths"_a,

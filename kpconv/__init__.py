@@ -1,6 +1,6 @@
 """Point-cloud segmentation with kernel point convolution.
 
-The public interface is what is reachable without a leading underscore; docs/python.md lists it.
+docs/python.md lists the public modules and names. Everything else is private.
 """
 
 import importlib
@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from kpconv.cloud import Cloud
     from kpconv.config import Config
     from kpconv.errors import KPConvError
-    from kpconv.inference._labelling import Prediction
-    from kpconv.inference._predictor import Predictor
-    from kpconv.inference._tester import ModelTester
+    from kpconv.inference.labelling import Prediction
+    from kpconv.inference.predictor import Predictor
+    from kpconv.inference.tester import ModelTester
     from kpconv.io import read_cloud, write_cloud
     from kpconv.metrics import Scores
-    from kpconv.training._prepare import prepare
-    from kpconv.training._trainer import ModelTrainer
+    from kpconv.training.prepare import prepare
+    from kpconv.training.trainer import ModelTrainer
 
 __all__ = [
     "Batch",
@@ -40,12 +40,12 @@ _HOMES = {
     "Cloud": "cloud",
     "Config": "config",
     "KPConvError": "errors",
-    "ModelTester": "inference._tester",
-    "ModelTrainer": "training._trainer",
-    "Prediction": "inference._labelling",
-    "Predictor": "inference._predictor",
+    "ModelTester": "inference.tester",
+    "ModelTrainer": "training.trainer",
+    "Prediction": "inference.labelling",
+    "Predictor": "inference.predictor",
     "Scores": "metrics",
-    "prepare": "training._prepare",
+    "prepare": "training.prepare",
     "read_cloud": "io",
     "write_cloud": "io",
 }

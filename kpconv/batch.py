@@ -14,20 +14,41 @@ IGNORED = -1  # the label of a point that is in neither loss nor score
 
 @dataclass(frozen=True)
 class Batch:
-    """The lists are those of `kpconv.geometry.Pyramid`, with an entry for each level."""
+    """The input of a network: B crops stacked end to end, with their pyramid.
 
-    features: Tensor  # (N, F) float32
-    points: list[Tensor]  # (N_l, 3) float32, each crop about its own centre
-    lengths: list[Tensor]  # (B,)
-    neighbors: list[Tensor]  # (N_l, H_l)
-    pools: list[Tensor]  # (N_l+1, H_l)
-    upsamples: list[Tensor]  # (N_l, 1)
-    labels: Tensor | None = None  # (N,) int64: the place of the class in the settings, or -1
-    clouds: Tensor | None = None  # (B,) which of the loader's clouds each crop is from
-    cells: Tensor | None = None  # (N,) each point's row in its subsampled cloud
+    The lists are those of `kpconv.geometry.Pyramid`. Level l has N_l points, and N is N_0.
+
+    Args:
+        features: (N, F) float32, the features that the settings name, side by side.
+        points: For each level, (N_l, 3) float32 positions in metres, about each crop's centre.
+        lengths: For each level, (B,) the number of points of each crop.
+        neighbors: For each level, (N_l, H_l) indices into that level, padded with N_l.
+        pools: For each level but the last, (N_l+1, H) indices into level l.
+        upsamples: For each level but the last, (N_l, 1) indices into level l + 1.
+        labels: (N,) int64, the place of each point's class in the settings; -1 if it is ignored.
+        clouds: (B,) the number of the loader's cloud that each crop was cut from.
+        cells: (N,) each point's row in its subsampled cloud.
+    """
+
+    features: Tensor
+    points: list[Tensor]
+    lengths: list[Tensor]
+    neighbors: list[Tensor]
+    pools: list[Tensor]
+    upsamples: list[Tensor]
+    labels: Tensor | None = None
+    clouds: Tensor | None = None
+    cells: Tensor | None = None
 
     def members(self, level: int) -> Tensor:
-        """(B, N_l): whether each point is of each item."""
+        """Say which crop each point of a level belongs to.
+
+        Args:
+            level: Of the pyramid, from 0.
+
+        Returns:
+            (B, N_l) bool, true where the point is of the crop.
+        """
         lengths = self.lengths[level][:, None]
         ends, rows = (
             lengths.cumsum(0),
@@ -36,9 +57,19 @@ class Batch:
         return (rows < ends) & (rows >= ends - lengths)
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        """Move every tensor to a device.
+
+        Args:
+            device: As for `Tensor.to`.
+            non_blocking: As for `Tensor.to`.
+
+        Returns:
+            A new batch.
+        """
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Batch":
+        """Return a copy in page-locked memory, from which a GPU can copy while it computes."""
         return self._map(Tensor.pin_memory)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":

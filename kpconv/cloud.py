@@ -30,19 +30,31 @@ _SYNONYMS = {
 
 @dataclass(frozen=True, eq=False)
 class Cloud:
-    """Positions as the file gives them, and every other value of each point, by name."""
+    """A point cloud: positions as the file gives them, and every other value of each point.
 
-    xyz: np.ndarray  # (N, 3) float64
-    fields: dict[str, np.ndarray] = field(default_factory=dict)  # each (N, ...)
-    name: str = field(default="the cloud", kw_only=True)  # for messages
-    crs: str | None = field(default=None, kw_only=True)  # as WKT
-    # Metres in a unit of x, y and z; NaN for degrees; None when the file does not say.
+    `len(cloud)` counts the points, and `cloud[rows]` picks some by a mask, a slice or indices.
+
+    Args:
+        xyz: (N, 3) positions in the file's own units. They are kept as float64.
+        fields: Arrays of N rows each, by name.
+        name: What messages call the cloud.
+        crs: The coordinate system as WKT, if it is known.
+        units: The metres in one unit of x, y and z. NaN stands for degrees, and None for unknown.
+        las_codes: Whether `classification` has the LAS standard's codes, where 7 and 18 are noise.
+        predicted_fields: The fields that an earlier prediction added, which a new one may replace.
+        predicted_classes: The names and codes of the classes of the model that added them.
+
+    Raises:
+        DataError: `xyz` is not (N, 3), or a field does not have N rows.
+    """
+
+    xyz: np.ndarray
+    fields: dict[str, np.ndarray] = field(default_factory=dict)
+    name: str = field(default="the cloud", kw_only=True)
+    crs: str | None = field(default=None, kw_only=True)
     units: tuple[float, float, float] | None = field(default=None, kw_only=True)
-    # Whether `classification` holds the LAS standard's codes, where 7 and 18 are noise.
     las_codes: bool = field(default=False, kw_only=True)
-    # The fields that an earlier `kpconv predict` added, which a new one may replace.
     predicted_fields: tuple[str, ...] = field(default=(), kw_only=True)
-    # The names and codes of the classes of the model that added them.
     predicted_classes: dict[str, list[int]] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -68,7 +80,14 @@ class Cloud:
         return replace(self, xyz=self.xyz[rows], fields=fields)
 
     def find(self, name: str) -> np.ndarray | None:
-        """The field of that name, in any letter case or under one of its usual other names."""
+        """Look up a field, in any letter case or under one of its usual other names.
+
+        Args:
+            name: Such as "intensity", which also finds "Reflectance". docs/formats.md lists them.
+
+        Returns:
+            The field's (N, ...) values, or None if the cloud has no such field.
+        """
         found = match_field(name, self.fields)
         return None if found is None else self.fields[found]
 

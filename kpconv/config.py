@@ -1,22 +1,24 @@
 """Every setting of a run, validated before any work starts."""
 
 import difflib
+import enum
 import math
 from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from kpconv._architectures import (
-    Block,
-    Network,
+from kpconv.errors import SettingsError
+from kpconv.specs import (
+    BLOCKS,
+    NETWORKS,
+    PyramidSpec,
     links_of,
     network_defaults,
     overlay,
-    starts_level,
+    parse_blocks,
 )
-from kpconv.errors import SettingsError
 
 __all__ = ["Config"]
 
@@ -51,106 +53,138 @@ _NonNegative = Annotated[float, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Count = Annotated[int, Field(ge=1)]
 _Codes = Annotated[list[Annotated[int, Field(ge=-(2**31), lt=2**31)]], _Listed, Field(min_length=1)]
+_Names = Annotated[list[str], _Listed, Field(min_length=1)]
+_Range = Annotated[tuple[_Positive, _Positive], _Listed]
 _Paths = Annotated[list[str], BeforeValidator(_as_paths)]
 
 
-def feature_width(feature: str) -> int:
-    """How many input channels a named feature takes."""
-    return 3 if feature in ("color", "returns", "normals", "relief") else 1
+if TYPE_CHECKING:
+    _Block = str
+    _Network = str
+else:
+    _Block, _Network = Literal[*BLOCKS], Literal[*NETWORKS]
+
+
+class Shapes(enum.Flag):
+    """What a setting shapes. Each setting states it, and `settings_that_shape` lists them."""
+
+    READING = enum.auto()  # a file's points and labels; it keys the cached statistics and cells
+    CELLS = enum.auto()  # the cells made of those points; it keys the cached cells
+    INPUT = enum.auto()  # what the weights are used to; fine-tuning keeps it on similar data
+    NETWORK = enum.auto()  # the layers; fine-tuning always keeps it
+    PREDICTION = enum.auto()  # only how a trained model is run, so it may change afterwards
+    TRAINING = enum.auto()  # the course of a run, for which it is fixed
+    RUN = enum.auto()  # a run's length, paths or records, which may change when it is resumed
+
+
+READING, CELLS, INPUT, NETWORK, PREDICTION, TRAINING, RUN = Shapes
+
+
+def settings_that_shape(what: Shapes) -> set[str]:
+    return {name for name, field in Config.model_fields.items() if field.metadata[-1] & what}
 
 
 class Config(pydantic.BaseModel):
-    """The settings, which docs/settings.md explains. Lengths are metres unless they say cells.
+    """The settings of a run, checked when they are made and immutable afterwards.
 
     `kpconv.prepare` proposes from the data those of the first two groups that were not given.
+
+    Args:
+        **settings: Any of those in docs/settings.md. Lengths are metres unless it says cells.
+
+    Raises:
+        SettingsError: A name is unknown, or a value cannot work, alone or with the others.
     """
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     # The data
-    task: Literal[
-        "cloud_segmentation", "slam_segmentation", "part_segmentation", "classification"
+    task: Annotated[
+        Literal["cloud_segmentation", "slam_segmentation", "part_segmentation", "classification"],
+        TRAINING,
     ] = "cloud_segmentation"
-    dataset: str | None = None
-    train_data: _Paths = []
-    val_data: _Paths = []
-    held_out: Annotated[list[str], BeforeValidator(_as_names)] = []
-    frames: _Count = 1
-    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    classes: Annotated[dict[str, _Codes], BeforeValidator(_as_classes)] = {}
-    categories: dict[str, Annotated[list[str], _Listed, Field(min_length=1)]] = {}
-    label_field: str | None = None
-    columns: Annotated[list[str], _Listed] = []
-    unit: Literal["metre", "foot", "us_survey_foot", "centimetre", "millimetre"] = "metre"
-    features: Annotated[list[str], _Listed, Field(min_length=1)] = ["one"]
-    feature_scaling: dict[str, tuple[float, _Positive]] = {}
-    trained_density: Annotated[tuple[_Positive, _Positive], _Listed] | None = None
+    dataset: Annotated[str | None, TRAINING] = None
+    train_data: Annotated[_Paths, RUN] = []
+    val_data: Annotated[_Paths, RUN] = []
+    held_out: Annotated[list[str], BeforeValidator(_as_names), TRAINING | PREDICTION] = []
+    frames: Annotated[_Count, TRAINING] = 1
+    holdout: Annotated[float, Field(gt=0, lt=1), TRAINING] = 0.2
+    classes: Annotated[dict[str, _Codes], BeforeValidator(_as_classes), READING] = {}
+    categories: Annotated[dict[str, _Names], TRAINING] = {}
+    label_field: Annotated[str | None, READING | PREDICTION] = None
+    columns: Annotated[list[str], _Listed, READING | PREDICTION] = []
+    unit: Annotated[
+        Literal["metre", "foot", "us_survey_foot", "centimetre", "millimetre"], READING | PREDICTION
+    ] = "metre"
+    features: Annotated[_Names, CELLS | INPUT] = ["one"]
+    feature_scaling: Annotated[dict[str, tuple[float, _Positive]], CELLS | INPUT] = {}
+    trained_density: Annotated[_Range | None, TRAINING] = None
 
     # Crops and batches
-    cell_size: _Positive = 0.1
-    crop_shape: Literal["cylinder", "sphere", "whole"] = "cylinder"
-    normalize_shapes: bool = False
-    crop_radius: _Positive = 3.0
-    sampling: Literal["balanced", "potentials"] = "balanced"
-    crops_per_batch: _Count = 4
-    batch_points: _Count = 20_000
-    neighbor_limits: Annotated[list[_Count], _Listed] = []
+    cell_size: Annotated[_Positive, CELLS | INPUT] = 0.1
+    crop_shape: Annotated[Literal["cylinder", "sphere", "whole"], INPUT] = "cylinder"
+    normalize_shapes: Annotated[bool, CELLS] = False
+    crop_radius: Annotated[_Positive, INPUT] = 3.0
+    sampling: Annotated[Literal["balanced", "potentials"], TRAINING] = "balanced"
+    crops_per_batch: Annotated[_Count, TRAINING] = 4
+    batch_points: Annotated[_Count, TRAINING | PREDICTION] = 20_000
+    neighbor_limits: Annotated[list[_Count], _Listed, TRAINING | PREDICTION] = []
 
     # Augmentation
-    augment_rotation: Literal["vertical", "all", "none"] = "vertical"
-    augment_scale: Annotated[tuple[_Positive, _Positive], _Listed] = (0.9, 1.1)
-    augment_anisotropic: bool = True
-    augment_mirror: Annotated[list[Literal["x", "y", "z"]], _Listed] = ["x"]
-    augment_noise: _NonNegative = 0.001
-    turn_grids: bool = False
-    augment_color_drop: _Share = 0.2
-    augment_returns_drop: _Share = 0.0
-    augment_density: Annotated[float, Field(gt=0, le=1)] = 1.0
-    augment_slope: _NonNegative = 0.0
+    augment_rotation: Annotated[Literal["vertical", "all", "none"], TRAINING] = "vertical"
+    augment_scale: Annotated[_Range, TRAINING] = (0.9, 1.1)
+    augment_anisotropic: Annotated[bool, TRAINING] = True
+    augment_mirror: Annotated[list[Literal["x", "y", "z"]], _Listed, TRAINING] = ["x"]
+    augment_noise: Annotated[_NonNegative, TRAINING] = 0.001
+    turn_grids: Annotated[bool, TRAINING] = False
+    augment_color_drop: Annotated[_Share, TRAINING] = 0.2
+    augment_returns_drop: Annotated[_Share, CELLS | INPUT] = 0.0
+    augment_density: Annotated[float, Field(gt=0, le=1), TRAINING] = 1.0
+    augment_slope: Annotated[_NonNegative, TRAINING] = 0.0
 
     # The network
-    network: Network  # It gives the next six their defaults.
-    architecture: Annotated[list[Block], _Listed, Field(min_length=1)]
-    width: Annotated[int, Field(ge=4)]
-    width_growth: Annotated[float, Field(ge=1, le=4)]
-    cell_growth: Annotated[float, Field(ge=1, le=16)]
-    conv_radius: _Positive
-    stochastic_depth: Annotated[float, Field(ge=0, lt=1)]
-    kernel_size: Annotated[int, Field(ge=3, le=256)] = 15
-    fixed_kernel_points: Literal["center", "verticals", "none"] = "center"
-    extent: _Positive = 1.2
-    influence: Literal["linear", "gaussian", "constant"] = "linear"
-    aggregation: Literal["sum", "closest"] = "sum"
-    batch_norm: bool = True
-    batch_norm_momentum: _Share = 0.1
-    deform_radius: _Positive = 5.0
-    modulated: bool = False
+    network: Annotated[_Network, NETWORK]  # It gives the next six their defaults.
+    architecture: Annotated[list[_Block], _Listed, Field(min_length=1), NETWORK]
+    width: Annotated[int, Field(ge=4), NETWORK]
+    width_growth: Annotated[float, Field(ge=1, le=4), NETWORK]
+    cell_growth: Annotated[float, Field(ge=1, le=16), NETWORK]
+    conv_radius: Annotated[_Positive, NETWORK]
+    stochastic_depth: Annotated[float, Field(ge=0, lt=1), TRAINING]
+    kernel_size: Annotated[int, Field(ge=3, le=256), NETWORK] = 15
+    fixed_kernel_points: Annotated[Literal["center", "verticals", "none"], NETWORK] = "center"
+    extent: Annotated[_Positive, NETWORK] = 1.2
+    influence: Annotated[Literal["linear", "gaussian", "constant"], NETWORK] = "linear"
+    aggregation: Annotated[Literal["sum", "closest"], NETWORK] = "sum"
+    batch_norm: Annotated[bool, NETWORK] = True
+    batch_norm_momentum: Annotated[_Share, TRAINING] = 0.1
+    deform_radius: Annotated[_Positive, NETWORK] = 5.0
+    modulated: Annotated[bool, NETWORK] = False
 
     # Training
-    minutes: _Positive | None = None
-    epochs: _Count | None = None
-    steps_per_epoch: _Count = 200
-    val_steps: _Count = 20
-    accumulate: _Count = 1
-    precision: Literal["float32", "bfloat16"] = "float32"
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    learning_rate: _Positive = 1e-2
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    weight_decay: _NonNegative = 1e-2
-    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    tenfold_decay_epochs: _Positive | None = None
-    steady_epochs: Annotated[int, Field(ge=0)] = 0
-    gradient_clip: _Positive = 100.0
-    class_weights: Literal["none", "inverse_sqrt"] | Annotated[list[_NonNegative], _Listed] = (
-        "inverse_sqrt"
-    )
-    deform_power: _NonNegative = 1.0
-    deform_learning_factor: _NonNegative = 0.1
-    checkpoint_every: _Count = 50
-    save_kernel_points: bool = False
-    report_memory: bool = False
-    tensorboard: bool = False
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    minutes: Annotated[_Positive | None, RUN] = None
+    epochs: Annotated[_Count | None, RUN] = None
+    steps_per_epoch: Annotated[_Count, TRAINING] = 200
+    val_steps: Annotated[_Count, TRAINING] = 20
+    accumulate: Annotated[_Count, TRAINING] = 1
+    precision: Annotated[Literal["float32", "bfloat16"], TRAINING | PREDICTION] = "float32"
+    optimizer: Annotated[Literal["adamw", "sgd"], TRAINING] = "adamw"
+    learning_rate: Annotated[_Positive, TRAINING] = 1e-2
+    momentum: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.9
+    weight_decay: Annotated[_NonNegative, TRAINING] = 1e-2
+    warmup: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.05
+    tenfold_decay_epochs: Annotated[_Positive | None, TRAINING] = None
+    steady_epochs: Annotated[int, Field(ge=0), TRAINING] = 0
+    gradient_clip: Annotated[_Positive, TRAINING] = 100.0
+    class_weights: Annotated[
+        Literal["none", "inverse_sqrt"] | Annotated[list[_NonNegative], _Listed], TRAINING
+    ] = "inverse_sqrt"
+    deform_power: Annotated[_NonNegative, TRAINING] = 1.0
+    deform_learning_factor: Annotated[_NonNegative, TRAINING] = 0.1
+    checkpoint_every: Annotated[_Count, RUN] = 50
+    save_kernel_points: Annotated[bool, TRAINING] = False
+    report_memory: Annotated[bool, TRAINING] = False
+    tensorboard: Annotated[bool, RUN] = False
+    seed: Annotated[int, Field(ge=0, lt=2**63), TRAINING] = 0
 
     def __init__(self, /, **settings: Any) -> None:
         defaults = network_defaults(settings)
@@ -161,19 +195,45 @@ class Config(pydantic.BaseModel):
         self.model_fields_set.difference_update(defaults.keys() - settings.keys())
 
     def replace(self, /, **settings: Any) -> "Config":
-        """A validated copy with some settings changed."""
+        """Change some settings.
+
+        Args:
+            **settings: The new values. Naming another `network` also resets the settings that the
+                old one gave their defaults.
+
+        Returns:
+            A checked copy.
+
+        Raises:
+            SettingsError: A name is unknown, or a value cannot work.
+        """
         return Config(**overlay(self.model_dump(exclude_unset=True), settings))
 
     @property
     def levels(self) -> int:
         """How many levels the pyramid has."""
-        return 1 + sum(map(starts_level, self.architecture))
+        return 1 + sum(block.step > 0 for block in parse_blocks(*self.architecture))
 
     def cell_at(self, level: int) -> float:
+        """Give the size of the cells at a level of the pyramid.
+
+        Args:
+            level: From 0, the finest.
+
+        Returns:
+            The side of a cell, in metres.
+        """
         return self.cell_size * self.cell_growth**level
 
     def width_at(self, level: int) -> int:
-        """Rounded up so that whole vectors fit, as they do in `width`."""
+        """Give the width of the network at a level of the pyramid.
+
+        Args:
+            level: From 0, the finest.
+
+        Returns:
+            The number of channels. It is a multiple of 16 if `width` is, for the CPU kernels' sake.
+        """
         step = math.gcd(self.width, 16)
         return step * math.ceil(self.width * self.width_growth**level / step)
 
@@ -205,12 +265,13 @@ class Config(pydantic.BaseModel):
                 f"neighbor_limits has {len(self.neighbor_limits)} values, "
                 f"but the architecture has {self.levels} levels."
             )
-        if len(links_of(self.architecture)) > 1:
+        blocks = parse_blocks(*self.architecture)
+        if len(links_of(blocks)) > 1:
             raise ValueError(
                 "The architecture mixes blocks that need different pyramids. Keep to one of: "
                 "strided and deformable blocks; cell_pool; or PointNet++'s blocks."
             )
-        if "kpconvx" in self.architecture and self.width % 4:
+        if any(block.gated for block in blocks) and self.width % 4:
             raise ValueError(f"KPConvX needs a width that is a multiple of 4, not {self.width}.")
         if self.normalize_shapes and self.crop_shape != "whole":
             raise ValueError("normalize_shapes needs crop_shape=whole.")
@@ -224,6 +285,12 @@ class Config(pydantic.BaseModel):
         if self.augment_scale[0] > self.augment_scale[1]:
             raise ValueError("augment_scale must give the smallest scale first.")
         return self
+
+
+def pyramid_spec(config: Config) -> PyramidSpec:
+    cells = [config.cell_at(level) for level in range(config.levels)]
+    sizes = config.cell_growth, config.conv_radius, config.deform_radius, config.neighbor_limits
+    return PyramidSpec(parse_blocks(*config.architecture), cells, *sizes)
 
 
 def _explain(error: pydantic.ValidationError) -> str:

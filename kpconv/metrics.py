@@ -29,29 +29,40 @@ def rescale_rows(confusion: np.ndarray, true_counts: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Scores as fractions. A class absent from the truth has None, and is in no mean."""
+    """The scores of a model, as fractions. A class absent from the truth is in no mean.
+
+    Args:
+        names: Of the C classes.
+        confusion: (C, C) counts of points or shapes. Rows are the truth, columns the prediction.
+        protocol: In words: which weights, which data and how many votes.
+        details: The scores that only some tasks report, such as `instance_miou`.
+    """
 
     names: list[str]
-    confusion: np.ndarray  # rows are the truth
-    protocol: str = ""  # which weights, which data and how many votes
-    details: dict[str, Any] = field(default_factory=dict)  # what only some tasks report
+    confusion: np.ndarray
+    protocol: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def iou(self) -> dict[str, float | None]:
+        """The intersection over union of each class; None for one absent from the truth."""
         hits, truths = np.diag(self.confusion), self.confusion.sum(axis=1)
         return self._by_class(hits, truths + self.confusion.sum(axis=0) - hits)
 
     @property
     def miou(self) -> float | None:
+        """The mean of `iou`; None if nothing was scored."""
         return _mean(self.iou)
 
     @property
     def accuracy(self) -> float | None:
+        """The share of right answers; None if nothing was scored."""
         total = self.confusion.sum()
         return float(np.trace(self.confusion) / total) if total else None
 
     @property
     def mean_accuracy(self) -> float | None:
+        """The mean over the classes of their share of right answers; None if nothing was scored."""
         return _mean(self._by_class(np.diag(self.confusion), self.confusion.sum(axis=1)))
 
     @property
@@ -65,7 +76,7 @@ class Scores:
         return overall | {k: v for k, v in self.details.items() if not isinstance(v, dict)}
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain values, as `kpconv test --json` prints them."""
+        """Return every score as plain values, as `kpconv test --json` prints them."""
         return {
             **self.totals,
             "iou": self.iou,

@@ -1,6 +1,6 @@
 """Scores trained models, ours or the original's, and writes their predictions. See --help."""
 
-from kpconv.cli._scripts import score_models
+from kpconv.cli.scripts import score_models
 
 if __name__ == "__main__":
     score_models()

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from kpconv import write_cloud
 from kpconv.cli import main
-from kpconv.datasets._simulator import simulate_survey
+from kpconv.datasets.simulator import simulate_survey
 
 settings.register_profile(
     "seeded",

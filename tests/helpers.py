@@ -6,9 +6,12 @@ import numpy as np
 import torch
 
 from kpconv import Batch, Config, prepare
-from kpconv._architectures import overlay
-from kpconv.data._pyramids import pyramid_for
-from kpconv.datasets._simulator import CLASSES
+from kpconv.config import pyramid_spec
+from kpconv.datasets.simulator import CLASSES
+from kpconv.geometry.pyramid import pyramid_for
+from kpconv.specs import overlay
+from kpconv.tasks import task_for
+from kpconv.training.optimizer import Optimizer
 
 ROOT = Path(__file__).parent.parent
 ENCODER = "simple,resnetb_strided,resnetb_strided"
@@ -48,9 +51,17 @@ def assert_matches(actual, expected, tolerance=1e-4):
 def batch_of(clouds, config):
     """A batch whose one feature is the height."""
     points, lengths = np.concatenate(clouds, dtype=np.float32), np.array(list(map(len, clouds)))
-    pyramid = pyramid_for(points, lengths, config.replace(neighbor_limits=[20] * config.levels))
+    pyramid = pyramid_for(
+        points, lengths, pyramid_spec(config.replace(neighbor_limits=[20] * config.levels))
+    )
     levels = {part: list(map(torch.from_numpy, arrays)) for part, arrays in vars(pyramid).items()}
     return Batch(features=levels["points"][0][:, 2:], **levels)
+
+
+def optimizer_for(net, config, counts=None):
+    cpu = torch.device("cpu")
+    loss = task_for(config).loss(np.array(counts or [1] * len(config.classes)), cpu)
+    return Optimizer(net, config, loss, cpu)
 
 
 def python(*arguments, timeout=280, **options):

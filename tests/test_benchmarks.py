@@ -11,13 +11,13 @@ import yaml
 from helpers import ENCODER, ROOT, TINY, as_options, files_in, python
 
 from kpconv import Cloud, Config, Predictor, read_cloud, write_cloud
-from kpconv.cli._scripts import score_models, train_benchmark
-from kpconv.datasets._kitti_labels import label_map
-from kpconv.datasets._registry import BENCHMARKS
-from kpconv.datasets._simulated_layouts import simulated_root, solid
+from kpconv.cli.scripts import score_models, train_benchmark
+from kpconv.datasets.registry import BENCHMARKS
+from kpconv.datasets.semantic_kitti import label_map
+from kpconv.datasets.simulated_layouts import simulated_root, solid
 from kpconv.errors import DataError
-from kpconv.model._loading import load_checkpoint
-from kpconv.model._original import read_parameters
+from kpconv.model.loading import load_checkpoint
+from kpconv.model.original import read_parameters
 
 SMALL = {
     "architecture": TINY["architecture"],
@@ -118,7 +118,7 @@ def test_kitti_label_files_give_the_reported_iou(cli, demo_run, tmp_path):
 
 def test_earlier_frames_are_merged_in_the_scans_own_frame(cli, tmp_path):
     source = sources_of("SemanticKitti", simulated_root("SemanticKitti"), "val", frames=3)[2]
-    (scan,), earlier = source.read(), list(source.context())
+    (scan,), earlier = source.read(), list(source.halo())
     assert len(earlier) == 2
     for cloud in earlier:
         np.testing.assert_allclose(cloud.xyz.min(axis=0), scan.xyz.min(axis=0), atol=0.02)

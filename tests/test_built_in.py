@@ -8,8 +8,9 @@ import pytest
 from helpers import CLASS_OPTIONS
 
 from kpconv import Cloud, Predictor, read_cloud, write_cloud
-from kpconv.datasets._simulator import simulate_survey
-from kpconv.model._loading import BUILT_IN, load_checkpoint
+from kpconv.datasets.simulator import simulate_survey
+from kpconv.model.catalogue import BUILT_IN
+from kpconv.model.loading import load_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def agreement(labels, tile):
 
 
 def test_it_is_small_and_names_no_folder():
-    assert BUILT_IN["aerial"].stat().st_size <= 5e6
+    assert BUILT_IN["aerial"].weights.stat().st_size <= 5e6
     checkpoint = load_checkpoint("aerial")
     assert checkpoint.config.train_data == checkpoint.config.val_data == []
     assert checkpoint.progress is None
@@ -58,7 +59,7 @@ def test_a_density_far_from_the_training_datas_gets_a_warning(aerial, caplog, si
 def test_only_a_model_of_that_name_hides_it(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "aerial").mkdir()
-    assert load_checkpoint("aerial").path == BUILT_IN["aerial"]
+    assert load_checkpoint("aerial").path == BUILT_IN["aerial"].weights
     shutil.copytree(trained, tmp_path / "aerial", dirs_exist_ok=True)
     assert load_checkpoint("aerial").path.parts[0] == "aerial"
 

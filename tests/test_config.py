@@ -1,8 +1,9 @@
 import pytest
 
 from kpconv import Config
+from kpconv.config import Shapes, settings_that_shape
 from kpconv.errors import SettingsError
-from kpconv.model._settings_file import read_settings, write_settings
+from kpconv.model.settings_file import read_settings, write_settings
 
 
 @pytest.mark.parametrize(
@@ -43,3 +44,8 @@ def test_a_wrong_settings_file_is_explained(tmp_path, text, message):
     (tmp_path / "settings.yaml").write_text(text)
     with pytest.raises(SettingsError, match=message):
         read_settings(tmp_path / "settings.yaml")
+
+
+def test_every_setting_says_what_it_shapes():
+    assert settings_that_shape(~Shapes(0)) == set(Config.model_fields)
+    assert {"cell_size", "features", "unit"} <= settings_that_shape(Shapes.READING | Shapes.CELLS)

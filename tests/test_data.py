@@ -7,16 +7,16 @@ import torch
 from helpers import TINY, files_in, prepare_tiny
 
 from kpconv import Cloud, Config, prepare, read_cloud, write_cloud
-from kpconv.data import _disk, _subsampling
-from kpconv.data._augment import Augmentation
-from kpconv.data._cache import cache_files
-from kpconv.data._clouds import CloudSet
-from kpconv.data._features import crop_features
-from kpconv.data._sampling import make_sampler
-from kpconv.data._source import Source
-from kpconv.data._subsampling import subsample_source
-from kpconv.datasets._simulator import CLASSES, simulate_survey
+from kpconv.data import disk
+from kpconv.data.augmentation import Augmentation
+from kpconv.data.batches import make_batch
+from kpconv.data.cache import CloudSet, cache_files
+from kpconv.data.cells import subsample_source
+from kpconv.data.sampling import make_sampler
+from kpconv.data.source import Source
+from kpconv.datasets.simulator import CLASSES, simulate_survey
 from kpconv.errors import DataError, SettingsError
+from kpconv.features.table import CropView, crop_features
 
 CONFIG = Config(**TINY, classes=CLASSES)
 
@@ -37,9 +37,7 @@ def with_fields(cloud, **fields):
 def features_of(cloud, features, augmentation=None):
     config = CONFIG.replace(features=features)
     crop = cells_of(cloud, config).crop(0, cloud.xyz[len(cloud) // 2], config)
-    return crop_features(
-        crop, crop.points.astype(np.float32), augmentation or Augmentation(), config
-    )
+    return make_batch([crop], [augmentation or Augmentation()], config).features.numpy()
 
 
 @pytest.mark.parametrize(("shape", "axes"), [("cylinder", 2), ("sphere", 3)])
@@ -58,8 +56,8 @@ def test_a_crop_holds_exactly_the_cells_within_its_radius(tile, shape, axes):
 def test_chunks_blocks_and_spilling_change_no_crop(tile, monkeypatch):
     config = CONFIG.replace(features="one,returns")
     whole = cells_of(tile, config)
-    monkeypatch.setattr(_subsampling, "BLOCK_IN_TILES", 2)
-    monkeypatch.setattr(_disk, "_MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr("kpconv.data.cells.BLOCK_IN_BUCKETS", 2)
+    monkeypatch.setattr(disk, "_MOST_BYTES_IN_MEMORY", 1000)
     chunks = Source("chunks", (), lambda: (tile[i : i + 700] for i in range(0, len(tile), 700)))
     parts, _ = subsample_source(chunks, config, labelled=True)
 
@@ -97,7 +95,8 @@ def test_normals_stay_normal_to_an_augmented_surface():
     rng = np.random.default_rng(0)
     config = CONFIG.replace(augment_rotation="all", augment_scale=(0.5, 2), augment_noise=0)
     augmentation, tangents = Augmentation.draw(rng, 2, config), rng.normal(size=(2, 3))
-    normal = augmentation.turn_normals(np.cross(*tangents)[None])[0]
+    view = CropView(tangents[:1], np.zeros(3), augmentation.matrix, 1)
+    (normal,) = crop_features(["normals"], view, np.cross(*tangents)[None])
     np.testing.assert_allclose(augmentation.move(tangents) @ normal, 0, atol=1e-6)
     assert np.linalg.norm(normal) == pytest.approx(1)
 
@@ -259,3 +258,12 @@ def test_the_cache_is_reused_and_rebuilt_when_it_must_be(tile, tmp_path, monkeyp
     write_cloud(path, tile[:500])
     assert reads_after_opening() == 6
     assert files_in(tmp_path / "data") == ["tile.laz"]
+
+
+def test_only_training_crops_lose_their_colours(tile, tmp_path):
+    white = dict.fromkeys(["red", "green", "blue"], np.full(len(tile), 255, np.uint8))
+    write_cloud(tmp_path / "a.ply", Cloud(tile.xyz, tile.fields | white))
+    settings = {**TINY, "features": "color", "augment_color_drop": 1}
+    _, training, validation = prepare(Config(train_data=tmp_path, **settings))
+    assert all((batch.features == 0).all() for batch in training)
+    assert all(batch.features.min() > 0.99 for batch in validation)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from test_ops import assert_backends_agree
 
 from kpconv import ops
-from kpconv.ops import _dense
-from kpconv.ops._cpu import product
+from kpconv.ops import dense
+from kpconv.ops.cpu import product
 
 SIZES = st.sampled_from([0, 1, 5, 8, 16, 45, 64, 129, 300, 800])
 
@@ -37,7 +37,7 @@ def test_the_decoders_shortcut_is_the_plain_product():
     coarse, skip, weight = (
         torch.randn(*s, requires_grad=True) for s in [(30, 16), (99, 8), (12, 24)]
     )
-    assert_backends_agree(_dense.upsampled_linear, coarse, torch.randint(31, (99, 1)), skip, weight)
+    assert_backends_agree(dense.upsampled_linear, coarse, torch.randint(31, (99, 1)), skip, weight)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -57,7 +57,7 @@ def test_the_fused_norm_matches_torchs(training, channels, has_shortcut, slope):
     for backend in ("fused", "reference"):
         norm = copy.deepcopy(start)
         with ops.use_backend(backend):
-            out = _dense.normalize(x, norm, shortcut if has_shortcut else None, slope)
+            out = dense.normalize(x, norm, shortcut if has_shortcut else None, slope)
         inputs = [x, norm.weight, norm.bias] + [shortcut] * has_shortcut
         results.append(
             [out, norm.running_mean, norm.running_var, *torch.autograd.grad(out, inputs, grad)]

@@ -4,7 +4,7 @@ import torch
 from helpers import assert_matches
 
 from kpconv.geometry import radius_neighbors
-from kpconv.geometry._kernel_points import shell_points
+from kpconv.geometry.kernels import shell_points
 from kpconv.nn import KPConvD, KPConvX
 from kpconv.ops import use_backend
 

@@ -1,15 +1,14 @@
 """Holds the manual and the public surface against the code."""
 
 import importlib
-import pkgutil
+import inspect
 import re
 
 from helpers import ROOT
 
-import kpconv
 from kpconv import Config
-from kpconv.model._original import SETTING_NAMES
-from kpconv.model._settings_file import read_settings
+from kpconv.model.original import SETTING_NAMES
+from kpconv.model.settings_file import read_settings
 
 
 def test_the_settings_page_lists_every_setting():
@@ -34,14 +33,30 @@ def test_the_table_of_the_originals_names_is_true():
     )
 
 
-def test_the_python_page_lists_the_whole_public_surface():
-    page = (ROOT / "docs/python.md").read_text()
-    names = [
-        module.name
-        for module in pkgutil.iter_modules(kpconv.__path__, "kpconv.")
-        if "._" not in module.name
-    ]
-    for module in [kpconv, *map(importlib.import_module, names)]:
-        for name in getattr(module, "__all__", []):
-            assert getattr(module, name)
-            assert re.search(rf"`{name}\b", page), f"{module.__name__}.{name}"
+def public_objects():
+    table = (ROOT / "docs/python.md").read_text().partition("## All names")[2]
+    for modules, listed in re.findall(r"^\| (`kpconv.*?) \| (.*) \|$", table, re.MULTILINE):
+        for module in map(importlib.import_module, re.findall(r"[\w.]+", modules)):
+            for name in module.__all__:
+                yield name, getattr(module, name), listed
+
+
+def test_the_python_page_lists_every_name_of_its_modules():
+    found = list(public_objects())
+    assert len(found) > 40
+    assert [name for name, _, listed in found if f"`{name}`" not in listed] == []
+
+
+def test_every_public_docstring_explains_each_argument():
+    functions = {}
+    for name, value, _ in public_objects():
+        functions[name] = value
+        for member, function in vars(value).items() if inspect.isclass(value) else ():
+            function = getattr(function, "fget", function)
+            if inspect.isfunction(function) and not member.startswith(("_", "extra_repr")):
+                functions[f"{name}.{member}"] = function
+    for name, function in functions.items():
+        assert function.__doc__, name
+        if name != "Config" and not name.endswith("Error"):
+            for argument in inspect.signature(function).parameters.keys() - {"self"}:
+                assert f"{argument}: " in function.__doc__, f"{name}: {argument}"

@@ -11,8 +11,8 @@ import torch
 from helpers import assert_matches, batch_of
 
 from kpconv import Config, Predictor, read_cloud
-from kpconv.model._checkpoint import Checkpoint
-from kpconv.model._loading import build_network, load_checkpoint, network_for
+from kpconv.model.checkpoint import Checkpoint
+from kpconv.model.loading import build_network, load_checkpoint, network_for
 
 pytestmark = pytest.mark.slow
 

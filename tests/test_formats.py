@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from kpconv import Cloud, read_cloud, write_cloud
 from kpconv.errors import DataError
-from kpconv.io._formats import find_clouds
+from kpconv.io.formats import find_clouds
 
 BINARY = [".las", ".laz", ".ply"]
 TEXT = [".csv", ".xyz", ".txt", ".pts"]
@@ -107,7 +107,7 @@ def test_flipped_bytes_give_a_cloud_or_a_message_and_never_a_crash(tmp_path, suf
         "x,y,z,label\n1.5,2,3,4\n5,6,7.25,8\n",
         "\ufeffX;Y;Z;Class\r\n1,5;2;3;4\r\n\r\n;;;\r\n5;6;7,25;8\r\n",
         "//X,Y,Z,scalar_Classification\n2\n1.5 2 3 4.000000\n5 6 7.25 8.000000",
-        "Survey of 12 May 2020, plot 3\n"
+        "Statistics of 12 May 2020, plot 3\n"
         "Easting\tNorthing\tElevation (m)\tLabels\n1.5\t2\t3\t4\n5\t6\t7.25\t8\n",
         '"label","note","z","y","x"\n"4","oak, old","3","2","1,5"\n"8","elm","7,25","6","5"\n',
         "# x y z class\n  1,5   2 3 4\n# a remark\n  5 6 7,25 8\n",
@@ -221,3 +221,11 @@ def test_every_sample_file_is_read(real_data):
     assert clouds["autzen_trim.laz"].units == (0.3048,) * 3
     assert clouds["simple.copc.laz"].units == pytest.approx((1, 1, 1200 / 3937))
     assert list(clouds["several_extra_bytes.laz"].fields)[-2:] == ["Deviation", "confidence"]
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "latin-1"]
+)
+def test_a_columns_name_survives_any_usual_encoding(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text("x,y,z,qualité\n1,2,3,4\n", encoding)
+    assert read_cloud(tmp_path / "a.csv").fields["qualité"].tolist() == [4]

@@ -19,21 +19,21 @@ from kpconv.geometry import (
     nearest_neighbors,
     radius_neighbors,
 )
-from kpconv.geometry._engine import engine
+from kpconv.geometry.extension import extension
 
 
 def use_engine(name, patch):
-    engine.cache_clear()
+    extension.cache_clear()
     if name == "portable":
-        patch.setitem(sys.modules, "kpconv.geometry._native", None)
-    assert engine().__name__ == f"kpconv.geometry._{name}"
+        patch.setitem(sys.modules, "kpconv.geometry.native", None)
+    assert extension().__name__ == f"kpconv.geometry.{name}"
 
 
 @pytest.fixture(params=["native", "portable"])
 def either_engine(request, monkeypatch):
     use_engine(request.param, monkeypatch)
     yield
-    engine.cache_clear()
+    extension.cache_clear()
 
 
 @st.composite
@@ -157,7 +157,7 @@ def test_threads_and_engines_agree_on_a_large_cloud(monkeypatch):
     alone, together = tables(1), tables(5)
     use_engine("portable", monkeypatch)
     portable = tables(1)
-    engine.cache_clear()
+    extension.cache_clear()
     for expected, *others in zip(alone, together, portable, strict=True):
         for other in others:
             np.testing.assert_array_equal(other, expected)
@@ -208,7 +208,7 @@ def test_a_missing_extension_warns_once(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         use_engine("portable", monkeypatch)
         grid_subsample(np.ones((2, 3)), 1)
-    engine.cache_clear()
+    extension.cache_clear()
     assert caplog.text.count("C++ extension is not available") == 1
 
 

@@ -8,9 +8,9 @@ import pytest
 from helpers import CLASS_OPTIONS
 
 from kpconv import Cloud, Config, prepare, read_cloud, write_cloud
-from kpconv.io._las import reader
-from kpconv.model._loading import build_network, load_checkpoint
-from kpconv.report._scan import scan_file
+from kpconv.io.las import reader
+from kpconv.model.loading import build_network, load_checkpoint
+from kpconv.report.summary import summarize_file
 
 
 def test_a_folder_gives_its_facts_and_the_settings_that_training_takes(cli, survey):
@@ -89,12 +89,16 @@ def test_a_model_gives_its_classes_size_and_score(cli, trained):
 
 
 def test_a_large_file_is_counted_whole_and_sampled_evenly(survey, monkeypatch):
-    whole = scan_file(survey / "val/c.laz", Config(), 10**6)
+    whole = summarize_file(survey / "val/c.laz", Config(), 10**6)
     monkeypatch.setattr(reader, "_CHUNK_POINTS", 1000)
-    scan = scan_file(survey / "val/c.laz", Config(), 2000)
-    assert (len(scan.sample), scan.points, scan.labels) == (2000, len(whole.sample), whole.labels)
-    np.testing.assert_array_equal(scan.corners, whole.corners)
-    np.testing.assert_allclose(scan.sample.xyz.mean(axis=0), whole.sample.xyz.mean(axis=0), 0, 1)
+    summary = summarize_file(survey / "val/c.laz", Config(), 2000)
+    assert (len(summary.sample), summary.points, summary.labels) == (
+        2000,
+        len(whole.sample),
+        whole.labels,
+    )
+    np.testing.assert_array_equal(summary.corners, whole.corners)
+    np.testing.assert_allclose(summary.sample.xyz.mean(axis=0), whole.sample.xyz.mean(axis=0), 0, 1)
 
 
 def test_real_tiles_of_unlike_density_are_noticed(cli, real_data):

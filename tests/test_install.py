@@ -86,7 +86,7 @@ def test_the_extension_is_clean_under_the_sanitizers(sources, tmp_path):
         env=built,
         timeout=900,
     )
-    (extension,) = tmp_path.glob("site/kpconv/geometry/_native*")
+    (extension,) = tmp_path.glob("site/kpconv/geometry/native*")
     assert b"__asan_report" in extension.read_bytes()
 
     runtimes = [
@@ -95,7 +95,7 @@ def test_the_extension_is_clean_under_the_sanitizers(sources, tmp_path):
     ]
     checked = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     code = (
-        "import sys, pytest, kpconv.geometry._native as native; print(native.__file__); "
+        "import sys, pytest, kpconv.geometry.native as native; print(native.__file__); "
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
     tests = [ROOT / "tests/test_geometry.py", "-k", "native or threads", "-p", "no:cacheprovider"]

@@ -4,8 +4,8 @@ from sklearn import metrics
 
 from kpconv import Config, Scores
 from kpconv.metrics import RunningVotes, confusion_matrix, rescale_rows
-from kpconv.tasks._registry import task_for
-from kpconv.tasks._task import iou_line
+from kpconv.tasks import task_for
+from kpconv.tasks.task import iou_line
 
 
 def test_scores_agree_with_scikit_learn():

@@ -1,7 +1,6 @@
 """The networks that one setting chooses."""
 
 import functools
-from typing import get_args
 
 import numpy as np
 import pytest
@@ -9,15 +8,15 @@ import torch
 from helpers import as_options, assert_matches, batch_of
 
 from kpconv import Config, ops
-from kpconv._architectures import Network
-from kpconv.cli._scripts import score_models, train_benchmark
-from kpconv.datasets._registry import BENCHMARKS, recipe_settings
+from kpconv.cli.scripts import score_models, train_benchmark
+from kpconv.datasets.registry import BENCHMARKS, recipe_settings
 from kpconv.errors import SettingsError
-from kpconv.model._loading import build_network, load_checkpoint
+from kpconv.model.loading import build_network, load_checkpoint
 from kpconv.nn import KPConvD, KPConvX
-from kpconv.training._schedule import Schedule
+from kpconv.specs import NETWORKS
+from kpconv.training.schedule import Schedule
 
-SMALL = [name for name in get_args(Network) if not name.endswith("_large")]
+SMALL = [name for name in NETWORKS if not name.endswith("_large")]
 TASKS = ["cloud_segmentation", "classification"]
 
 
@@ -50,7 +49,7 @@ def test_both_back_ends_give_the_same_logits_and_gradients(network, task):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("network", get_args(Network))
+@pytest.mark.parametrize("network", NETWORKS)
 def test_any_batch_size_and_a_lone_point_will_do(network, task):
     config = config_of(network, task)
     net, items = build_network(config), [*clouds(2, 300), *clouds(1, 1), *clouds(1, 2)]

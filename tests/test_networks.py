@@ -8,8 +8,8 @@ from torch.nn.functional import cross_entropy
 
 from kpconv import Batch, Config, ops
 from kpconv.errors import SettingsError
-from kpconv.model._loading import build_network, load_checkpoint, load_weights
-from kpconv.model._original import our_name
+from kpconv.model.loading import build_network, load_checkpoint, load_weights
+from kpconv.model.original import our_name
 from kpconv.nn import KPCNN, KPFCNN, KPConv, deformation_regularizer
 
 EVERY_BLOCK = (

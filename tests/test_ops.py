@@ -9,8 +9,7 @@ from helpers import ROOT, assert_matches, python
 from kpconv import ops
 from kpconv.geometry import radius_neighbors
 from kpconv.nn import KPConv, deformation_regularizer
-from kpconv.ops import _fused, _reference
-from kpconv.ops._backend import backend_for
+from kpconv.ops.dispatch import OPS
 
 VARIANTS = [(i, a) for i in ("linear", "gaussian", "constant") for a in ("sum", "closest")]
 
@@ -57,8 +56,14 @@ def assert_backends_agree(function, *arguments, **named):
 
 
 def test_the_fused_back_end_is_the_default():
-    assert backend_for([torch.zeros(1)]) is _fused
-    assert backend_for([torch.zeros(1, dtype=torch.float64)]) is _reference
+    for op in OPS:
+        assert op.is_fused([torch.zeros(1)]) == ("cpu" in op.families)
+        assert not op.is_fused([torch.zeros(1, dtype=torch.float64)])
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if "cpu" in op.families], ids=lambda op: op.name)
+def test_every_op_passes_its_self_check(op):
+    assert op.find_fault(torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize("deformed", [False, True])
@@ -247,7 +252,7 @@ def test_kernels_run_on_a_plain_processor_with_nowhere_to_cache(tmp_path):
         ROOT / "kpconv", tmp_path / "kpconv", ignore=shutil.ignore_patterns("__pycache__")
     )
     # Files in the place of the folders stop even the superuser from writing there.
-    for blocked in (tmp_path / "kpconv/ops/_cpu/__pycache__", tmp_path / "home"):
+    for blocked in (tmp_path / "kpconv/ops/cpu/__pycache__", tmp_path / "home"):
         blocked.touch()
     env = os.environ | {"PYTHONPATH": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     env |= {"HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": str(tmp_path / "home")}

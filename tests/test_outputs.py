@@ -11,8 +11,8 @@ import pytest
 from helpers import TINY
 
 from kpconv import Config, Predictor, read_cloud, write_cloud
-from kpconv.model._checkpoint import Checkpoint
-from kpconv.model._loading import build_network
+from kpconv.model.checkpoint import Checkpoint
+from kpconv.model.loading import build_network
 
 US_FOOT = 1200 / 3937
 

@@ -11,10 +11,10 @@ from helpers import CLASS_OPTIONS, ROOT, TINY_OPTIONS, python
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from kpconv import Cloud, write_cloud
-from kpconv.cli import _utils
-from kpconv.report import _viewer
-from kpconv.report._history import read_history
-from kpconv.report._mistakes import find_mistakes
+from kpconv.cli import scripts
+from kpconv.report import viewer
+from kpconv.report.curves import read_history
+from kpconv.report.run_report import find_mistakes
 
 HOSTILE = "_$\\x$ <img src=x>"
 
@@ -26,7 +26,7 @@ def is_drawn(path):
 def test_a_prediction_is_inspected_drawn_and_given_a_page(cli, trained, survey, tmp_path):
     cli("predict", trained, survey / "val/c.laz", "--out", tmp_path / "c.ply")
     outputs = ["--png", tmp_path / "c.png", "--html", tmp_path / "c.html"]
-    said = cli(tmp_path / "c.ply", *outputs, program=_utils.inspect_ply)
+    said = cli(tmp_path / "c.ply", *outputs, program=scripts.inspect_ply)
     assert f"mIoU {cli('test', trained, '--json').json['miou']:.3f}" in " ".join(said.out.split())
     assert is_drawn(tmp_path / "c.png")
     assert '"name": "Confidence"' in (tmp_path / "c.html").read_text()
@@ -41,7 +41,7 @@ def test_bare_positions_are_drawn_by_height(cli, tile, tmp_path, points, out):
 
 
 def test_a_thinned_page_says_so(cli, survey, tmp_path, monkeypatch):
-    monkeypatch.setattr(_viewer, "MOST_POINTS", 1000)
+    monkeypatch.setattr(viewer, "MOST_POINTS", 1000)
     said = cli("view", survey / "val/c.laz", "--out", tmp_path / "c.html")
     assert "thinned to 1,000" in said.out
     assert "thinned to 1,000" in (tmp_path / "c.html").read_text()
@@ -112,11 +112,11 @@ def test_a_deformed_kernel_is_drawn(cli, trained, survey, tmp_path):
     length = ["--epochs", 1, "--set", "architecture=simple,simple_deformable"]
     cli("train", survey / "train", *TINY_OPTIONS, *length, "--out", tmp_path / "run")
     arguments = [survey / "val/c.laz", "--at", 650_020, 5_400_030, 0, "--out", tmp_path / "k.png"]
-    said = cli(tmp_path / "run", *arguments, program=_utils.visualize_deformations)
+    said = cli(tmp_path / "run", *arguments, program=scripts.visualize_deformations)
     assert "kernel points moved" in said.out and is_drawn(tmp_path / "k.png")
     assert (
         "no deformable"
-        in cli(trained, *arguments, program=_utils.visualize_deformations, status=2).err
+        in cli(trained, *arguments, program=scripts.visualize_deformations, status=2).err
     )
 
 

@@ -6,9 +6,9 @@ import torch
 from helpers import assert_matches, batch_of
 
 from kpconv import Config
-from kpconv._architectures import BALLS
 from kpconv.errors import SettingsError
-from kpconv.nn._pointnet import Interpolate
+from kpconv.nn.pointnet import Interpolate
+from kpconv.specs import BLOCKS, parse_blocks
 
 CONFIG = Config(network="pointnet2_msg", classes=list("ab"), cell_size=0.04)
 
@@ -38,7 +38,7 @@ def test_each_level_is_a_quarter_of_the_last_and_never_empty(batch):
 
 @pytest.mark.parametrize("level", range(4))
 def test_a_ball_gives_all_its_points_or_an_even_choice_of_them(batch, level):
-    balls, gaps = BALLS["abstraction_msg"], distances(batch, level + 1, level)
+    balls, gaps = BLOCKS["abstraction_msg"].balls, distances(batch, level + 1, level)
     for ball, table in zip(
         balls, batch.pools[level].split([b.members for b in balls], 1), strict=True
     ):
@@ -56,7 +56,8 @@ def test_interpolation_weighs_the_three_nearest_by_inverse_squared_distance(batc
     gaps, nearest = distances(batch, level - 1, level).topk(3, largest=False)
     weights = (1 / gaps.clamp(min=1e-7) ** 2).float()
     expected = (x[nearest] * weights[..., None]).sum(dim=1) / weights.sum(dim=1, keepdim=True)
-    assert_matches(Interpolate(level)(x, batch, expected[:, :0]), expected)
+    spec = parse_blocks(*["abstraction"] * level, "interpolate")[-1]
+    assert_matches(Interpolate(spec, 5, 5, CONFIG)(x, batch, expected[:, :0]), expected)
 
 
 def test_its_blocks_cannot_be_mixed_with_convolutions():

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix
 
 from kpconv import Cloud, Config, Predictor, read_cloud, write_cloud
-from kpconv.data._source import Source
-from kpconv.data._subsampling import subsample_source
-from kpconv.datasets._simulator import simulate_survey
+from kpconv.data.cells import subsample_source
+from kpconv.data.source import Source
+from kpconv.datasets.simulator import simulate_survey
 from kpconv.errors import ModelError
-from kpconv.inference._windows import plan_windows
+from kpconv.inference.windows import plan_windows
 
 
 @pytest.fixture(scope="module")

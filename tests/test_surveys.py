@@ -11,11 +11,11 @@ import pytest
 from helpers import CLASS_OPTIONS, ROOT, TINY_OPTIONS, files_in, prepare_tiny, python
 
 from kpconv import Predictor, read_cloud, write_cloud
-from kpconv.data import _disk, _subsampling
-from kpconv.datasets._simulator import simulate_survey
-from kpconv.inference._folders import MANIFEST, choose_shard
-from kpconv.io._las import reader
-from kpconv.model._loading import load_checkpoint
+from kpconv.data import disk
+from kpconv.datasets.simulator import simulate_survey
+from kpconv.inference.folders import MANIFEST, choose_shard
+from kpconv.io.las import reader
+from kpconv.model.loading import load_checkpoint
 
 TORCHRUN = [
     "-m",
@@ -46,9 +46,9 @@ def test_chunks_and_blocks_do_not_change_the_output(cli, trained, survey, tmp_pa
     cli("predict", trained, survey / "val/c.laz", "--out", tmp_path / "whole.laz")
     scores = cli("test", trained, "--json").json
     monkeypatch.setattr(reader, "_CHUNK_POINTS", 1000)
-    monkeypatch.setattr(_subsampling, "BLOCK_IN_TILES", 1)
-    monkeypatch.setattr(_disk, "_MOST_BYTES_IN_MEMORY", 1000)
-    monkeypatch.setattr(_disk, "_ROWS_AT_ONCE", 777)
+    monkeypatch.setattr("kpconv.data.cells.BLOCK_IN_BUCKETS", 1)
+    monkeypatch.setattr(disk, "_MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(disk, "_ROWS_AT_ONCE", 777)
     cli("predict", trained, survey / "val/c.laz", "--out", tmp_path / "streamed.laz")
     assert (tmp_path / "streamed.laz").read_bytes() == (tmp_path / "whole.laz").read_bytes()
     assert cli("test", trained, "--json").json == scores

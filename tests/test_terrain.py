@@ -5,11 +5,11 @@ import pytest
 from helpers import TINY
 
 from kpconv import Config
-from kpconv.data._augment import distort
-from kpconv.data._source import Source
-from kpconv.data._subsampling import subsample_source
-from kpconv.data._terrain import height_above_slope, relief
-from kpconv.datasets._simulator import CLASSES
+from kpconv.data.augmentation import distort
+from kpconv.data.cells import subsample_source
+from kpconv.data.source import Source
+from kpconv.datasets.simulator import CLASSES
+from kpconv.features.terrain import height_above_slope, relief
 
 CELL = 0.3
 

@@ -10,7 +10,15 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import CLASS_OPTIONS, ENCODER, TINY, TINY_OPTIONS, files_in, prepare_tiny
+from helpers import (
+    CLASS_OPTIONS,
+    ENCODER,
+    TINY,
+    TINY_OPTIONS,
+    files_in,
+    optimizer_for,
+    prepare_tiny,
+)
 from torch import nn
 
 from kpconv import (
@@ -24,10 +32,8 @@ from kpconv import (
     write_cloud,
 )
 from kpconv.errors import DataError, ModelError
-from kpconv.model._loading import build_network, load_checkpoint
-from kpconv.tasks._registry import task_for
-from kpconv.training._optimizer import Optimizer
-from kpconv.training._schedule import Schedule
+from kpconv.model.loading import build_network, load_checkpoint
+from kpconv.training.schedule import Schedule
 
 
 class PointMlp(nn.Module):
@@ -259,9 +265,7 @@ def test_a_non_finite_loss_never_reaches_the_weights(survey, tmp_path, optimizer
 def gradient_of(config, batches, counts=(1, 1, 1, 1)):
     torch.manual_seed(0)
     net = PointMlp(config).eval()
-    optimizer = Optimizer(net, task_for(config), torch.device("cpu"))
-    optimizer.weigh_classes(np.array(counts))
-    optimizer.step(batches, learning_rate=0)
+    optimizer_for(net, config, counts).step(batches, learning_rate=0)
     return net.layers[0].weight.grad
 
 
@@ -354,7 +358,7 @@ def test_lone_points_and_an_ignored_code_train_and_are_predicted(tmp_path):
     xyz = np.vstack([rng.uniform(0, [20, 20, 0.01], (4000, 3)), rng.uniform(1e3, 1e5, (200, 3))])
     cloud = Cloud(xyz, {"label": np.concatenate([rng.choice([0, 2, 6], 4000), [9] * 200])})
     write_cloud(tmp_path / "data/plane.ply", cloud)
-    settings = TINY | {"classes": {"a": 2, "b": 6, "lone": 9}, "epochs": 1, "steps_per_epoch": 60}
+    settings = TINY | {"classes": {"a": 2, "b": 6, "lone": 9}, "epochs": 1, "steps_per_epoch": 150}
     config, *loaders = prepare(Config(train_data=tmp_path / "data", holdout=0.02, **settings))
     ModelTrainer(build_network(config), config, out=tmp_path / "run").train(*loaders)
 

@@ -5,6 +5,7 @@ Triton chooses between interpreting and compiling when it is imported, so each h
 
 import logging
 import os
+import re
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ from helpers import ROOT, assert_matches, prepare_tiny, python
 from test_ops import VARIANTS, assert_backends_agree, case
 
 from kpconv import ModelTester, ModelTrainer, ops
-from kpconv.model._loading import build_network
-from kpconv.ops import _backend, _cpu, _fused
-from kpconv.ops._self_check import find_fault
+from kpconv.model.loading import build_network
+from kpconv.ops import dispatch
+from kpconv.ops.convolution import CONVOLVE
+from kpconv.ops.pool import UPSAMPLE
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -26,7 +28,7 @@ def check_kernels(device):
             for name, a in case(queries=9, **sizes).items()
         }
 
-    assert find_fault(torch.device(device)) is None
+    assert set(dispatch.find_faults(torch.device(device)).values()) == {None}
     for influence, aggregation in VARIANTS:
         for deformed in (False, True):
             arguments = on_device(deformed=deformed)
@@ -54,7 +56,7 @@ def compile_kernels():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from kpconv.ops._triton import convolution, pooling
+    from kpconv.ops.triton import convolution, pool
 
     types = {
         torch.float32: "*fp32",
@@ -82,7 +84,7 @@ def compile_kernels():
             assert built.metadata.shared <= 48 * 1024
             print(f"{kernel.__name__} sm_{capability}")
 
-    convolution.launch = pooling.launch = compile_instead
+    convolution.launch = pool.launch = compile_instead
     for (influence, aggregation), deformed, dtype in [
         (VARIANTS[0], False, torch.float32),
         (VARIANTS[0], True, torch.bfloat16),
@@ -114,7 +116,7 @@ def triton_process(tmp_path):
 def test_interpreted_kernels_match_the_reference(triton_process):
     code = "import sys, test_triton; test_triton.check_kernels('cpu'); print(*sys.modules)"
     modules = triton_process("-c", code, TRITON_INTERPRET="1").split()
-    assert "kpconv.ops._triton.convolution" in modules
+    assert "kpconv.ops.triton.convolution" in modules
 
 
 @pytest.mark.slow
@@ -143,27 +145,28 @@ def broken(*arguments):
     ("kernel", "message"),
     [
         (broken, "RuntimeError: ptxas failed"),
-        (lambda x, rows: x.new_ones(6, 8), "upsampling differs"),
+        (lambda x, rows: x.new_ones(6, 8), "upsample differs"),
     ],
 )
 def test_a_faulty_kernel_is_found_and_reported(cli, monkeypatch, caplog, kernel, message):
-    monkeypatch.setattr(_cpu, "upsample", kernel)
+    monkeypatch.setattr("kpconv.ops.cpu.pool.upsample", kernel)
     with caplog.at_level(logging.WARNING), torch.inference_mode():
-        assert not _backend.gpu_kernels_work.__wrapped__(torch.device("cpu"))
+        assert not dispatch._works.__wrapped__(UPSAMPLE, torch.device("cpu"))
     assert message in caplog.text
-    assert f"FAULT: {message}" in cli("doctor", status=1).out
+    assert re.search(f"FAULT: .*{message}", cli("doctor", status=1).out)
 
 
 def test_the_doctor_names_the_live_back_ends(cli):
     said = cli("doctor").out
     assert "C++ extension" in said
     assert "match the reference" in said
+    assert all(op.name in said for op in dispatch.OPS if "cpu" in op.families)
 
 
 @pytest.mark.gpu
 @needs_gpu
 def test_kernels_match_the_reference_on_a_gpu():
-    assert _backend.backend_for([torch.zeros(1, device="cuda")]) is _fused
+    assert CONVOLVE.is_fused([torch.zeros(1, device="cuda")])
     check_kernels("cuda")
 
 

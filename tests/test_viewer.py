@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from kpconv import write_cloud
-from kpconv.datasets._simulator import simulate_survey
+from kpconv.datasets.simulator import simulate_survey
 
 pytestmark = pytest.mark.slow
 

@@ -7,11 +7,9 @@ import sys
 from pathlib import Path
 
 import torch
-from helpers import prepare_tiny
+from helpers import optimizer_for, prepare_tiny
 
-from kpconv.model._loading import build_network
-from kpconv.tasks._registry import task_for
-from kpconv.training._optimizer import Optimizer
+from kpconv.model.loading import build_network
 
 
 def weights_after_a_step(optimizer, net, batches):
@@ -22,10 +20,10 @@ def weights_after_a_step(optimizer, net, batches):
 config, loader, _ = prepare_tiny(Path(sys.argv[1]), optimizer="sgd")
 batches, rank = [next(loader.epoch(0, rank=rank)) for rank in range(2)], int(os.environ["RANK"])
 batches[0].labels[::2] = -1
-net, task, cpu = build_network(config), task_for(config), torch.device("cpu")
+net = build_network(config)
 alone = copy.deepcopy(net)
 os.environ["WORLD_SIZE"] = "1"
-result = {"weights_alone": weights_after_a_step(Optimizer(alone, task, cpu), alone, batches)}
+result = {"weights_alone": weights_after_a_step(optimizer_for(alone, config), alone, batches)}
 os.environ["WORLD_SIZE"] = "2"
-result["weights"] = weights_after_a_step(Optimizer(net, task, cpu), net, [batches[rank]])
+result["weights"] = weights_after_a_step(optimizer_for(net, config), net, [batches[rank]])
 sys.stdout.write(json.dumps(result | {"points": len(batches[rank].features)}) + "\n")

@@ -1,6 +1,6 @@
 """Trains on SensatUrban with its published recipe, which docs/benchmarks.md gives. See --help."""
 
-from kpconv.cli._scripts import train_benchmark
+from kpconv.cli.scripts import train_benchmark
 
 if __name__ == "__main__":
     train_benchmark("SensatUrban")

@@ -1,5 +1,26 @@
 """The `kpconv` command: arguments and printing only. Heavy imports wait until a command runs."""
 
-from kpconv.cli._app import main
+from collections.abc import Sequence
+
+from kpconv.cli.console import new_app, run
+from kpconv.cli.predict import export, predict, test
+from kpconv.cli.show import cache, doctor, inspect, report, view
+from kpconv.cli.train import demo, train
 
 __all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the `kpconv` command.
+
+    Args:
+        arguments: The words after `kpconv`. By default, those of this process.
+
+    Raises:
+        SystemExit: Always, with status 0 on success and 2 for a mistake of the user's.
+    """
+    app = new_app()
+    app.info.help = "Point-cloud segmentation with kernel point convolution."
+    for command in (demo, inspect, train, test, predict, view, report, export, cache, doctor):
+        app.command()(command)
+    run(app, arguments)

@@ -1,1 +1,1 @@
-"""Private: from a source of points to batches, through cells, crops and features."""
+"""From a source of points to batches, through cells, crops and features."""

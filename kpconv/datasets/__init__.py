@@ -1,1 +1,1 @@
-"""Private: which sources make up each split, for a user's files and for the benchmarks."""
+"""Which sources make up each split, for a user's files and for the benchmarks."""

@@ -5,12 +5,11 @@ Each function takes NumPy arrays, or tensors on any device, and answers in kind.
 on the number of threads, and carry no gradient.
 """
 
-from kpconv.geometry._arguments import lengths_from_batch
-from kpconv.geometry._farthest import farthest_points
-from kpconv.geometry._kernel_points import kernel_points
-from kpconv.geometry._neighbors import nearest_neighbors, radius_neighbors
-from kpconv.geometry._pyramid import Pyramid, build_pyramid
-from kpconv.geometry._subsample import Subsampled, grid_subsample
+from kpconv.geometry.arguments import lengths_from_batch
+from kpconv.geometry.kernels import kernel_points
+from kpconv.geometry.neighbors import nearest_neighbors, radius_neighbors
+from kpconv.geometry.pyramid import Pyramid, build_pyramid
+from kpconv.geometry.sampling import Subsampled, farthest_points, grid_subsample
 
 __all__ = [
     "Pyramid",

@@ -1,1 +1,1 @@
-"""Private: labelling whole clouds. `kpconv` exports Predictor and ModelTester."""
+"""Labelling whole clouds. `kpconv` exports Predictor and ModelTester."""

@@ -1,1 +1,1 @@
-"""Private: a trained model on disk."""
+"""A trained model on disk."""

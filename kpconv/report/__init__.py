@@ -1,1 +1,1 @@
-"""Private: pictures and tables for people."""
+"""Pictures and tables for people."""

@@ -1,1 +1,1 @@
-"""Private: training. `kpconv` exports prepare and ModelTrainer."""
+"""Training. `kpconv` exports prepare and ModelTrainer."""

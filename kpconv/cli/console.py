@@ -1,0 +1,63 @@
+"""How a command speaks: progress and mistakes on standard error, results on standard output."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import typer
+
+from kpconv.errors import KPConvError
+from kpconv.progress import printable
+
+_USER_MISTAKE = 2
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        _say(prefix + record.getMessage())
+
+
+def _say(text: str) -> None:
+    # sys.stderr is looked up each time, because the progress bar replaces it to print above itself.
+    sys.stderr.write("".join(f"{printable(line)}\n" for line in text.split("\n")))
+
+
+def new_app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
+    log, handler = logging.getLogger("kpconv"), _Handler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments)
+    except KPConvError as error:
+        _say(f"Error: {error}")
+        sys.exit(_USER_MISTAKE)
+    except OSError as error:
+        _say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
+        sys.exit(_USER_MISTAKE)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def run_alone(command: Callable[..., None], arguments: Sequence[str] | None) -> None:
+    app = new_app()
+    app.command()(command)
+    run(app, arguments)
+
+
+def print_json(content: Any) -> None:
+    typer.echo(json.dumps(content, allow_nan=False))

@@ -1,0 +1,54 @@
+"""Arrays that may be larger than memory."""
+
+import mmap
+import tempfile
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_MOST_BYTES_IN_MEMORY = 32 << 20
+_ROWS_AT_ONCE = 1_000_000
+
+
+class GrowingArray:
+    """Rows are appended in memory at first, then in a temporary file that has no name."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY)  # noqa: SIM115
+        self.rows = 0
+
+    def append(self, rows: np.ndarray) -> None:
+        self._dtype, self._row_shape = rows.dtype, rows.shape[1:]
+        self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
+        self.rows += len(rows)
+
+    def finish(self) -> np.ndarray:
+        """All the rows. `append` must have been called, if only with none, to set their type."""
+        with self._file as file:
+            size = file.tell()
+            file.seek(0)  # Also flushes.
+            in_memory = size <= _MOST_BYTES_IN_MEMORY
+            buffer = bytearray(file.read()) if in_memory else mmap.mmap(file.fileno(), size)
+        return np.ndarray((self.rows, *self._row_shape), self._dtype, buffer)
+
+
+def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike) -> np.ndarray:
+    # Really written, so that a full disk is an error now and not a crash later.
+    array = GrowingArray()
+    for rows in row_slices(shape[0]):
+        array.append(np.full((rows.stop - rows.start, *shape[1:]), value, dtype))
+    return array.finish()
+
+
+def release(*arrays: np.ndarray) -> None:
+    """Give back the pages of mapped arrays. Their values stay, and are read again on use."""
+    for array in arrays:
+        if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            array.base.madvise(mmap.MADV_DONTNEED)
+
+
+def row_slices(rows: int) -> Iterator[slice]:
+    """At least one slice, and together all rows."""
+    for first in range(0, max(rows, 1), _ROWS_AT_ONCE):
+        yield slice(first, min(first + _ROWS_AT_ONCE, rows))

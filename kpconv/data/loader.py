@@ -1,0 +1,84 @@
+"""Epochs of random crops."""
+
+import copy
+import functools
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from kpconv.batch import Batch
+from kpconv.config import Config
+from kpconv.data.augmentation import Augmentation, distort
+from kpconv.data.batches import make_batch, prefetch, to_device
+from kpconv.data.cache import CloudSet
+from kpconv.data.crops import Crop
+from kpconv.data.sampling import Potentials, Sampler, fill_batch, make_sampler
+from kpconv.data.source import Source
+
+_CPU = torch.device("cpu")
+
+
+class Loader:
+    """The batches of one split. Iterating over it gives the next epoch.
+
+    A batch depends only on the seed, the rank, the epoch, the step and the potentials that the
+    epoch began with; never on timing or on threads.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        config: Config,
+        training: bool,
+        clouds: CloudSet | None = None,
+    ) -> None:
+        self.sources, self.config, self.training = sources, config, training
+        self._clouds = clouds
+        self._epochs_iterated = 0
+
+    @property
+    def clouds(self) -> CloudSet:
+        if self._clouds is None:
+            self._clouds = CloudSet(self.sources, self.config)
+        return self._clouds
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        return make_sampler(self.clouds, self.config)
+
+    def __len__(self) -> int:
+        config = self.config
+        return config.steps_per_epoch * config.accumulate if self.training else config.val_steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._epochs_iterated += 1
+        return self.epoch(self._epochs_iterated - 1)
+
+    def epoch(
+        self, number: int, skip: int = 0, rank: int = 0, device: torch.device = _CPU
+    ) -> Generator[Batch, None, None]:
+        """The epoch's batches, less the first `skip`."""
+        return prefetch(self._jobs(number, skip, rank, device), device)
+
+    def copy_potentials(self) -> Potentials | None:
+        return copy.deepcopy(self.sampler.potentials)
+
+    def _jobs(
+        self, epoch: int, skip: int, rank: int, device: torch.device
+    ) -> Iterator[Callable[[], Batch]]:
+        in_order = self.sampler.potentials is not None
+        for step in range(len(self)):
+            rng = np.random.default_rng([self.config.seed, self.training, rank, epoch, step])
+            crops = fill_batch(self.sampler, rng, self.config) if in_order else None
+            if step >= skip:
+                yield functools.partial(self._build, crops, rng, device)
+
+    def _build(
+        self, crops: list[Crop] | None, rng: np.random.Generator, device: torch.device
+    ) -> Batch:
+        crops = crops or fill_batch(self.sampler, rng, self.config)
+        if self.training:
+            crops = [distort(crop, rng, self.config) for crop in crops]
+        augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]
+        return to_device(make_batch(crops, augmentations, self.config), device)

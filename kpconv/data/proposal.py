@@ -1,0 +1,166 @@
+"""Settings proposed from the training data: from its statistics, then from a sample of crops."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kpconv.cloud import match_field
+from kpconv.config import Config
+from kpconv.data.augmentation import Augmentation
+from kpconv.data.batches import make_batch
+from kpconv.data.cache import CloudSet
+from kpconv.data.crops import Crop, crop_axes
+from kpconv.data.labels import LAS_CLASS_NAMES
+from kpconv.data.sampling import make_sampler
+from kpconv.data.statistics import Statistics, pool_moments
+from kpconv.errors import DataError
+from kpconv.features.table import FEATURES, Feature, find_feature
+
+_CELLS_IN_A_RADIUS = 33
+_ROUND_SIZES = np.outer(10.0 ** np.arange(-4, 4), [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel()
+
+
+def propose(measured: Sequence[Statistics], config: Config) -> Config:
+    """Fill in the classes, the features, the cell and the radius, unless they were given."""
+    measured = [statistics for statistics in measured if statistics.points]
+    if not measured:
+        raise DataError("The training data holds no points.")
+    given = config.model_fields_set
+    proposal: dict[str, Any] = {}
+    if not config.classes:
+        proposal["classes"] = _classes(measured)
+    if "features" not in given:
+        proposal["features"] = _features(measured)
+    if "cell_size" not in given:
+        proposal["cell_size"] = _cell_size(measured)
+    config = config.replace(**proposal)
+    if "crop_radius" not in given:
+        config = config.replace(crop_radius=_round(_CELLS_IN_A_RADIUS * config.cell_size))
+    return config.replace(feature_scaling=_scaling(measured, config) | config.feature_scaling)
+
+
+def propose_shape_cell(measured: Sequence[Statistics], config: Config) -> float:
+    """About the spacing of the points, but with no more than a hundred cells across a shape."""
+    cells = []
+    for statistics in measured:
+        size = float(np.linalg.norm([statistics.span(axis) for axis in range(3)]))
+        if size > 0:
+            cells.append(
+                max(statistics.spacing, size / 100) * (2 / size if config.normalize_shapes else 1)
+            )
+    if not cells:
+        raise DataError("No training shape has more than one point.")
+    return _round(float(np.median(cells)))
+
+
+def _round(size: float) -> float:
+    return float(f"{_ROUND_SIZES[np.abs(np.log(_ROUND_SIZES / size)).argmin()]:.2g}")
+
+
+def _classes(measured: Sequence[Statistics]) -> dict[str, list[int]]:
+    counts = sum((Counter(dict(statistics.codes)) for statistics in measured), Counter[int]())
+    if len(counts) < 2:
+        raise DataError(
+            f"Every training point has the label {next(iter(counts))}, so there is nothing to "
+            "learn. If the labels are in another field, name it with --label-field."
+        )
+    names = LAS_CLASS_NAMES if all(statistics.las_codes for statistics in measured) else {}
+    return {names.get(code, f"class_{code}"): [code] for code in sorted(counts)}
+
+
+def _moments(statistics: Statistics, field: str) -> tuple[float, float] | None:
+    name = match_field(field, statistics.moments)
+    return None if name is None else statistics.moments[name]
+
+
+def _varies_everywhere(measured: Sequence[Statistics], feature: Feature) -> bool:
+    moments = [_moments(statistics, field) for statistics in measured for field in feature.fields]
+    return all(found is not None and found[1] > 0 for found in moments)
+
+
+def _features(measured: Sequence[Statistics]) -> list[str]:
+    return [n for n, f in FEATURES.items() if f.proposed and _varies_everywhere(measured, f)]
+
+
+def _cell_size(measured: Sequence[Statistics]) -> float:
+    """About the spacing of the points, but large enough for a crop to see the scene's objects."""
+
+    def typical(values: list[float]) -> float:
+        weights = [statistics.points for statistics in measured]
+        return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+
+    spacing = typical([statistics.spacing for statistics in measured])
+    height = typical([statistics.span(2) for statistics in measured])
+    return _round(max(spacing, min(height / 80, 0.25), 1e-4))
+
+
+def _scaling(measured: Sequence[Statistics], config: Config) -> dict[str, tuple[float, float]]:
+    scaling = {}
+    for feature in (name for name in config.features if name not in FEATURES):
+        (field,) = find_feature(feature).fields
+        parts = [(s.points, *m) for s in measured if (m := _moments(s, field))]
+        # A missing or non-finite field is reported, with its file, when it is read.
+        if parts and np.isfinite(parts).all():
+            mean, variance = pool_moments(parts)
+            scaling[feature] = (mean, variance**0.5 or 1.0)
+    return scaling
+
+
+_MOST_CROPS = 64
+_MOST_POINTS = 250_000
+_WHOLE_NEIGHBORHOODS = 0.9
+_TALL_SCENE = 4  # how many spheres' worth of points a cylinder may hold
+
+
+def calibrate(clouds: CloudSet, config: Config) -> Config:
+    """Fill in the densities, crop shape, point budget and neighbour limits that were not given."""
+    given = config.model_fields_set
+    if "trained_density" not in given and crop_axes(config).any():
+        bounds = min(clouds.densities), max(clouds.densities)
+        config = config.replace(trained_density=[float(f"{bound:.2g}") for bound in bounds])
+    if "crop_shape" not in given:
+        # A cylinder sees the ground under each point, so it wins unless the scene is many
+        # storeys tall.
+        cylinders, spheres = (
+            _mean_size(_sample(clouds, config.replace(crop_shape=shape)))
+            for shape in ("cylinder", "sphere")
+        )
+        shape = "sphere" if cylinders > _TALL_SCENE * spheres else "cylinder"
+        config = config.replace(crop_shape=shape)
+    if "batch_points" in given and config.neighbor_limits:
+        return config
+    crops = _sample(clouds, config)
+    if "batch_points" not in given:
+        # Filling stops, on average, half a crop short of the budget.
+        budget = round(_mean_size(crops) * (config.crops_per_batch + 0.5))
+        config = config.replace(batch_points=budget)
+    return config.replace(neighbor_limits=config.neighbor_limits or neighbor_limits(crops, config))
+
+
+def neighbor_limits(crops: Sequence[Crop], config: Config) -> list[int]:
+    """For each level, the count that leaves nine neighbourhoods in ten whole."""
+    counts: list[list[np.ndarray]] = [[] for _ in range(config.levels)]
+    rng = np.random.default_rng(0)
+    for crop in crops:
+        unchanged = Augmentation(grid=Augmentation.draw(rng, 0, config).grid)
+        for level, table in enumerate(make_batch([crop], [unchanged], config).neighbors):
+            counts[level].append((table.numpy() < len(table)).sum(axis=1))
+    return [
+        int(np.quantile(np.concatenate(level), _WHOLE_NEIGHBORHOODS, method="inverted_cdf"))
+        for level in counts
+    ]
+
+
+def _sample(clouds: CloudSet, config: Config) -> list[Crop]:
+    sampler, rng = make_sampler(clouds, config), np.random.default_rng(0)
+    crops: list[Crop] = []
+    while len(crops) < _MOST_CROPS and sum(map(len, crops)) < _MOST_POINTS:
+        crops.append(sampler.draw(rng))
+        sampler.accept(crops[-1])
+    return crops
+
+
+def _mean_size(crops: Sequence[Crop]) -> float:
+    return sum(map(len, crops)) / len(crops)

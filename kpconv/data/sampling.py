@@ -1,0 +1,133 @@
+"""Where the next crop goes."""
+
+from typing import Protocol
+
+import numpy as np
+
+from kpconv.config import Config
+from kpconv.data.cache import CloudSet
+from kpconv.data.crops import Crop, crop_axes
+from kpconv.data.disk import release, row_slices
+from kpconv.geometry import grid_subsample
+
+_MOST_CROPS_IN_A_BATCH = 16  # times crops_per_batch; lone points would never fill the budget
+
+Potentials = dict[int, np.ndarray]
+
+
+class Sampler(Protocol):
+    # The state that earlier crops left. None if draws are independent of each other.
+    potentials: Potentials | None
+
+    def draw(self, rng: np.random.Generator) -> Crop: ...
+
+    def accept(self, crop: Crop) -> None: ...
+
+
+def make_sampler(clouds: CloudSet, config: Config) -> Sampler:
+    kind = BalancedSampler if config.sampling == "balanced" else PotentialSampler
+    return kind(clouds, config)
+
+
+def fill_batch(sampler: Sampler, rng: np.random.Generator, config: Config) -> list[Crop]:
+    """Crops up to the point budget; always at least one."""
+    crops: list[Crop] = []
+    points = 0
+    while len(crops) < _MOST_CROPS_IN_A_BATCH * config.crops_per_batch:
+        crop = sampler.draw(rng)
+        points += len(crop)
+        if crops and points > config.batch_points:
+            break
+        sampler.accept(crop)
+        crops.append(crop)
+    return crops
+
+
+def _crop_near(
+    clouds: CloudSet, cloud: int, row: int, rng: np.random.Generator, config: Config
+) -> Crop:
+    """The jitter is clipped so that the point stays inside: no crop is empty."""
+    cells, radius = clouds[cloud], config.crop_radius
+    jitter = np.clip(rng.normal(scale=radius / 10, size=3), -radius / 2, radius / 2)
+    return cells.crop(cloud, cells.xyz[row] + jitter, config)
+
+
+def _pick(weights: np.ndarray, rng: np.random.Generator) -> int:
+    totals = np.cumsum(weights)
+    return int(np.searchsorted(totals, rng.integers(totals[-1]), side="right"))
+
+
+class BalancedSampler:
+    """Centres each crop near a point of a class that is drawn evenly from those present."""
+
+    potentials: Potentials | None = None
+
+    def __init__(self, clouds: CloudSet, config: Config) -> None:
+        self._clouds, self._config = clouds, config
+
+    def draw(self, rng: np.random.Generator) -> Crop:
+        label = _pick(self._clouds.class_cells.sum(axis=0) > 0, rng)
+        weights = self._clouds.class_cells[:, label]
+        # Whole shapes count alike, whatever their size.
+        cloud = _pick(weights if crop_axes(self._config).any() else weights > 0, rng)
+        cells = self._clouds[cloud]
+        _, _, start, end = cells.buckets[_pick(cells.bucket_counts[:, label], rng)]
+        row = start + rng.choice(np.flatnonzero(cells.labels[start:end] == label))
+        return _crop_near(self._clouds, cloud, row, rng, self._config)
+
+    def accept(self, crop: Crop) -> None:
+        pass
+
+
+class PotentialSampler:
+    """Centres each crop where the fewest have been, so that crops cover the clouds evenly.
+
+    Only a sparse set of cells are candidates for a centre, and each has a potential that every
+    crop over it raises. A cloud's candidates are found when it is first drawn.
+    """
+
+    def __init__(self, clouds: CloudSet, config: Config) -> None:
+        self._clouds, self._config = clouds, config
+        self._candidates: dict[int, np.ndarray] = {}
+        self.potentials = {}
+
+    @property
+    def potentials(self) -> Potentials | None:
+        return self._potentials
+
+    @potentials.setter
+    def potentials(self, potentials: Potentials | None) -> None:
+        self._potentials = potentials or {}
+        self._lowest = np.where(self._clouds.sizes > 0, 0.0, np.inf)
+        for cloud, values in self._potentials.items():
+            self._lowest[cloud] = values.min()
+
+    def candidates(self, cloud: int) -> np.ndarray:
+        """Rows of the cloud's cells, in ascending order."""
+        if cloud not in self._candidates:
+            xyz, parts = self._clouds[cloud].xyz, []
+            counted = crop_axes(self._config)
+            for rows in row_slices(len(xyz)):
+                coarse = grid_subsample(xyz[rows] * counted, self._config.crop_radius / 10)
+                parts.append(rows.start + np.sort(np.unique(coarse.inverse, return_index=True)[1]))
+                release(xyz)
+            self._candidates[cloud] = np.concatenate(parts).astype(np.int32)
+        return self._candidates[cloud]
+
+    def draw(self, rng: np.random.Generator) -> Crop:
+        cloud = _pick(self._lowest == self._lowest.min(), rng)
+        candidates = self.candidates(cloud)
+        if cloud not in self._potentials:
+            self._potentials[cloud] = 1e-3 * rng.random(len(candidates), np.float32)
+            self._lowest[cloud] = self._potentials[cloud].min()
+        row = candidates[self._potentials[cloud].argmin()]
+        return _crop_near(self._clouds, cloud, row, rng, self._config)
+
+    def accept(self, crop: Crop) -> None:
+        candidates, potentials = self.candidates(crop.cloud), self._potentials[crop.cloud]
+        places = np.searchsorted(candidates, crop.rows.astype(np.int32)).clip(
+            max=len(candidates) - 1
+        )
+        hit = candidates[places] == crop.rows
+        potentials[places[hit]] += crop.closeness[hit]
+        self._lowest[crop.cloud] = potentials.min()

@@ -1,0 +1,78 @@
+"""Where points come from, and their coordinates as metres."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kpconv.cloud import Cloud
+from kpconv.config import Config
+from kpconv.errors import DataError
+from kpconv.io.formats import read_chunks
+
+
+@dataclass(frozen=True)
+class Source:
+    """One cloud of a data set: a tile, an area, a scan or a shape."""
+
+    name: str
+    files: tuple[Path, ...]  # A change to one of them outdates what was cached.
+    read: Callable[[], Iterable[Cloud]]  # its points, in one part or several
+    variant: str = ""  # tells apart two readings of the same files
+    # Points that surround the source's own: the network sees them, but they get no label.
+    halo: Callable[[], Iterable[Cloud]] = tuple
+    cached: bool = True  # False for what is quick to read and too numerous to store again
+    labelled: bool = True  # False in a benchmark's hidden test set
+    # Given a folder and each point's predicted code, writes what the benchmark's server takes.
+    submit: Callable[[Path, np.ndarray], None] | None = None
+
+    @classmethod
+    def of_file(cls, path: Path, name: str | None = None, columns: Sequence[str] = ()) -> "Source":
+        return cls(
+            name or path.stem, (path,), lambda: read_chunks(path, columns), ",".join(columns)
+        )
+
+    @classmethod
+    def of_cloud(cls, cloud: Cloud) -> "Source":
+        return cls(cloud.name, (), lambda: [cloud], cached=False)
+
+
+def sources_of_files(paths: Sequence[Path], columns: Sequence[str]) -> list[Source]:
+    """Named after their files, with a number where two files share a name."""
+    counts = Counter(path.stem for path in paths)
+    return [
+        Source.of_file(
+            path, path.stem if counts[path.stem] == 1 else f"{path.stem}_{number}", columns
+        )
+        for number, path in enumerate(paths)
+    ]
+
+
+_METRES = {
+    "metre": 1.0,
+    "foot": 0.3048,
+    "us_survey_foot": 1200 / 3937,
+    "centimetre": 0.01,
+    "millimetre": 0.001,
+}
+_FARTHEST = 1e9  # metres; a larger coordinate is damage, or a marker for "no data"
+
+
+def in_metres(cloud: Cloud, config: Config) -> np.ndarray:
+    units = np.array(cloud.units or [_METRES[config.unit]] * 3)
+    if np.isnan(units).any():
+        raise DataError(
+            f"{cloud.name} has its coordinates in degrees. Reproject it to a system in metres or "
+            "feet, such as its UTM zone."
+        )
+    xyz = cloud.xyz if (units == 1).all() else cloud.xyz * units
+    if not max(xyz.max(initial=0), -xyz.min(initial=0)) < _FARTHEST:
+        bad = ~(np.abs(xyz) < _FARTHEST)
+        axes = ", ".join(axis for axis, column in zip("xyz", bad.T, strict=True) if column.any())
+        raise DataError(
+            f"{cloud.name}: {bad.any(axis=1).sum():,} points have a coordinate ({axes}) that is "
+            f"not finite or is beyond {_FARTHEST:g} m. Remove those points."
+        )
+    return xyz

@@ -1,0 +1,113 @@
+"""Measures a source in one pass: its labels, its fields, its extent and its spacing."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from kpconv.cloud import Cloud
+from kpconv.config import MOST_CLASSES, READING, Config
+from kpconv.data.cache import ensure_entry, entry_path
+from kpconv.data.labels import count_codes, find_label_field, usable_points
+from kpconv.data.source import Source, in_metres
+from kpconv.errors import DataError
+from kpconv.geometry import nearest_neighbors
+
+_PROBES = 500
+_PROBE_NEIGHBORS = 12
+_SAMPLE_STRIDE = 101  # A prime, so that it cannot match the period of a scan pattern.
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Of a source's points, without noise and withheld ones. Lengths are metres."""
+
+    points: int
+    codes: list[tuple[int, int]]  # each label code, and its points
+    las_codes: bool
+    moments: dict[str, tuple[float, float]]  # each field's mean and variance
+    spacing: float  # between points on a surface; 0 if there are too few to tell
+    quantiles: list[list[float]]  # (3, 101): each axis, from its lowest to its highest
+
+    def span(self, axis: int) -> float:
+        """The extent without the outliers."""
+        return self.quantiles[axis][98] - self.quantiles[axis][2]
+
+
+def measure_source(source: Source, config: Config) -> Statistics:
+    path = entry_path(source, config, READING)
+    return Statistics(**ensure_entry(path, lambda: (asdict(_measure(source, config)), {})))
+
+
+def _measure(source: Source, config: Config) -> Statistics:
+    codes, las_codes, spacing = Counter[int](), False, _SpacingMeter()
+    samples, sizes, moments = [], [], []
+    for cloud in source.read():
+        cloud = cloud[usable_points(cloud, config)]
+        codes += count_codes(cloud, config)
+        las_codes = cloud.las_codes and find_label_field(cloud, config) == "classification"
+        if len(codes) > 100 * MOST_CLASSES:
+            raise DataError(
+                f"{cloud.name} has over {100 * MOST_CLASSES:,} different labels. "
+                "Name the right field with --label-field."
+            )
+        if len(cloud):
+            xyz = in_metres(cloud, config)
+            spacing.add(xyz)
+            samples.append(xyz[:: _SAMPLE_STRIDE if len(xyz) > 100_000 else 1].copy())
+            sizes.append(len(xyz) / len(samples[-1]))
+            moments.append((len(xyz), _moments(cloud)))
+    if not samples:
+        return Statistics(0, [], las_codes, {}, 0.0, np.zeros((3, 101)).tolist())
+
+    weights = np.repeat(sizes, [len(sample) for sample in samples])
+    quantiles = [
+        np.quantile(axis, np.linspace(0, 1, 101), weights=weights, method="inverted_cdf").tolist()
+        for axis in np.concatenate(samples).T
+    ]
+    pooled = {
+        name: pool_moments([(size, *part[name]) for size, part in moments])
+        for name in moments[0][1]
+    }
+    points = sum(size for size, _ in moments)
+    return Statistics(points, sorted(codes.items()), las_codes, pooled, spacing.result(), quantiles)
+
+
+def _moments(cloud: Cloud) -> dict[str, tuple[float, float]]:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return {
+            name: (float(values.mean(dtype=np.float64)), float(values.var(dtype=np.float64)))
+            for name, values in cloud.fields.items()
+            if values.ndim == 1 and values.dtype.kind in "biuf"
+        }
+
+
+def pool_moments(parts: list[tuple[int, float, float]]) -> tuple[float, float]:
+    """The mean and variance of parts that each give their size, mean and variance."""
+    sizes, means, variances = np.array(parts).T
+    with np.errstate(invalid="ignore", over="ignore"):
+        mean = np.average(means, weights=sizes)
+        return float(mean), float(np.average(variances + (means - mean) ** 2, weights=sizes))
+
+
+class _SpacingMeter:
+    """Follows the nearest neighbours of a few points through every chunk of a file.
+
+    One chunk alone may hold only one of the flight lines that cross a place.
+    """
+
+    def __init__(self) -> None:
+        self._probes = np.empty((0, 3))
+        self._distances = np.empty((0, 0))
+
+    def add(self, xyz: np.ndarray) -> None:
+        if not len(self._probes):
+            self._probes = xyz[np.random.default_rng(0).integers(len(xyz), size=_PROBES)]
+            self._distances = np.empty((_PROBES, 0))
+        nearest = nearest_neighbors(self._probes, xyz, min(_PROBE_NEIGHBORS + 1, len(xyz)))
+        found = np.linalg.norm(xyz[nearest] - self._probes[:, None], axis=2)
+        self._distances = np.sort(np.hstack([self._distances, found]))[:, : _PROBE_NEIGHBORS + 1]
+
+    def result(self) -> float:
+        neighbors = max(self._distances.shape[1] - 1, 1)
+        return float(np.median(self._distances[:, -1]) * np.sqrt(np.pi / neighbors))

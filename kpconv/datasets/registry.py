@@ -1,0 +1,76 @@
+"""The data set that the settings name."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kpconv.config import Config
+from kpconv.data.source import Source
+from kpconv.datasets.dataset import Benchmark, Dataset, Split
+from kpconv.datasets.outdoor import NPM3D, SENSATURBAN, TORONTO3D
+from kpconv.datasets.s3dis import LARGE_RECIPE, S3DIS
+from kpconv.datasets.semantic_kitti import SEMANTIC_KITTI
+from kpconv.datasets.shapes import MODELNET40, SHAPENET_PART
+from kpconv.datasets.user import UserFiles, UserShapeClasses, UserShapes
+from kpconv.errors import SettingsError
+
+BENCHMARKS = {
+    benchmark.name: benchmark
+    for benchmark in (
+        S3DIS,
+        NPM3D,
+        TORONTO3D,
+        SENSATURBAN,
+        SEMANTIC_KITTI,
+        MODELNET40,
+        SHAPENET_PART,
+    )
+}
+_LARGE_S3DIS = "S3DIS_large"
+_OWN_DATA: dict[str, Dataset] = {
+    "cloud_segmentation": UserFiles(),
+    "slam_segmentation": UserFiles(),
+    "part_segmentation": UserShapes(),
+    "classification": UserShapeClasses(),
+}
+
+
+def find_benchmark(name: str) -> Benchmark | None:
+    return next((b for known, b in BENCHMARKS.items() if known.lower() == name.lower()), None)
+
+
+def dataset_for(config: Config) -> Dataset:
+    if config.dataset is None:
+        return _OWN_DATA[config.task]
+    if benchmark := find_benchmark(config.dataset):
+        return benchmark
+    raise SettingsError(
+        f"There is no data set {config.dataset!r}. There are: {', '.join(BENCHMARKS)}."
+    )
+
+
+def recipe_settings(name: str) -> dict[str, Any]:
+    """A benchmark's published settings, or a task's defaults for one's own data."""
+    if benchmark := find_benchmark(name):
+        return {**benchmark.recipe, "dataset": benchmark.name}
+    if name.lower() == _LARGE_S3DIS.lower():
+        return dict(LARGE_RECIPE)
+    if name in _OWN_DATA:
+        return {"task": name}
+    known = ", ".join([*BENCHMARKS, _LARGE_S3DIS, *_OWN_DATA])
+    raise SettingsError(f"There is no recipe {name!r}. There are: {known}.")
+
+
+def find_sources(
+    config: Config, data: Sequence[Path], split: Split | None
+) -> tuple[list[Source], str]:
+    """The clouds in `data`, or else the run's own `split`; and what they are, in words.
+
+    If `data` is the root of the run's benchmark, it stands for that benchmark's `split`.
+    """
+    dataset, paths = dataset_for(config), list(map(str, data))
+    if dataset.is_root(paths, config):
+        config, paths = config.replace(train_data=paths), []
+    if paths:
+        return dataset.at(paths, config), ", ".join(paths)
+    return dataset.sources(config, split), dataset.describe(config, split)

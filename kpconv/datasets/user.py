@@ -1,0 +1,162 @@
+"""A user's own labelled files: scenes, shapes with parts, or shapes in a folder for each class."""
+
+import filecmp
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from kpconv.cloud import Cloud
+from kpconv.config import Config
+from kpconv.data.labels import usable_points
+from kpconv.data.proposal import propose, propose_shape_cell
+from kpconv.data.source import Source, in_metres, sources_of_files
+from kpconv.data.statistics import Statistics, measure_source
+from kpconv.datasets.dataset import Split
+from kpconv.errors import DataError
+from kpconv.io.formats import find_clouds
+from kpconv.progress import progress
+
+
+class UserFiles:
+    """Clouds with a label for each point."""
+
+    def sources(self, config: Config, split: Split | None) -> list[Source]:
+        training = split == "train"
+        if config.val_data:
+            return self.at(config.train_data if training else config.val_data, config)
+        sources = self.at(config.train_data, config)
+        return [
+            _strip(source, statistics, config, training)
+            for source, statistics in zip(sources, measure_all(sources, config), strict=True)
+        ]
+
+    def at(self, paths: list[str], config: Config) -> list[Source]:
+        return sources_of_files(find_clouds(paths), config.columns)
+
+    def is_root(self, paths: list[str], config: Config) -> bool:
+        return False
+
+    def propose(self, config: Config) -> Config:
+        return propose(measure_all(self.at(config.train_data, config), config), config)
+
+    def describe(self, config: Config, split: Split | None) -> str:
+        return ", ".join(config.val_data) or (
+            f"a strip along one side of each training file, with {config.holdout:.0%} of its points"
+        )
+
+
+def refuse_shared_files(training: list[Path], validation: list[Path]) -> None:
+    by_size = defaultdict(list)
+    for file in training:
+        by_size[file.stat().st_size].append(file)
+    for file in validation:
+        for other in by_size[file.stat().st_size]:
+            if filecmp.cmp(file, other, shallow=False):
+                also = "" if file.samefile(other) else f" (as its copy {other})"
+                raise DataError(
+                    f"{file} is in both the validation and the training data{also}. "
+                    "Its score would mean nothing: keep it in one."
+                )
+
+
+def measure_all(sources: list[Source], config: Config) -> list[Statistics]:
+    measured = []
+    with progress("Reading") as report:
+        for source in sources:
+            measured.append(measure_source(source, config))
+            report(len(measured) / len(sources), source.name)
+    return measured
+
+
+def _strip(source: Source, statistics: Statistics, config: Config, training: bool) -> Source:
+    """The source cut across its longer side. Neither part sees a point of the other."""
+    axis = int(statistics.span(1) > statistics.span(0))
+    edge = float(np.interp(1 - config.holdout, np.linspace(0, 1, 101), statistics.quantiles[axis]))
+
+    def read() -> Iterator[Cloud]:
+        for cloud in source.read():
+            cloud = cloud[usable_points(cloud, config)]
+            yield cloud[(in_metres(cloud, config)[:, axis] <= edge) == training]
+
+    return replace(
+        source,
+        read=read,
+        variant=f"{source.variant} {'xy'[axis]} {'<=' if training else '>'} {edge!r}",
+    )
+
+
+class UserShapes(UserFiles):
+    """Shapes with a label for each point. Whole files are held out."""
+
+    def sources(self, config: Config, split: Split | None) -> list[Source]:
+        if config.val_data:
+            return super().sources(config, split)
+        by_folder = defaultdict(list)
+        for source in self.at(config.train_data, config):
+            by_folder[source.files[0].parent].append(source)
+        training, held_out = [], []
+        for sources in by_folder.values():
+            count = min(max(round(config.holdout * len(sources)), 1), len(sources) - 1)
+            order = np.random.default_rng(0).permutation(len(sources))
+            held_out += [sources[i] for i in sorted(order[:count])]
+            training += [sources[i] for i in sorted(order[count:])]
+        if not held_out:
+            raise DataError("No folder has two shapes, so none can be held out. Give --val.")
+        return training if split == "train" else held_out
+
+    def propose(self, config: Config) -> Config:
+        measured = measure_all(self.at(config.train_data, config), config)
+        proposal = {"features": ["one"], "cell_size": propose_shape_cell(measured, config)}
+        proposal |= {"crops_per_batch": 16, "crop_radius": 1.0}
+        given = config.model_dump(exclude_unset=True)
+        return propose(measured, config.replace(**{**proposal, **given}))
+
+    def describe(self, config: Config, split: Split | None) -> str:
+        return ", ".join(config.val_data) or f"{config.holdout:.0%} of the shapes in each folder"
+
+
+class UserShapeClasses(UserShapes):
+    """Each shape takes the label of its folder."""
+
+    def at(self, paths: list[str], config: Config) -> list[Source]:
+        sources = []
+        for source in super().at(paths, config):
+            file = source.files[0]
+            name = _class_of(file, paths)
+            if name not in config.classes:
+                raise DataError(
+                    f"{file} is in the folder {name!r}, which is none of the classes "
+                    f"({', '.join(config.classes)})."
+                )
+            code = config.classes[name][0]
+            read = functools.partial(_read, source, code, config.label_field or "label")
+            sources.append(replace(source, read=read, variant=f"{source.variant} {code}"))
+        return sources
+
+    def propose(self, config: Config) -> Config:
+        if not config.classes:
+            names = {_class_of(file, config.train_data) for file in find_clouds(config.train_data)}
+            if len(names) < 2:
+                raise DataError(
+                    "Classification needs a folder of shapes for each of two classes or more."
+                )
+            config = config.replace(classes=sorted(names))
+        return super().propose(config)
+
+
+def _class_of(file: Path, paths: list[str]) -> str:
+    """The folder just below the one named, or else the file's own."""
+    for path in paths:
+        if file.is_relative_to(path) and len(parts := file.relative_to(path).parts) > 1:
+            return parts[0]
+    return file.absolute().parent.name
+
+
+def _read(source: Source, code: int, label_field: str) -> Iterator[Cloud]:
+    for cloud in source.read():
+        fields = {**cloud.fields, label_field: np.full(len(cloud), code)}
+        yield replace(cloud, fields=fields, las_codes=False)

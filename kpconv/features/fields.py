@@ -1,0 +1,69 @@
+"""Reads the features of each point from a cloud's fields."""
+
+import numpy as np
+
+from kpconv.cloud import Cloud, match_field
+from kpconv.config import Config
+from kpconv.errors import DataError, SettingsError
+from kpconv.features.table import Feature, with_channels
+from kpconv.io.columns import unnamed_hint
+
+
+class ChannelReader:
+    """Reads the chunks of one file, and measures the gains that its channels need."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._features = list(with_channels(config.features))
+        self._width = self._features[-1][1].stop
+        self._gains = [(feature.gain(), own) for feature, own in self._features if feature.gain]
+
+    def read(self, cloud: Cloud, xyz: np.ndarray, label_field: str | None) -> np.ndarray:
+        """(N, channels) float32, still in the file's own scale. `xyz` is in metres."""
+        present = [pair for pair in self._features if not self._may_lack(cloud, pair[0])]
+        self._check_fields(cloud, [name for f, _ in present for name in f.fields], label_field)
+        channels = np.zeros((len(cloud), self._width), np.float32)
+        for feature, own in present:
+            fields = [_read_field(cloud, name) for name in feature.fields]
+            for number, column in enumerate(feature.read(xyz, *fields) if feature.read else ()):
+                if scaling := self._config.feature_scaling.get(feature.name):
+                    # Before float32, which would flatten a field such as GPS time.
+                    column = (column.astype(np.float64) - scaling[0]) / scaling[1]
+                channels[:, own.start + number] = column
+        return channels
+
+    def measure(self, channels: np.ndarray) -> None:
+        for gain, own in self._gains:
+            gain.add(channels[:, own])
+
+    def gains(self, file_name: str) -> np.ndarray:
+        """(channels,): the factors for all that was measured."""
+        factors = np.ones(self._width, np.float32)
+        for gain, own in self._gains:
+            factors[own] = gain.factor(file_name)
+        return factors
+
+    def _may_lack(self, cloud: Cloud, feature: Feature) -> bool:
+        """Whether the cloud lacks a feature that the model has learnt to do without."""
+        is_optional = feature.optional and getattr(self._config, feature.drop_setting or "") > 0
+        return is_optional and any(cloud.find(name) is None for name in feature.fields)
+
+    def _check_fields(self, cloud: Cloud, names: list[str], label_field: str | None) -> None:
+        found = {name: match_field(name, cloud.fields) for name in names}
+        if missing := [name for name, field in found.items() if field is None]:
+            raise DataError(
+                f"{cloud.name} lacks the fields {', '.join(missing)}, which the features "
+                f"({', '.join(self._config.features)}) need. "
+                f"It has: {', '.join(cloud.fields) or 'none'}. {unnamed_hint(cloud)}".rstrip()
+            )
+        if label_field in found.values():
+            raise SettingsError(f"{label_field!r} holds the labels, so it cannot be a feature.")
+
+
+def _read_field(cloud: Cloud, name: str) -> np.ndarray:
+    values = cloud.find(name)
+    if values is None or values.ndim != 1 or values.dtype.kind not in "biuf":
+        raise DataError(f"{cloud.name}: the field {name!r} must hold one number a point.")
+    if values.dtype.kind == "f" and (bad := np.count_nonzero(~(np.abs(values) < 1e30))):
+        raise DataError(f"{cloud.name}: the field {name!r} has {bad:,} values that are not finite.")
+    return values

@@ -1,0 +1,128 @@
+"""Every input feature, each defined once. docs/settings.md says what their values mean."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kpconv.features import gains, terrain
+from kpconv.geometry.arguments import times
+
+# Heights are linear up to about this many cells, and logarithmic beyond.
+_HEIGHT_KNEE, _RELIEF_KNEE = 8, 0.25
+
+
+@dataclass
+class CropView:
+    """What a feature may know of an augmented crop."""
+
+    points: np.ndarray  # (N, 3) float32, about the centre
+    centre: np.ndarray  # (3,) in the cloud, in metres
+    matrix: np.ndarray  # (3, 3): how augmentation turned, scaled and mirrored the points
+    cell_size: float
+
+    @functools.cached_property
+    def heights(self) -> np.ndarray:
+        return terrain.height_above_slope(self.points, self.cell_size)
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A feature is read for each point and averaged over each cell, or computed in a crop."""
+
+    name: str
+    width: int = 1
+    fields: tuple[str, ...] = ()  # that a file must have
+    # From the points (N, 3) in metres and those fields, `width` columns. None if nothing is read.
+    read: Callable[..., Sequence[np.ndarray]] | None = lambda xyz, *fields: fields
+    # Measures the factor that brings one file's values to the scale of all.
+    gain: type[gains.Gain] | None = None
+    # From a crop and what was read (N, width), the network's input. Augmentation acts here.
+    compute: Callable[[CropView, np.ndarray], np.ndarray] = lambda crop, values: values
+    # The setting that gives the chance of a training crop having zeros instead.
+    drop_setting: str | None = None
+    optional: bool = False  # whether a model trained with such crops takes files that lack it
+    proposed: bool = False  # for new runs, provided that its fields vary in every training file
+
+
+def _returns(xyz: np.ndarray, number: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
+    """Whether the pulse went on, whether it had hit something before, and how often it split."""
+    count = np.maximum(count, 1).astype(np.float32)
+    return [np.maximum(number, 1) < count, number > 1, 1 - 1 / count]
+
+
+def _normals(crop: CropView, normals: np.ndarray) -> np.ndarray:
+    turned = times(normals, np.linalg.inv(crop.matrix).T)
+    return turned / np.maximum(np.linalg.norm(turned, axis=1, keepdims=True), 1e-6)
+
+
+def _height(crop: CropView, _: np.ndarray) -> np.ndarray:
+    return np.arcsinh(crop.heights / (_HEIGHT_KNEE * crop.cell_size)).clip(min=-1)
+
+
+def _relief(crop: CropView, _: np.ndarray) -> np.ndarray:
+    above = terrain.relief(crop.points, crop.heights, crop.cell_size)
+    return np.arcsinh(above / (_RELIEF_KNEE * crop.cell_size)) / 2
+
+
+# Stored models depend on these values. To change a feature, add one under a new name.
+_TABLE = [
+    Feature("one", read=None, compute=lambda crop, _: np.ones(len(crop.points)), proposed=True),
+    Feature(
+        "returns",
+        3,
+        ("return_number", "number_of_returns"),
+        _returns,
+        drop_setting="augment_returns_drop",
+        optional=True,
+        proposed=True,
+    ),
+    Feature(
+        "color",
+        3,
+        ("red", "green", "blue"),
+        gain=gains.ColorDepth,
+        drop_setting="augment_color_drop",
+        proposed=True,
+    ),
+    Feature("height", read=None, compute=_height, proposed=True),
+    Feature("relief", 3, read=None, compute=_relief, proposed=True),
+    # Not proposed: its scale and its meaning change from one survey to the next.
+    Feature(
+        "intensity",
+        fields=("intensity",),
+        gain=gains.GeometricMean,
+        compute=lambda crop, values: np.arcsinh(values),
+    ),
+    Feature("normals", 3, ("nx", "ny", "nz"), compute=_normals),
+    Feature("absolute_height", read=None, compute=lambda c, _: c.points[:, 2] + c.centre[2]),
+    Feature("x", read=lambda xyz: [xyz[:, 0]]),
+    Feature("y", read=lambda xyz: [xyz[:, 1]]),
+    Feature("z", read=lambda xyz: [xyz[:, 2]]),
+]
+FEATURES = {feature.name: feature for feature in _TABLE}
+
+
+def find_feature(name: str) -> Feature:
+    """A name that the table lacks stands for the file's field of that name."""
+    return FEATURES.get(name) or Feature(name, fields=(name.removeprefix("field:"),))
+
+
+def input_width(names: Sequence[str]) -> int:
+    return sum(find_feature(name).width for name in names)
+
+
+def with_channels(names: Sequence[str]) -> Iterator[tuple[Feature, slice]]:
+    """Each feature, and its place among the channels that cells store; empty if it has none."""
+    start = 0
+    for feature in map(find_feature, names):
+        end = start + (feature.width if feature.read else 0)
+        yield feature, slice(start, end)
+        start = end
+
+
+def crop_features(names: Sequence[str], crop: CropView, channels: np.ndarray) -> np.ndarray:
+    """The network's input (N, F) float32, from the channels of the crop's cells."""
+    columns = [feature.compute(crop, channels[:, own]) for feature, own in with_channels(names)]
+    return np.column_stack([column.astype(np.float32, copy=False) for column in columns])

@@ -1,0 +1,62 @@
+"""What the engine finds. Writers, scores and reports read it, and know nothing of the network."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kpconv.data.cells import CellCounts
+from kpconv.data.crops import Cells
+from kpconv.data.disk import release
+from kpconv.data.labels import class_codes
+from kpconv.tasks.task import Tally, Task
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a model says of each of a cloud's N points, in the cloud's order.
+
+    Noise and withheld points have the class of a point nearby, and probabilities of zero.
+
+    Args:
+        labels: (N,) the first code of each point's class.
+        confidence: (N,) float32, the probability of that class.
+        probabilities: (N, classes) float32, in the order of `config.classes`.
+    """
+
+    labels: np.ndarray
+    confidence: np.ndarray
+    probabilities: np.ndarray
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """The engine's result for each cell of a source, and through them for its points."""
+
+    task: Task
+    cells: Cells
+    counts: CellCounts
+    votes: np.ndarray  # (M, classes): weighted sums of probabilities
+
+    def __len__(self) -> int:
+        return len(self.cells.inverse)
+
+    def at(self, points: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The class (n,) and the probabilities (n, classes) of a range of original points.
+
+        Noise and withheld points take the class of a cell nearby, with no probability at all.
+        """
+        votes = self.votes.take(self.cells.point_rows(points), axis=0)
+        probabilities = votes / votes.sum(axis=1, keepdims=True)
+        classes = self.task.decide(probabilities, self.cells.truth[points])
+        probabilities[self.cells.inverse[points] < 0] = 0
+        release(self.votes, self.cells.inverse, self.cells.truth)
+        return classes, probabilities
+
+    def add_to(self, tally: Tally) -> None:
+        for points in self.task.scored_together(len(self)):
+            tally.add(self.cells.truth[points], self.at(points)[0])
+
+    def prediction(self, points: slice) -> Prediction:
+        classes, probabilities = self.at(points)
+        confidence = probabilities[np.arange(len(classes)), classes]
+        return Prediction(class_codes(self.task.config)[classes], confidence, probabilities)

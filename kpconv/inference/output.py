@@ -1,0 +1,81 @@
+"""What a prediction writes into a user's file."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kpconv.config import Config
+from kpconv.data.labels import class_codes
+from kpconv.errors import SettingsError
+from kpconv.inference.labelling import Labelling
+from kpconv.io.additions import Additions
+
+_EXTRAS = ("preds", "confidence", "probabilities")
+_UNCLASSIFIED = (0, 1)
+
+CodeChanges = Counter[tuple[int, int]]  # the points that went from each old code to each new one
+
+
+@dataclass(frozen=True)
+class Output:
+    extra: Sequence[str] = _EXTRAS[:2]
+    into: str | None = None
+    keep: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if unknown := [name for name in self.extra if name not in _EXTRAS]:
+            raise SettingsError(f"--extra takes {', '.join(_EXTRAS)} or none, not {unknown[0]!r}.")
+        if self.into is None and self.keep is not None:
+            raise SettingsError("--keep needs --into.")
+        if self.into is None and not self.extra:
+            raise SettingsError("With --extra none and no --into, nothing would be written.")
+        if self.into is not None and self.into.lower() in (*"xyz", *_EXTRAS):
+            raise SettingsError(f"--into cannot be {self.into!r}.")
+
+    def additions(self, labelling: Labelling, changes: CodeChanges) -> Additions:
+        """As the writer asks for `into`, `changes` counts what happens to it."""
+        config = labelling.task.config
+
+        def fields(points: slice) -> dict[str, np.ndarray]:
+            prediction = labelling.prediction(points)
+            every = {
+                "preds": {"preds": prediction.labels},
+                "confidence": {"confidence": prediction.confidence},
+                "probabilities": dict(
+                    zip(_probability_names(config), prediction.probabilities.T, strict=True)
+                ),
+            }
+            return {n: v for name in _EXTRAS if name in self.extra for n, v in every[name].items()}
+
+        def merge(old: np.ndarray | None, points: slice) -> np.ndarray:
+            prediction = labelling.prediction(points)
+            if old is None:
+                return prediction.labels
+            new = np.where(
+                self._kept(old, config) | (prediction.confidence == 0), old, prediction.labels
+            )
+            pairs, counts = np.unique(
+                np.nan_to_num(old) + 1j * np.nan_to_num(new), return_counts=True
+            )
+            changes.update(
+                {(int(p.real), int(p.imag)): int(n) for p, n in zip(pairs, counts, strict=True)}
+            )
+            return new
+
+        return Additions(fields, config.classes, self.into, merge)
+
+    def _kept(self, codes: np.ndarray, config: Config) -> np.ndarray:
+        if self.keep is not None:
+            return np.isin(codes, self.keep)
+        covered = [code for group in config.classes.values() for code in group]
+        return ~np.isin(codes, [*covered, *_UNCLASSIFIED])
+
+
+def _probability_names(config: Config) -> list[str]:
+    """Plain and short enough for any format; by code if that would make two the same."""
+    names = [re.sub(r"\W", "_", name, flags=re.ASCII)[:20] for name in config.classes]
+    distinct = len({name.lower() for name in names}) == len(names)
+    return [f"prob_{name}" for name in (names if distinct else class_codes(config).tolist())]

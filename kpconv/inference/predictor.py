@@ -1,0 +1,125 @@
+"""Labels for new data."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from kpconv.cloud import Cloud
+from kpconv.data.labels import class_codes
+from kpconv.data.source import Source
+from kpconv.errors import DataError
+from kpconv.inference.engine import Engine
+from kpconv.inference.labelling import Prediction
+from kpconv.inference.output import CodeChanges, Output
+from kpconv.io.formats import PathLike, check_into, check_output, write_with_additions
+from kpconv.model.loading import (
+    change_for_use,
+    load_checkpoint,
+    load_weights,
+    network_for,
+)
+from kpconv.runtime import choose_device
+
+
+class Predictor:
+    """Labels clouds and files with a trained model. The same input always gets the same labels.
+
+    Args:
+        model: A run folder, a checkpoint, an exported file or the name of a built-in model.
+        device: Such as "cpu" or "cuda:1". By default, a GPU if there is one.
+        net: The network to load the weights into, if it is one of your own.
+        settings: Changes to how data is read, as in {"unit": "foot"}.
+
+    Attributes:
+        config: The model's settings.
+
+    Raises:
+        ModelError: The model is missing or damaged, or its weights do not fit `net`.
+        SettingsError: The device cannot be used, or a setting is fixed by the training.
+    """
+
+    def __init__(
+        self,
+        model: PathLike,
+        device: torch.device | str | None = None,
+        *,
+        net: nn.Module | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        self._engine = load_engine(model, device, settings or {}, net)
+        self.config = self._engine.config
+
+    def predict(self, cloud: Cloud, votes: int = 1) -> Prediction:
+        """Label a cloud that is in memory.
+
+        Args:
+            cloud: It must have the fields that the model's features read.
+            votes: Passes to average. Each one after the first is shifted and augmented.
+
+        Returns:
+            A class, a confidence and probabilities for every point.
+
+        Raises:
+            DataError: A field is missing, or the coordinates are in degrees or not finite.
+            SettingsError: `votes` is below 1.
+        """
+        return self._engine.label(Source.of_cloud(cloud), votes).prediction(slice(None))
+
+    def predict_file(
+        self,
+        path: PathLike,
+        out: PathLike,
+        votes: int = 1,
+        *,
+        extra: Sequence[str] = ("preds", "confidence"),
+        into: str | None = None,
+        keep: Sequence[int] | None = None,
+    ) -> None:
+        """Write a file again with its labels, as `kpconv predict` does. LAS and LAZ are streamed.
+
+        Args:
+            path: The cloud to label. It is never changed.
+            out: The file to write; its extension chooses the format.
+            votes: As in `predict`.
+            extra: The fields to add, of "preds", "confidence" and "probabilities".
+            into: A field that takes the classes too, such as "classification".
+            keep: The old codes that `into` leaves alone. By default, those that the model does
+                not cover, except 0 and 1.
+
+        Raises:
+            DataError: The input cannot be labelled, or `out` is a file that kpconv did not write.
+            SettingsError: The options are not valid.
+        """
+        source = Source.of_file(Path(path), columns=self.config.columns)
+        label_file(self._engine, source, Path(out), votes, Output(extra, into, keep))
+
+
+def load_engine(
+    model: PathLike,
+    device: torch.device | str | None,
+    changes: dict[str, Any],
+    net: nn.Module | None = None,
+) -> Engine:
+    checkpoint = load_checkpoint(model)
+    config = change_for_use(checkpoint.config, changes)
+    net = load_weights(network_for(checkpoint) if net is None else net, checkpoint)
+    return Engine(net, config, choose_device(device))
+
+
+def label_file(
+    engine: Engine, source: Source, out: Path, votes: int, output: Output
+) -> CodeChanges:
+    path, config = source.files[0], engine.config
+    if path.exists() and out.exists() and path.samefile(out):
+        raise DataError(f"{out} is the input. Choose another name for the output.")
+    check_output(out)
+    if output.into is not None:
+        check_into(path, out, output.into, class_codes(config))
+    changes: CodeChanges = Counter()
+    additions = output.additions(engine.label(source, votes), changes)
+    write_with_additions(path, config.columns, out, additions)
+    return changes

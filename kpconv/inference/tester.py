@@ -1,0 +1,169 @@
+"""Scores a trained network, and writes what viewers and the benchmarks' servers take."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from kpconv.batch import IGNORED
+from kpconv.cloud import Cloud
+from kpconv.config import Config
+from kpconv.data.cache import report_unlisted
+from kpconv.data.labels import class_codes
+from kpconv.data.loader import Loader
+from kpconv.data.source import Source
+from kpconv.datasets.dataset import Split
+from kpconv.datasets.registry import dataset_for, find_sources
+from kpconv.errors import DataError, SettingsError
+from kpconv.inference.engine import Engine
+from kpconv.inference.halos import with_halos
+from kpconv.inference.labelling import Labelling
+from kpconv.io import write_cloud
+from kpconv.io.formats import PathLike
+from kpconv.metrics import Scores
+from kpconv.model.checkpoint import CHECKPOINTS
+from kpconv.model.loading import (
+    change_for_use,
+    load_checkpoint,
+    load_weights,
+    network_for,
+)
+from kpconv.progress import progress
+from kpconv.runtime import choose_device
+
+
+class ModelTester:
+    """Scores a network on every original point of a split.
+
+    Args:
+        net: Any module that maps a `Batch` to logits.
+        config: The settings that it was trained with.
+        chkp_path: A run folder or a checkpoint to load into `net`. By default, it is used as it is.
+        device: Such as "cpu" or "cuda:1". By default, a GPU if there is one.
+
+    Raises:
+        ModelError: The checkpoint is missing or damaged, or does not fit `net`.
+        SettingsError: The device cannot be used.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        config: Config,
+        chkp_path: PathLike | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self._weights = "the network's own weights"
+        if chkp_path is not None:
+            checkpoint = load_checkpoint(chkp_path)
+            load_weights(net, checkpoint)
+            self._weights = checkpoint.describe()
+        self._engine = Engine(net, config, choose_device(device))
+
+    def test(
+        self, loader: Loader, votes: int = 1, *, out: PathLike | None = None, ply: bool = True
+    ) -> Scores:
+        """Label a loader's clouds as `Predictor` does, and pool them in one confusion matrix.
+
+        Args:
+            loader: From `prepare`. Its whole clouds are scored, not its crops.
+            votes: Passes to average. Each one after the first is shifted and augmented.
+            out: A folder for a benchmark's submission files.
+            ply: Whether `out` also gets `predictions/` and `probs/`.
+
+        Returns:
+            The scores.
+
+        Raises:
+            DataError: A cloud cannot be read, or has no labels.
+        """
+        task, unlisted = self._engine.task, Counter[int]()
+        tally = task.tally_type(task.config)
+        with progress("Testing") as report:
+            for done, source in enumerate(loader.sources, 1):
+                labelling = self._engine.label(source, votes, source.labelled)
+                unlisted.update(dict(labelling.counts.unlisted))
+                labelling.add_to(tally)
+                if out is not None:
+                    write_test_files(Path(out), source, labelling, ply)
+                report(done / len(loader.sources), "")
+        report_unlisted(unlisted, "test data")
+        passes = "1 vote" if votes == 1 else f"{votes} votes"
+        return replace(tally.scores(), protocol=f"{self._weights}, {passes}")
+
+
+def write_test_files(folder: Path, source: Source, labelling: Labelling, ply: bool) -> None:
+    config, prediction = labelling.task.config, labelling.prediction(slice(None))
+    if source.submit is not None:
+        source.submit(folder, prediction.labels)
+    if not ply:
+        return
+    xyz = np.concatenate([part.xyz for part in source.read()])
+    fields = {"preds": prediction.labels, "confidence": prediction.confidence}
+    ours = tuple(fields)
+    if source.labelled:
+        codes = np.append(class_codes(config).astype(np.int32), np.int32(IGNORED))
+        fields["class"] = codes[labelling.cells.truth]
+    name = f"{source.name}.ply"
+    write_cloud(
+        folder / "predictions" / name,
+        Cloud(xyz, fields, predicted_fields=ours, predicted_classes=config.classes),
+    )
+    probabilities = dict(zip(config.classes, prediction.probabilities.T, strict=True))
+    write_cloud(folder / "probs" / name, Cloud(xyz, probabilities))
+
+
+def score_model(
+    model: PathLike,
+    data: Sequence[Path],
+    votes: int,
+    device: str | None,
+    changes: dict[str, Any],
+    split: Split | None = None,
+    out: Path | None = None,
+    ply: bool = True,
+) -> Scores:
+    """On `data`, or else on what the run held out. A benchmark's root stands for its `split`."""
+    checkpoint = load_checkpoint(model)
+    config = change_for_use(checkpoint.config, changes)
+    sources, where = scored_sources(model, config, data, split)
+    tester = ModelTester(network_for(checkpoint), config, model, device)
+    scores = tester.test(Loader(sources, config, training=False), votes, out=out, ply=ply)
+    return replace(scores, protocol=f"{scores.protocol}, on {where}")
+
+
+def scored_sources(
+    model: PathLike, config: Config, data: Sequence[Path], split: Split | None = None
+) -> tuple[list[Source], str]:
+    """The clouds, with their halos, and what they are in words."""
+    if not (data or config.train_data or config.dataset):
+        raise DataError(f"{model} does not record its validation data. Name the data to score.")
+    sources, where = find_sources(config, data, split)
+    are_files = data and not dataset_for(config).is_root(list(map(str, data)), config)
+    return with_halos(sources, config) if are_files or config.val_data else sources, where
+
+
+def output_names(models: Sequence[Path]) -> list[str]:
+    """A folder name for each model: its run's, numbered where two are the same."""
+
+    def name(model: Path) -> str:
+        in_run = model.parent.name == CHECKPOINTS
+        return model.parent.parent.name if in_run else model.name if model.is_dir() else model.stem
+
+    names = [name(model.resolve()) for model in models]
+    return [n if names.count(n) == 1 else f"{n}_{i}" for i, n in enumerate(names, 1)]
+
+
+def check_folds(models: Sequence[Path]) -> None:
+    held_out = [load_checkpoint(model).config.held_out for model in models]
+    counts = Counter(part for parts in held_out for part in parts)
+    if not all(held_out) or max(counts.values()) > 1:
+        parts = "; ".join(", ".join(parts) or "no named part" for parts in held_out)
+        raise SettingsError(
+            f"--pool needs runs that held out different parts. These have: {parts}."
+        )

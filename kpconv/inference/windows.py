@@ -1,0 +1,119 @@
+"""Windows: the crops that cover a cloud when it is labelled.
+
+Their centres lie on a lattice fixed at the coordinate origin: hexagonal for cylinders and
+body-centred cubic for spheres, the arrangements that cover with the least overlap. Every point's
+nearest site is less than a radius away, and that site's window is always run.
+"""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kpconv.batch import Batch
+from kpconv.config import Config
+from kpconv.data.augmentation import Augmentation
+from kpconv.data.batches import make_batch, to_device
+from kpconv.data.crops import Cells, Crop, crop_axes
+from kpconv.data.disk import release, row_slices
+from kpconv.data.proposal import neighbor_limits
+from kpconv.geometry import grid_subsample
+
+_log = logging.getLogger(__name__)
+
+# The farthest that a point lies from its nearest centre, in radii. A point is then in 1.6
+# cylinders on average.
+_COVER = 0.87
+# By the number of axes that count: the sides of a box whose corners and middle are sites, such
+# that no place is farther than 1 from a site.
+_BOX = {0: [1] * 3, 2: [math.sqrt(3), 3, 1], 3: [4 / math.sqrt(5)] * 3}
+# Each vote shifts the lattice by this share of a box. No small multiple of it is a whole box.
+_SHIFT = np.array([0.8191725, 0.6710436, 0.5497005])
+_CROPS_TO_MEASURE_LIMITS = 32
+
+
+@dataclass(frozen=True)
+class Window:
+    vote: int
+    site: tuple[int, ...]  # in half boxes
+    centre: np.ndarray
+
+    def augmentation(self, points: int, config: Config) -> Augmentation:
+        rng = np.random.default_rng([self.vote, *(index % 2**64 for index in self.site)])
+        drawn = Augmentation.draw(rng, points, config)
+        # A network that was trained on turned grids expects them, even without augmentation.
+        return drawn if self.vote else Augmentation(grid=drawn.grid)
+
+
+def plan_windows(cells: Cells, votes: int, config: Config) -> list[Window]:
+    counted = crop_axes(config)
+    box = _COVER * config.crop_radius * np.array(_BOX[counted.sum()])
+    windows = []
+    for vote in range(votes):
+        shift, sites = vote * _SHIFT % 1, []
+        for rows in row_slices(len(cells)):
+            sites.append(
+                _distinct(_nearest_sites((cells.xyz[rows] / box - shift) * counted, box, counted))
+            )
+            release(cells.xyz)
+        for site in _distinct(np.concatenate(sites)):
+            centre = (site / 2 + shift) * box * counted
+            windows.append(Window(vote, tuple(map(int, site)), centre))
+    return windows
+
+
+def _nearest_sites(places: np.ndarray, box: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    corners = np.round(places)
+    middles = (np.floor(places) + 0.5) * counted
+    to_corner, to_middle = (
+        np.square((places - sites) * box).sum(axis=1) for sites in (corners, middles)
+    )
+    return 2 * np.where((to_corner <= to_middle)[:, None], corners, middles)
+
+
+def _distinct(sites: np.ndarray) -> np.ndarray:
+    return grid_subsample(sites, 1.0).points
+
+
+class Piece(NamedTuple):
+    """A part of a cloud, ready for the network."""
+
+    batch: Batch
+    weights: np.ndarray  # (N,) how much the result of each point counts
+    done: float  # the share of the cloud, after this piece
+
+
+def window_jobs(
+    name: str, cells: Cells, votes: int, config: Config, device: torch.device
+) -> Iterator[Callable[[], Piece]]:
+    """Each job builds one batch of windows, and may run on any thread."""
+    windows = plan_windows(cells, votes, config)
+    if len(windows) > votes:
+        _log.info("%s: %s", name, f"{len(cells.inverse):,} points in {len(windows):,} windows")
+    if windows and not config.neighbor_limits:  # The original's checkpoints store none.
+        sample = windows[:: -(-len(windows) // _CROPS_TO_MEASURE_LIMITS)]
+        crops = [cells.crop(0, window.centre, config) for window in sample]
+        config = config.replace(neighbor_limits=neighbor_limits(crops, config))
+
+    def build(group: list[tuple[Window, Crop]], done: int) -> Piece:
+        crops = [crop for _, crop in group]
+        batch = make_batch(crops, [w.augmentation(len(crop), config) for w, crop in group], config)
+        weights = np.concatenate([crop.closeness for crop in crops], dtype=np.float32)
+        return Piece(to_device(batch, device), weights, done / len(windows))
+
+    group: list[tuple[Window, Crop]] = []
+    for done, window in enumerate(windows):
+        crop = cells.crop(0, window.centre, config)
+        if not cells.owned[crop.rows].any():
+            continue
+        if group and sum(len(c) for _, c in group) + len(crop) > config.batch_points:
+            yield functools.partial(build, group, done)
+            group = []
+        group.append((window, crop))
+    if group:
+        yield functools.partial(build, group, len(windows))

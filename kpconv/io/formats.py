@@ -1,0 +1,180 @@
+"""Which module reads and writes which file, and finding such files in a folder."""
+
+import importlib
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from kpconv.cloud import Cloud, join_clouds
+from kpconv.errors import DataError
+from kpconv.io.additions import Additions
+from kpconv.io.files import write_atomically
+
+_log = logging.getLogger(__name__)
+
+# A module has `read`, which yields clouds. It may have `write`; `copy`, to keep what a Cloud cannot
+# hold, such as faces; `check_into`; `corners`; and `holds_a_table`, to tell data from notes.
+_MODULES = {
+    **dict.fromkeys([".las", ".laz"], "las"),
+    ".ply": "ply",
+    ".pcd": "pcd",
+    ".bin": "kitti",
+    **dict.fromkeys([".npy", ".npz"], "npy"),
+    **dict.fromkeys([".txt", ".xyz", ".csv", ".pts"], "text"),
+}
+
+PathLike = str | os.PathLike[str]
+
+
+def _module(path: Path, verb: str) -> ModuleType:
+    def load(suffix: str) -> ModuleType:
+        return importlib.import_module(f"kpconv.io.{_MODULES[suffix]}")
+
+    if path.suffix.lower() not in _MODULES or not hasattr(load(path.suffix.lower()), verb):
+        known = ", ".join(suffix for suffix in _MODULES if hasattr(load(suffix), verb))
+        raise DataError(f"Cannot {verb} {path}: its name must end in one of {known}.")
+    return load(path.suffix.lower())
+
+
+def read_chunks(path: Path, columns: Sequence[str] = ()) -> Iterator[Cloud]:
+    """The file's points in order, in at least one part; LAS and LAZ come a million at a time."""
+    if not path.is_file():
+        raise DataError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
+    module = _module(path, "read")
+    if path.stat().st_size == 0:
+        raise DataError(f"{path} is empty (0 bytes).")
+    return module.read(path, columns)
+
+
+def read_cloud(path: PathLike, columns: Sequence[str] = ()) -> Cloud:
+    """Read a whole file, with every field that it has.
+
+    Args:
+        path: Its extension chooses the format; docs/formats.md lists them.
+        columns: Names for the columns of a text or NumPy table that has none.
+
+    Returns:
+        The points in the file's order and units.
+
+    Raises:
+        DataError: The file is missing, damaged, ambiguous or of an unknown format.
+    """
+    return join_clouds(list(read_chunks(Path(path), columns)))
+
+
+def read_corners(path: Path, columns: Sequence[str]) -> Cloud:
+    """The lowest and the highest corner of the file's box, from its header if it has them."""
+    if hasattr(module := _module(path, "read"), "corners"):
+        return module.corners(path)
+    cloud = read_cloud(path, columns)
+    return Cloud(
+        np.array([cloud.xyz.min(axis=0, initial=np.inf), cloud.xyz.max(axis=0, initial=-np.inf)])
+    )
+
+
+def writable_name(path: Path) -> Path:
+    """The same name, but as PLY for a format that is only read, and no longer claiming COPC."""
+    if path.suffix.lower() in _MODULES and hasattr(_module(path, "read"), "write"):
+        return path.with_name(re.sub(r"\.copc(\.laz)$", r"\1", path.name, flags=re.IGNORECASE))
+    return path.with_suffix(".ply")
+
+
+def write_cloud(path: PathLike, cloud: Cloud) -> None:
+    """Write a cloud with all its fields. The file appears whole or not at all.
+
+    Args:
+        path: Its extension chooses the format. Missing folders are made.
+        cloud: The points to write.
+
+    Raises:
+        DataError: The format cannot be written, or cannot hold one of the fields.
+    """
+    path = Path(path)
+    module = _module(path, "write")
+    with write_atomically(path) as stream:
+        module.write(stream, cloud, path.suffix.lower())
+
+
+def check_output(out: Path) -> None:
+    """Refuse, before any work, a name that cannot be written or that holds a file not ours."""
+    _module(out, "write")
+    blocker = next(folder for folder in out.absolute().parents if folder.exists())
+    if not blocker.is_dir() or not os.access(blocker, os.W_OK):
+        raise DataError(f"Cannot write {out}: {blocker} is not a folder that can be written to.")
+    if out.exists() and not _is_prediction(out):
+        raise DataError(
+            f"{out} exists and is not an earlier prediction. Choose another name, or remove it."
+        )
+
+
+def _is_prediction(path: Path) -> bool:
+    try:
+        cloud = next(read_chunks(path))
+    except DataError:
+        return False
+    return bool(cloud.predicted_fields or cloud.predicted_classes)
+
+
+def check_into(source: Path, out: Path, field: str, codes: np.ndarray) -> None:
+    module = _module(out, "write")
+    if source.is_file() and module is _module(source, "read") and hasattr(module, "check_into"):
+        module.check_into(source, field, codes)
+
+
+def write_with_additions(
+    source: Path, columns: Sequence[str], out: Path, additions: Additions
+) -> None:
+    """Write `source` again as `out`, every point in order, with our fields after its own."""
+    module = _module(out, "write")
+    if module is _module(source, "read") and hasattr(module, "copy"):
+        with write_atomically(out) as stream:
+            module.copy(source, columns, stream, additions, out.suffix.lower())
+        return
+    write_cloud(out, _add_fields(read_cloud(source, columns), additions))
+
+
+def _add_fields(cloud: Cloud, additions: Additions) -> Cloud:
+    fields = {name: v for name, v in cloud.fields.items() if name not in cloud.predicted_fields}
+    names = additions.names_beside(fields, cloud.name)
+    fields |= additions.changes(fields, names, slice(0, len(cloud)))
+    return replace(
+        cloud,
+        fields=fields,
+        predicted_fields=tuple(names.values()),
+        predicted_classes=additions.classes,
+    )
+
+
+def find_clouds(paths: Iterable[PathLike]) -> list[Path]:
+    """The files named, and the point-cloud files in and below the folders named, each once."""
+    found: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        if not path.exists():
+            raise DataError(f"{path} does not exist.")
+        files = [path]
+        if path.is_dir():
+            files = [file for file in sorted(path.rglob("*")) if _is_cloud(file, path)]
+        if not files:
+            raise DataError(f"{path} holds no point-cloud file ({', '.join(_MODULES)}).")
+        for file in files:
+            found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def _is_cloud(file: Path, folder: Path) -> bool:
+    hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
+    if file.suffix.lower() not in _MODULES or hidden or file.is_dir():
+        return False
+    module = _module(file, "read")
+    if hasattr(module, "holds_a_table") and (
+        "readme" in file.stem.lower() or not module.holds_a_table(file)
+    ):
+        _log.info("Skipped %s: it holds no points.", file)
+        return False
+    return True

@@ -1,0 +1,147 @@
+"""PLY, in text or in binary of either byte order."""
+
+import codecs
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import plyfile
+
+from kpconv.cloud import Cloud
+from kpconv.errors import DataError
+from kpconv.io.additions import MARK, Additions, decode_classes, encode_classes
+from kpconv.io.columns import cloud_from_columns, flat_fields
+from kpconv.io.files import explaining_damage
+
+_LONGEST_HEADER = 1 << 20
+_CLASSES = "kpconv classes "
+
+
+def read(path: Path, given_columns: Sequence[str]) -> Iterator[Cloud]:
+    ply = _open(path)
+    vertices = _vertices(ply, path).data
+    columns = {name: vertices[name] for name in vertices.dtype.names}
+    classes = [text.removeprefix(_CLASSES) for text in ply.comments if text.startswith(_CLASSES)]
+    yield replace(
+        cloud_from_columns(path, columns),
+        predicted_fields=tuple(name for name in _predicted_fields(ply) if name in columns),
+        predicted_classes=decode_classes("".join(classes)),
+    )
+
+
+def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
+    columns = dict(zip("xyz", cloud.xyz.T, strict=True))
+    for name, values in flat_fields(cloud).items():
+        columns[_property_name(name, columns)] = _storable(values, name, cloud.name)
+    marks = _marks([_property_name(n, {}) for n in cloud.predicted_fields], cloud.predicted_classes)
+    vertices = plyfile.PlyElement.describe(_records(columns), "vertex")
+    plyfile.PlyData([vertices], comments=marks).write(stream)
+
+
+def copy(
+    source: Path, given_columns: Sequence[str], stream: BinaryIO, additions: Additions, suffix: str
+) -> None:
+    ply = _open(source)
+    old, replaced = _vertices(ply, source), _predicted_fields(ply)
+    kept = [prop for prop in old.properties if prop.name not in replaced]
+    columns = {prop.name: old.data[prop.name] for prop in kept}
+    names = additions.names_beside(columns, str(source))
+    columns |= additions.changes(columns, names, slice(0, old.count))
+
+    lists = [prop for prop in kept if isinstance(prop, plyfile.PlyListProperty)]
+    new = plyfile.PlyElement.describe(
+        _records(columns),
+        old.name,
+        len_types={prop.name: prop.len_dtype for prop in lists},
+        val_types={prop.name: prop.val_dtype for prop in lists},
+        comments=old.comments,
+    )
+    ply.elements = [new if element is old else element for element in ply.elements]
+    own_comments = [comment for comment in ply.comments if not comment.startswith((MARK, _CLASSES))]
+    ply.comments = own_comments + _marks(list(names.values()), additions.classes)
+    # plyfile writes rows that hold lists in the machine's byte order only.
+    ply.text, ply.byte_order = False, "="
+    ply.write(stream)
+
+
+def _open(path: Path) -> plyfile.PlyData:
+    with path.open("rb") as stream:
+        start = stream.read(_LONGEST_HEADER)
+        match = re.match(rb"(.*?)end_header[ \t]*(\r\n|\n|\r)", start, re.DOTALL)
+        if match is None or not start.removeprefix(codecs.BOM_UTF8).startswith(b"ply"):
+            raise DataError(f"{path} is not a PLY file, or its header is cut short.")
+        header = _tidy(match[1]) + b"\nend_header\n"
+        _check_size(path, header, path.stat().st_size - match.end())
+        stream.seek(match.end())
+        body = stream.read() if b"format ascii" in header or header != match[0] else None
+    if body is not None and b"format ascii" in header:
+        body = b"\n".join(line for line in body.splitlines() if line.strip())
+    # NumPy remarks on each empty list of a text file.
+    with explaining_damage(path, "PLY"), warnings.catch_warnings(action="ignore"):
+        if body is None:
+            return plyfile.PlyData.read(path)
+        # plyfile reads binary rows one by one unless it can map a real file.
+        with tempfile.TemporaryFile() as tidied:
+            tidied.writelines([header, body])
+            tidied.seek(0)
+            return plyfile.PlyData.read(tidied)
+
+
+def _tidy(header: bytes) -> bytes:
+    """plyfile takes ASCII lines with nothing around them."""
+    text = header.decode("utf-8-sig", "backslashreplace")
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return "\n".join(lines).encode("ascii", "backslashreplace")
+
+
+def _check_size(path: Path, header: bytes, body_size: int) -> None:
+    for name, count in re.findall(rb"^element\s+(\S+)\s+(\d+)", header, re.MULTILINE):
+        if int(count) > body_size:
+            raise DataError(
+                f"{path} is cut short: its header promises {int(count):,} rows of "
+                f"{name.decode()!r}, but only {body_size:,} bytes follow."
+            )
+
+
+def _vertices(ply: plyfile.PlyData, path: Path) -> plyfile.PlyElement:
+    for element in ply.elements:
+        if element.name.lower() in ("vertex", "vertices", "point", "points"):
+            return element
+    raise DataError(f"{path} has no vertex element.")
+
+
+def _marks(fields: list[str], classes: dict[str, list[int]]) -> list[str]:
+    """The comments that say what we added. Some readers choke on a long line."""
+    text = encode_classes(classes).replace(" ", "\\u0020") if classes else ""
+    pieces = [text[start : start + 200] for start in range(0, len(text), 200)]
+    return [f"{MARK} {name}" for name in fields] + [_CLASSES + piece for piece in pieces]
+
+
+def _predicted_fields(ply: plyfile.PlyData) -> list[str]:
+    return [text.removeprefix(MARK).strip() for text in ply.comments if text.startswith(MARK)]
+
+
+def _property_name(name: str, taken: dict[str, np.ndarray]) -> str:
+    name = re.sub(r"\s", "_", name).encode("ascii", "backslashreplace").decode()
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _storable(values: np.ndarray, name: str, source: str) -> np.ndarray:
+    """PLY has no 64-bit integers."""
+    if values.dtype.kind == "f" or values.itemsize < 8:
+        return values
+    for dtype in (np.int32, np.float64):
+        if np.array_equal(values.astype(dtype).astype(values.dtype), values):
+            return values.astype(dtype)
+    raise DataError(f"{source}: the field {name!r} holds integers too large for PLY. Write LAS.")
+
+
+def _records(columns: dict[str, np.ndarray]) -> np.ndarray:
+    return np.rec.fromarrays(list(columns.values()), [(n, v.dtype) for n, v in columns.items()])

@@ -1,0 +1,165 @@
+"""Text with a point on each line: .txt, .xyz, .csv and .pts."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from kpconv.cloud import Cloud
+from kpconv.errors import DataError
+from kpconv.io.additions import Additions
+from kpconv.io.columns import NAME_THEM, cloud_from_columns, flat_fields, name_columns
+from kpconv.io.text_layout import SPACES, Layout, find_layout, holds_a_table
+
+__all__ = ["copy", "holds_a_table", "read", "write"]
+
+_PTS_COLUMNS = {
+    4: ["x", "y", "z", "intensity"],
+    7: ["x", "y", "z", "intensity", "red", "green", "blue"],
+}
+
+
+def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
+    table = _parse(path, find_layout(path), columns)
+    yield replace(cloud_from_columns(path, table), predicted_fields=_predicted_fields(list(table)))
+
+
+def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
+    columns = dict(zip("xyz", cloud.xyz.T, strict=True)) | flat_fields(cloud, text_allowed=True)
+    rows = zip(*(values.astype(str) for values in columns.values()), strict=True)
+    _write_rows(
+        stream, [], list(columns), rows, len(cloud), "," if suffix == ".csv" else SPACES, suffix
+    )
+
+
+def copy(
+    source: Path, columns: Sequence[str], stream: BinaryIO, additions: Additions, suffix: str
+) -> None:
+    """The user's cells are copied as text, so no digit changes."""
+    layout = find_layout(source)
+    table, everything = _parse(source, layout, columns), slice(0, len(layout.rows))
+    cells = dict(zip(table, _cell_columns(source, layout), strict=True))
+    has_decimal_commas = layout.separator != "," and any("," in row for row in layout.rows[:100])
+    for name in _predicted_fields(list(table)):
+        del cells[name], table[name]
+    names = additions.names_beside(table, str(source))
+    for name, values in additions.changes(table, names, everything).items():
+        cells[name] = [
+            text.replace(".", ",") if has_decimal_commas else text for text in values.astype(str)
+        ]
+    separator = "," if suffix == ".csv" and layout.separator == SPACES else layout.separator
+    rows = zip(*cells.values(), strict=True)
+    _write_rows(stream, layout.titles, list(cells), rows, len(layout.rows), separator, suffix)
+
+
+def _write_rows(
+    stream: BinaryIO,
+    titles: list[str],
+    header: list[str],
+    rows: Iterable[Sequence[str]],
+    count: int,
+    separator: str,
+    suffix: str,
+) -> None:
+    text = io.TextIOWrapper(stream, "utf-8", newline="")
+    text.writelines(f"{title}\n" for title in titles)
+    # Outside CSV, the header is a comment, as CloudCompare writes it.
+    header = header if suffix == ".csv" else [f"//{header[0]}", *header[1:]]
+    counts = [[str(count)]] if suffix == ".pts" else []
+    writer = csv.writer(text, delimiter=separator, lineterminator="\n")
+    writer.writerows(itertools.chain([header], counts, rows))
+    text.detach()
+
+
+def _predicted_fields(names: list[str]) -> tuple[str, ...]:
+    """Text cannot mark a column as ours, so they are known by their names and by coming last."""
+    plain = [name.rpartition("kp_")[2] for name in names]
+    start = max((i for i, name in enumerate(plain[:-1]) if name == "preds"), default=len(names))
+    ours = all(name == "confidence" or name.startswith("prob_") for name in plain[start + 1 :])
+    return tuple(names[start:]) if ours else ()
+
+
+def _parse(path: Path, layout: Layout, columns: Sequence[str]) -> dict[str, np.ndarray]:
+    values = _plain_numbers(layout) or _mixed_columns(path, layout)
+    names = layout.header
+    if names is None and layout.odd_header and len(columns) != len(values):
+        raise DataError(
+            f"{path}: the line {layout.odd_header!r} does not name x, y and z. {NAME_THEM}"
+        )
+    if names is None:
+        standard = _PTS_COLUMNS.get(len(values), ()) if path.suffix.lower() == ".pts" else ()
+        names = name_columns(path, values, columns or standard)
+    names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DataError(f"{path} has two columns named {repeated[0]!r}.")
+    return {name: _as_integers(column) for name, column in zip(names, values, strict=True)}
+
+
+def _plain_numbers(layout: Layout) -> list[np.ndarray] | None:
+    """The quick way, for a table of nothing but numbers with decimal points."""
+    if not layout.rows:
+        return None
+    try:
+        separator = None if layout.separator == SPACES else layout.separator
+        table = np.loadtxt(layout.rows, delimiter=separator, comments=None, ndmin=2)
+    except ValueError:
+        return None
+    return list(table.T) if layout.header is None or len(layout.header) == table.shape[1] else None
+
+
+def _cell_columns(path: Path, layout: Layout) -> list[list[str]]:
+    rows = list(map(layout.cells, layout.rows))
+    width = len(layout.header or layout.cells(layout.rows[0].rstrip(layout.separator + " ")))
+    for number, row in zip(layout.line_numbers, rows, strict=True):
+        if len(row) < width or any(row[width:]):
+            raise DataError(f"{path}, line {number}: there are {len(row)} values, not {width}.")
+    return [[row[column] for row in rows] for column in range(width)]
+
+
+def _mixed_columns(path: Path, layout: Layout) -> list[np.ndarray]:
+    columns = []
+    marks: dict[str, str] = {}
+    for cells in _cell_columns(path, layout):
+        numbers = [_number(cell) for cell in cells]
+        is_numeric = (
+            sum(bool(re.fullmatch(r"[+-]?[\d., ']+", cell)) for cell in cells[:50])
+            > len(cells[:50]) / 2
+        )
+        if numbers.count(None) > len(numbers) / 2 and not is_numeric:
+            columns.append(np.array(cells))
+            continue
+        for line, cell, number in zip(layout.line_numbers, cells, numbers, strict=True):
+            if number is None:
+                raise DataError(f"{path}, line {line}: {cell!r} is not a number.")
+            marks |= {
+                mark: f"{cell!r} on line {line}"
+                for mark in ".,"
+                if mark in cell and mark not in marks
+            }
+        columns.append(np.array(numbers, np.float64))
+    if len(marks) > 1:
+        raise DataError(
+            f"{path} has both {marks['.']} and {marks[',']}, so one of the marks may group "
+            "thousands. Save it with one decimal mark and no grouping."
+        )
+    return columns
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return None if "_" in cell else float(cell.replace(",", ".") or "nan")
+    except ValueError:
+        return None
+
+
+def _as_integers(column: np.ndarray) -> np.ndarray:
+    is_whole = (
+        column.dtype.kind == "f" and ((np.abs(column) < 2**31) & (column == column.round())).all()
+    )
+    return column.astype(np.int32) if is_whole else column

@@ -1,0 +1,101 @@
+"""Our checkpoint: one file with the weights and all that is needed to use them."""
+
+import io
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kpconv.config import Config
+from kpconv.errors import ModelError, SettingsError
+from kpconv.io.files import write_atomically
+
+FORMAT_VERSION = 1
+CHECKPOINTS, CURRENT, BEST = "checkpoints", "current_chkp.tar", "best_chkp.tar"
+_ARRAY = "numpy array"  # marks a tensor that is to be read back as a NumPy array
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    weights: dict[str, Tensor]
+    epoch: int = 0  # how many were finished
+    score: float | None = None  # the headline score of the last validation
+    progress: dict[str, Any] | None = None  # what a resumed run needs besides
+    path: Path = field(default=Path(), compare=False)
+    card: str | None = None  # of a built-in model
+
+    def describe(self) -> str:
+        kind = {BEST: "best ", CURRENT: "last "}.get(self.path.name, "")
+        return f"{kind}checkpoint (epoch {self.epoch})"
+
+    def without_paths(self) -> "Checkpoint":
+        """A copy to give to others. It names none of the user's folders, and cannot be resumed."""
+        return replace(self, config=self.config.replace(train_data=[], val_data=[]), progress=None)
+
+    def description(self) -> dict[str, Any]:
+        """Plain values: all but the weights and the progress."""
+        config = self.config.model_dump(mode="json")
+        facts = {"config": config, "epoch": self.epoch, "score": self.score}
+        return {"format_version": FORMAT_VERSION, **facts}
+
+    def save(self, path: Path) -> None:
+        content = self.description()
+        content |= {"model_state_dict": self.weights, "progress": _pack(self.progress)}
+        # Through memory, because torch turns a full disk into an error that does not say so.
+        buffer = io.BytesIO()
+        torch.save(content, buffer)
+        with write_atomically(path) as stream:
+            stream.write(buffer.getbuffer())
+
+    @classmethod
+    def from_content(cls, content: dict[str, Any], path: Path) -> "Checkpoint":
+        if content["format_version"] != FORMAT_VERSION:
+            raise ModelError(
+                f"{path} has format version {content['format_version']!r}, and this kpconv reads "
+                f"version {FORMAT_VERSION}. Upgrade kpconv."
+            )
+        try:
+            return cls(
+                Config(**content["config"]),
+                content["model_state_dict"],
+                content["epoch"],
+                content["score"],
+                _unpack(content["progress"]),
+                path,
+            )
+        except (KeyError, TypeError, SettingsError) as error:
+            raise ModelError(f"{path} is not a whole checkpoint: {error}") from None
+
+
+def read_content(path: Path) -> dict[str, Any]:
+    """Tensors and plain values only, so that opening a model never runs code."""
+    with path.open("rb") as stream:
+        try:
+            content = torch.load(stream, map_location="cpu", weights_only=True)
+        except Exception:  # A damaged file fails in any of a dozen ways.
+            content = None
+    if not isinstance(content, dict) or "model_state_dict" not in content:
+        raise ModelError(
+            f"{path} is not a checkpoint, is damaged, or holds more than weights and settings."
+        )
+    return content
+
+
+def _pack(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return {_ARRAY: torch.from_numpy(value)}
+    if isinstance(value, dict):
+        return {key: _pack(item) for key, item in value.items()}
+    return type(value)(map(_pack, value)) if isinstance(value, list | tuple) else value
+
+
+def _unpack(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _ARRAY in value:
+            return value[_ARRAY].numpy()
+        return {key: _unpack(item) for key, item in value.items()}
+    return type(value)(map(_unpack, value)) if isinstance(value, list | tuple) else value

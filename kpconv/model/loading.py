@@ -1,0 +1,117 @@
+"""From whatever the user calls a model to a checkpoint, and from that to a network."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from kpconv.config import PREDICTION, Config, settings_that_shape
+from kpconv.errors import ModelError, SettingsError
+from kpconv.io.formats import PathLike
+from kpconv.model import onnx
+from kpconv.model.catalogue import BUILT_IN
+from kpconv.model.checkpoint import BEST, CHECKPOINTS, CURRENT, Checkpoint, read_content
+from kpconv.model.original import translate_checkpoint
+from kpconv.tasks import task_for
+
+
+def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
+    """A checkpoint file, a built-in model, or a run folder's best checkpoint.
+
+    A benchmark's run gives its last instead: its validation split is also its test set, so the
+    best would be chosen by the test.
+    """
+    path = Path(model)
+    # The user's own model of the same name comes first, but a mere folder of data does not.
+    if str(model) in BUILT_IN and not (path.is_file() or (path / CHECKPOINTS).is_dir()):
+        entry = BUILT_IN[str(model)]
+        stored = _read(entry.weights)
+        return replace(stored, config=stored.config.replace(classes=entry.classes), card=entry.card)
+    if not path.exists():
+        raise ModelError(
+            f"The model {path} does not exist. Give a run folder, a checkpoint or the name of a "
+            f"built-in model: {', '.join(BUILT_IN)}."
+        )
+    if not path.is_dir():
+        return _read(path)
+    best, current = path / CHECKPOINTS / BEST, path / CHECKPOINTS / CURRENT
+    if not last and best.exists():
+        checkpoint = _read(best)
+        if checkpoint.config.dataset is None:
+            return checkpoint
+    # The original's published runs come with a numbered checkpoint only.
+    for candidate in [current, *sorted(path.glob(f"{CHECKPOINTS}/chkp_*.tar"), reverse=True)]:
+        if candidate.exists():
+            return _read(candidate)
+    raise ModelError(f"{path} holds no trained model: there is no {CHECKPOINTS}/{CURRENT}.")
+
+
+def names_a_model(path: str) -> bool:
+    """For a command that takes clouds too."""
+    if not Path(path).exists():
+        return path in BUILT_IN
+    return Path(path, CHECKPOINTS).is_dir() or Path(path).suffix.lower() in (".tar", onnx.SUFFIX)
+
+
+def count_parameters(checkpoint: Checkpoint) -> int | None:
+    """None for a network that is not one of ours."""
+    try:
+        net = load_weights(build_network(checkpoint.config), checkpoint)
+    except (ModelError, SettingsError):
+        return None
+    return sum(parameter.numel() for parameter in net.parameters())
+
+
+def _read(path: Path) -> Checkpoint:
+    if path.suffix.lower() == onnx.SUFFIX:
+        return onnx.read_exported(path)
+    content = read_content(path)
+    translate = Checkpoint.from_content if "format_version" in content else translate_checkpoint
+    return translate(content, path)
+
+
+def change_for_use(config: Config, changes: dict[str, Any]) -> Config:
+    changed, free = config.replace(**changes), settings_that_shape(PREDICTION)
+    if fixed := sorted(set(changes) - free):
+        raise SettingsError(
+            f"The model was trained with its {fixed[0]}, which cannot change now. "
+            f"These can: {', '.join(sorted(free))}."
+        )
+    return changed
+
+
+def build_network(config: Config) -> nn.Module:
+    """The task's network, with the initial weights that the seed gives."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        return task_for(config).network_type(config)
+
+
+def network_for(checkpoint: Checkpoint) -> nn.Module:
+    """What the checkpoint's weights go into."""
+    graph = checkpoint.weights.get(onnx.GRAPH)
+    return build_network(checkpoint.config) if graph is None else onnx.OnnxNetwork(graph)
+
+
+def load_weights(net: nn.Module, checkpoint: Checkpoint) -> nn.Module:
+    wanted = net.state_dict()
+    if misfits := sorted(
+        (set(wanted) | set(checkpoint.weights)) - fitting_weights(net, checkpoint)
+    ):
+        raise ModelError(
+            f"The weights in {checkpoint.path} do not fit a {type(net).__name__}: {len(misfits)} "
+            f"tensors differ, such as {misfits[0]}. A network of your own goes to ModelTester or "
+            "to Predictor(net=...); to train for other classes or features, fine-tune."
+        )
+    net.load_state_dict(checkpoint.weights)
+    return net
+
+
+def fitting_weights(net: nn.Module, checkpoint: Checkpoint) -> set[str]:
+    return {
+        name
+        for name, tensor in net.state_dict().items()
+        if getattr(checkpoint.weights.get(name), "shape", None) == tensor.shape
+    }

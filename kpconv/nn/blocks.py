@@ -1,0 +1,107 @@
+"""The blocks of the KPConv networks. `kpconv.specs.BLOCKS` gives them their names."""
+
+import torch
+from torch import Tensor
+
+from kpconv import ops
+from kpconv.batch import Batch
+from kpconv.config import Config
+from kpconv.nn.convolutions import KPConv, KPConvD, KPConvX
+from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled
+from kpconv.ops.reference import add_and_activate
+
+_EXPANSION = 4
+
+
+class Unary(Block):
+    takes_upsampled = True
+
+    def build(self, in_channels: int, width: int, config: Config) -> None:
+        self.project = Projection(in_channels, width, self.norms)
+
+    def forward(self, x: Tensor | Upsampled, batch: Batch) -> Tensor:
+        return self.project(x, None, SLOPE)
+
+
+class Simple(Block):
+    """KPConv, norm, activation. A strided one gives features to the points of the next level."""
+
+    def build(self, in_channels: int, width: int, config: Config) -> None:
+        cell = config.cell_at(self.level)
+        self.conv = KPConv(
+            in_channels,
+            width,
+            radius=config.conv_radius * cell,
+            extent=config.extent * cell,
+            kernel_size=config.kernel_size,
+            influence=config.influence,
+            aggregation=config.aggregation,
+            fixed_kernel_points=config.fixed_kernel_points,
+            deformable=self.spec.deformable,
+            modulated=self.spec.deformable and config.modulated,
+        )
+        self.norm = self.norms(width)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        table = (batch.pools if self.spec.step else batch.neighbors)[self.level]
+        queries, supports = batch.points[self.level + self.spec.step], batch.points[self.level]
+        return self.norm(self.conv(x, queries, supports, table), None, SLOPE)
+
+
+class Bottleneck(Block):
+    """The residual block: narrow to a quarter, convolve, widen, add the shortcut."""
+
+    def build(self, in_channels: int, width: int, config: Config) -> None:
+        inner = width // 4
+        self.narrow = Unary(self.spec, in_channels, inner, config) if in_channels != inner else None
+        self.convolve = Simple(self.spec, inner, inner, config)
+        self.widen = Projection(inner, width, self.norms)
+        self.shortcut = Projection(in_channels, width, self.norms) if in_channels != width else None
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        convolved = self.convolve(self.narrow(x, batch) if self.narrow else x, batch)
+        x = ops.max_pool(x, batch.pools[self.level]) if self.spec.step else x
+        x = self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
+        return self.widen(convolved, x, SLOPE)
+
+
+class Inverted(Block):
+    """The depthwise residual block: convolve, widen fourfold, narrow, add the shortcut."""
+
+    skip_chance = 0.0  # for each crop, that training leaves only the shortcut
+
+    def build(self, in_channels: int, width: int, config: Config) -> None:
+        layer = KPConvX if self.spec.gated else KPConvD
+        self.conv = layer(in_channels, radius=config.conv_radius * config.cell_at(self.level))
+        self.norm = self.norms(in_channels)
+        self.widen = Unary(self.spec, in_channels, _EXPANSION * in_channels, config)
+        self.narrow = Projection(_EXPANSION * in_channels, width, self.norms)
+        self.shortcut = Projection(in_channels, width, self.norms) if in_channels != width else None
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        convolved = self.conv(x, batch.points[self.level], batch.neighbors[self.level])
+        wide = self.widen(self.norm(convolved, None, SLOPE), batch)
+        x = self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
+        if not (self.training and self.skip_chance):
+            return self.narrow(wide, x, SLOPE)
+        lengths = batch.lengths[self.level]
+        # Drawn on the CPU, whose random state a resumed run restores.
+        kept = (torch.rand(len(lengths), 1) >= self.skip_chance) / (1 - self.skip_chance)
+        kept = kept.to(x, non_blocking=True).repeat_interleave(lengths, 0, output_size=len(x))
+        return add_and_activate(self.narrow(wide, None, NO_ACTIVATION) * kept, x, SLOPE)
+
+
+class MaxPool(Block):
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return ops.max_pool(x, batch.pools[self.level])
+
+
+class Upsample(Block):
+    def forward(self, x: Tensor, batch: Batch, skip: Tensor) -> Upsampled:
+        return Upsampled(x, batch.upsamples[self.level - 1], skip)
+
+
+class GlobalAverage(Block):
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        sums = batch.members(self.level).to(x.dtype) @ x
+        return sums / batch.lengths[self.level].clamp(min=1)[:, None]

@@ -1,0 +1,90 @@
+"""Linear layers and norms, through the fastest back end."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kpconv import ops
+from kpconv.config import Config
+from kpconv.ops import dense
+from kpconv.ops.reference import add_and_activate
+from kpconv.specs import BlockSpec
+
+SLOPE = 0.1
+NO_ACTIVATION = 1.0
+
+
+class Upsampled(NamedTuple):
+    """Coarse features and a skip, before they are joined. A linear layer is faster on the parts."""
+
+    coarse: Tensor
+    upsamples: Tensor
+    skip: Tensor
+
+    def joined(self) -> Tensor:
+        return torch.cat([ops.upsample(self.coarse, self.upsamples), self.skip], dim=1)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor | Upsampled) -> Tensor:
+        if isinstance(x, Upsampled):
+            out = dense.upsampled_linear(*x, self.weight)
+        else:
+            out = dense.linear(x, self.weight)
+        return out if self.bias is None else out.add_(self.bias)
+
+
+class _BatchNorm(nn.BatchNorm1d):
+    def forward(self, x: Tensor, shortcut: Tensor | None, slope: float) -> Tensor:  # type: ignore[override]
+        return dense.normalize(x, self, shortcut, slope)
+
+
+class _Bias(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor, shortcut: Tensor | None, slope: float) -> Tensor:
+        return add_and_activate(x + self.bias, shortcut, slope)
+
+
+class Norms(NamedTuple):
+    """Makes layers that normalise, add a shortcut if given, and activate, all in one pass."""
+
+    batch_norm: bool  # or else only a bias
+    momentum: float
+
+    def __call__(self, channels: int) -> nn.Module:
+        return _BatchNorm(channels, momentum=self.momentum) if self.batch_norm else _Bias(channels)
+
+
+class Projection(nn.Module):
+    """Linear, then norm."""
+
+    def __init__(self, in_channels: int, out_channels: int, norms: Norms) -> None:
+        super().__init__()
+        self.linear = Linear(in_channels, out_channels, bias=False)
+        self.norm = norms(out_channels)
+
+    def forward(self, x: Tensor | Upsampled, shortcut: Tensor | None, slope: float) -> Tensor:
+        return self.norm(self.linear(x), shortcut, slope)
+
+
+class Block(nn.Module):
+    """One entry of an architecture. It maps features and their `Batch` to new features.
+
+    A subclass makes its layers in `build`, and sets `out_channels` if that is not `width`.
+    """
+
+    takes_upsampled = False  # whether `forward` accepts an `Upsampled` as it is
+
+    def __init__(self, spec: BlockSpec, in_channels: int, width: int, config: Config) -> None:
+        super().__init__()
+        self.spec, self.level, self.out_channels = spec, spec.level, width
+        self.norms = Norms(config.batch_norm, config.batch_norm_momentum)
+        self.build(in_channels, width, config)
+
+    def build(self, in_channels: int, width: int, config: Config) -> None:
+        """The default is for a block with no weights, which keeps its channels."""
+        self.out_channels = in_channels

@@ -1,0 +1,118 @@
+"""KPFCNN, which labels points, and KPCNN, which labels whole items."""
+
+import itertools
+import pkgutil
+
+from torch import Tensor, nn
+
+from kpconv.batch import Batch
+from kpconv.config import Config
+from kpconv.errors import SettingsError
+from kpconv.features.table import input_width
+from kpconv.nn.blocks import Inverted
+from kpconv.nn.layers import SLOPE, Linear, Upsampled
+from kpconv.specs import parse_blocks
+
+_CLASSIFIER_WIDTH = 1024
+
+
+class _BlockNetwork(nn.Module):
+    """The blocks of an architecture in order, with a skip around each level, then a head."""
+
+    def __init__(self, config: Config, head_width: int) -> None:
+        super().__init__()
+        if not config.classes:
+            raise SettingsError("The settings have no classes. Set them, or call kpconv.prepare.")
+        self.names, self._specs = config.architecture, parse_blocks(*config.architecture)
+        self.blocks = nn.ModuleList()
+        channels, skipped = input_width(config.features), []
+        for spec, following in itertools.pairwise([*self._specs, self._specs[-1]]):
+            if spec.level + spec.step < 0:
+                raise SettingsError("The architecture upsamples more often than it strides.")
+            # Pooling over cells has no weights, so the block before it does the widening.
+            width = int(
+                config.width_at(spec.level + (following.link == "cells")) * spec.width_share
+            )
+            block = pkgutil.resolve_name(f"kpconv.nn.{spec.module}")(spec, channels, width, config)
+            self.blocks.append(block)
+            if spec.step > 0:
+                skipped.append(channels)
+            channels = block.out_channels + (skipped.pop() if spec.step < 0 else 0)
+        self._set_stochastic_depth(config.stochastic_depth)
+        self.head = nn.Sequential(
+            Linear(channels, head_width),
+            nn.LeakyReLU(SLOPE, inplace=True),
+            Linear(head_width, len(config.classes)),
+        )
+
+    def _set_stochastic_depth(self, deepest: float) -> None:
+        """The chance of being skipped rises evenly along the encoder."""
+        depth = len(list(itertools.takewhile(lambda spec: spec.step >= 0, self._specs)))
+        blocks = [block for block in self.blocks[:depth] if isinstance(block, Inverted)]
+        for number, block in enumerate(blocks):
+            block.skip_chance = deepest * number / max(len(blocks) - 1, 1)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Run the network.
+
+        Args:
+            batch: Its features and its pyramid must be those of the network's settings.
+
+        Returns:
+            Logits: (N, classes) from a KPFCNN, and (B, classes) from a KPCNN.
+        """
+        x, skips = batch.features, []
+        for spec, block in zip(self._specs, self.blocks, strict=True):
+            if isinstance(x, Upsampled) and not getattr(block, "takes_upsampled", False):
+                x = x.joined()
+            if spec.step > 0:
+                skips.append(x)
+            x = block(x, batch, skips.pop()) if spec.step < 0 else block(x, batch)
+        return self.head(x)
+
+
+class KPFCNN(_BlockNetwork):
+    """A segmentation network: it maps a `Batch` to logits for each of its points.
+
+    Args:
+        config: Its `architecture`, `features` and `classes` decide the layers.
+
+    Attributes:
+        names: The name of each block.
+        blocks: The blocks, in that order.
+        head: The layers from the last block's features to the logits.
+
+    Raises:
+        SettingsError: There are no classes, or the blocks do not end at the first level.
+    """
+
+    def __init__(self, config: Config) -> None:
+        specs = parse_blocks(*config.architecture)
+        if sum(spec.step for spec in specs) or any(spec.summarizes for spec in specs):
+            raise SettingsError(
+                "To label points, the architecture needs a nearest_upsample for each of its "
+                f"{config.levels - 1} strided blocks, and no global_average."
+            )
+        super().__init__(config, config.width)
+
+
+class KPCNN(_BlockNetwork):
+    """A classification network: it maps a `Batch` to logits for each of its items.
+
+    Args:
+        config: Its `architecture`, `features` and `classes` decide the layers.
+
+    Attributes:
+        names, blocks, head: As in `KPFCNN`.
+
+    Raises:
+        SettingsError: There are no classes, or the last block does not pool each item.
+    """
+
+    def __init__(self, config: Config) -> None:
+        *body, last = (spec.summarizes for spec in parse_blocks(*config.architecture))
+        if any(body) or not last:
+            raise SettingsError(
+                "To label whole shapes, the architecture must end in global_average."
+            )
+        super().__init__(config, _CLASSIFIER_WIDTH)

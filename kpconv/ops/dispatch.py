@@ -1,0 +1,189 @@
+"""The one dispatcher: it chooses between an op's kernels and its reference twin.
+
+An op named `f` in `ops/m.py` has its kernels as `f` in `ops/cpu/m.py` and `ops/triton/m.py`. A
+kernel may return NotImplemented, to leave a case to the twin.
+"""
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kpconv.errors import SettingsError
+
+_log = logging.getLogger(__name__)
+
+_BACKENDS = ("fused", "reference")
+_FEATURE_TYPES = {"cpu": [torch.float32], "triton": [torch.float32, torch.bfloat16, torch.float16]}
+# Wide enough for a GPU that is set to multiply in TF32; a faulty kernel is wrong by far more.
+_TOLERANCE = 1e-2
+_chosen: str | None = None
+_in_forked_child = False
+
+
+def _note_fork() -> None:
+    global _in_forked_child
+    _in_forked_child = True
+
+
+# OpenMP's threads do not survive a fork, and numba kills a child that asks for them.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Choose how this process runs the ops, inside a `with` block or a decorated function.
+
+    Args:
+        name: "fused" for kpconv's kernels, or "reference" for plain torch. Outside, the
+            environment variable KPCONV_BACKEND decides, and the default is "fused".
+
+    Raises:
+        SettingsError: The name is neither.
+    """
+    global _chosen
+    previous, _chosen = _chosen, _check_name(name)
+    try:
+        yield
+    finally:
+        _chosen = previous
+
+
+def _check_name(name: str) -> str:
+    if name not in _BACKENDS:
+        raise SettingsError(f"Unknown back end {name!r}. Use {' or '.join(_BACKENDS)}.")
+    return name
+
+
+def kernel_family(device: torch.device) -> str:
+    """KPCONV_BACKEND=triton runs the GPU's kernels on a CPU, in Triton's interpreter, for tests."""
+    is_cpu = device.type == "cpu" and os.environ.get("KPCONV_BACKEND") != "triton"
+    return "cpu" if is_cpu else "triton"
+
+
+def find_kernel(module: str, name: str, device: torch.device) -> Callable[..., Any]:
+    return getattr(importlib.import_module(f"kpconv.ops.{kernel_family(device)}.{module}"), name)
+
+
+def register(module: str, name: str, schema: str, fake: Callable[..., Any]) -> Any:
+    """Make a kernel an operator of torch's, which torch.compile can trace. `fake` gives shapes."""
+
+    def run(first: Tensor, *rest: Any) -> Any:
+        return find_kernel(module, name, first.device)(first, *rest)
+
+    # Not torch.library.custom_op, which imports dynamo: two seconds at every start.
+    torch.library.define(f"kpconv::{name}", schema)
+    torch.library.impl(f"kpconv::{name}", ("cpu", "cuda"), run)
+    torch.library.register_fake(f"kpconv::{name}", fake)
+    return getattr(torch.ops.kpconv, name).default
+
+
+class Random:
+    """Makes the tensors of an op's examples: always the same ones, on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._generator = device, torch.Generator().manual_seed(0)
+
+    def fixed(self, *shape: int) -> Tensor:
+        values = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+        return values.to(self._device) - 0.5
+
+    def learnt(self, *shape: int) -> Tensor:
+        """Its gradient is checked too."""
+        return self.fixed(*shape).requires_grad_()
+
+    def table(self, rows: int, columns: int, supports: int) -> Tensor:
+        return ((self.fixed(rows, columns) + 0.5) * (supports + 1)).int()
+
+
+OPS: list["Op"] = []
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    reference: Callable[..., Tensor]  # the twin, in plain torch
+    examples: Callable[[Random], list[tuple]]  # small sets of arguments, for the self-check
+    families: tuple[str, ...] = ()  # those that have a kernel: "cpu", "triton"
+    # Calls the kernels as a registered operator. Without one, torch.compile traces the twin.
+    operator: Callable[..., Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        OPS.append(self)
+
+    def __call__(
+        self, *arguments: Any, features: Sequence[Tensor], positions: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """`features` and `positions` repeat the tensors whose type decides if a kernel can serve.
+
+        Kernels take positions as float32 only, and give them no gradient.
+        """
+        out = self._fused(*arguments) if self.is_fused(features, positions) else NotImplemented
+        return self.reference(*arguments) if out is NotImplemented else out
+
+    def is_fused(self, features: Sequence[Tensor], positions: Sequence[Tensor] = ()) -> bool:
+        default = os.environ.get("KPCONV_BACKEND", "fused")
+        backend = _chosen or ("fused" if default == "triton" else _check_name(default))
+        device = [*features, *positions][0].device
+        family, learning = kernel_family(device), torch.is_grad_enabled()
+        return (
+            backend == "fused"
+            and family in self.families
+            and not _in_forked_child
+            and (self.operator is not None or not torch.compiler.is_compiling())
+            and all(t.device == device and t.dtype in _FEATURE_TYPES[family] for t in features)
+            and all(t.device == device and t.dtype == torch.float32 for t in positions)
+            and not (learning and any(t.requires_grad for t in positions))
+            and (device.type == "cpu" or (device.type == "cuda" and _works(self, device)))
+        )
+
+    def _fused(self, *arguments: Any) -> Tensor:
+        module = self.reference.__module__.rpartition(".")[2]
+        return (self.operator or find_kernel(module, self.name, arguments[0].device))(*arguments)
+
+    def find_fault(self, device: torch.device) -> str | None:
+        """The self-check: how the kernels fail on the examples, or None if they match the twin."""
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                torch.autocast(device.type, enabled=False),
+            ):
+                results = (self._results(run, device) for run in (self._fused, self.reference))
+                for (what, ours), (_, expected) in zip(*results, strict=True):
+                    if not (ours - expected).abs().max() <= _TOLERANCE * expected.abs().max():
+                        return f"{what} differs from the reference"
+        except Exception as error:  # A compiler or a driver can fail in any way.
+            return ": ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
+        return None
+
+    def _results(
+        self, run: Callable[..., Tensor], device: torch.device
+    ) -> Iterator[tuple[str, Tensor]]:
+        random = Random(device)
+        for arguments in self.examples(random):
+            out = run(*arguments)
+            yield self.name, out.detach()
+            if learnt := [value for value in arguments if getattr(value, "requires_grad", False)]:
+                for gradient in torch.autograd.grad(out, learnt, random.fixed(*out.shape)):
+                    yield f"a gradient of {self.name}", gradient
+
+
+@functools.cache
+def _works(op: Op, device: torch.device) -> bool:
+    if fault := op.find_fault(device):
+        _log.warning("%s failed its check on %s (%s). Using plain torch.", op.name, device, fault)
+    return fault is None
+
+
+def find_faults(device: torch.device) -> dict[str, str | None]:
+    """The self-check of each op that has kernels for this device."""
+    return {op.name: op.find_fault(device) for op in OPS if kernel_family(device) in op.families}

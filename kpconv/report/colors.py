@@ -1,0 +1,99 @@
+"""The ways in which a cloud can be coloured, for the viewer and the pictures alike."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_rgba_array
+
+from kpconv.config import Config
+from kpconv.report.summary import FileSummary, find_output, stored_codes
+
+_UNSCORED, _RIGHT, _WRONG = "#8a8f98", "#d5d5d5", "#e0112b"
+_BY_WORD = {
+    "ground": "#c9b28a",
+    "low_veg": "#b4d670",
+    "medium_veg": "#7dbb57",
+    "veg": "#4f9d4a",
+    "building": "#d1583b",
+    "water": "#3f88c5",
+    "car": "#3f6fd1",
+    "other": "#7a68c9",
+    "unclassified": "#7a68c9",
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    kind: Literal["classes", "ramp", "rgb"]
+    values: np.ndarray  # a place in `names`; a number; or three bytes
+    colors: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.uint8))
+    names: list[str] = field(default_factory=list)
+    low: float = 0.0  # the ends of a ramp
+    high: float = 1.0
+
+    def paint(self) -> np.ndarray:
+        """(N, 3) bytes."""
+        if self.kind == "ramp":
+            shares = np.clip((self.values - self.low) / (self.high - self.low or 1), 0, 1)
+            return self.colors[np.round(shares * (len(self.colors) - 1)).astype(int)]
+        return self.values if self.kind == "rgb" else self.colors[self.values]
+
+
+def _as_bytes(colors: list | np.ndarray) -> np.ndarray:
+    return np.round(255 * to_rgba_array(colors)[:, :3]).astype(np.uint8)
+
+
+def _class_layer(name: str, classes: list[str], places: np.ndarray) -> Layer:
+    """A class has the colour that people expect where its name suggests one."""
+    palette = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
+    unused, colors = dict(_BY_WORD), []
+    for number, label in enumerate(classes):
+        word = next((word for word in unused if word in label.lower()), None)
+        colors.append(unused.pop(word) if word else palette[number % len(palette)])
+    values = (places % (len(classes) + 1)).astype(np.uint16)
+    return Layer(name, "classes", values, _as_bytes([*colors, _UNSCORED]), [*classes, "no class"])
+
+
+def label_layers(
+    classes: list[str], predicted: np.ndarray | None, truth: np.ndarray | None
+) -> list[Layer]:
+    """The arrays hold places in `classes`, or -1."""
+    sides = {"Prediction": predicted, "Truth": truth}
+    layers = [_class_layer(name, classes, side) for name, side in sides.items() if side is not None]
+    if predicted is not None and truth is not None:
+        verdicts = np.where((truth < 0) | (predicted < 0), 2, truth != predicted).astype(np.uint16)
+        colors = _as_bytes([_RIGHT, _WRONG, _UNSCORED])
+        layers.append(Layer("Error", "classes", verdicts, colors, ["right", "wrong", "not scored"]))
+    return layers
+
+
+def _ramp(name: str, values: np.ndarray, colormap: str, low: float, high: float) -> Layer:
+    colors = _as_bytes(colormaps[colormap](np.linspace(0.1, 0.95, 64)))
+    return Layer(name, "ramp", values.astype(np.float32), colors, low=float(low), high=float(high))
+
+
+def layers_of(summary: FileSummary, config: Config) -> list[Layer]:
+    """Each that the file's fields allow; height at the least."""
+    cloud, labels = summary.sample, summary.labels
+    truth, predicted = stored_codes(cloud, config)
+    layers = label_layers(
+        list(labels.classes),
+        labels.places(predicted) if labels.has_prediction else None,
+        labels.places(truth) if labels.has_truth else None,
+    )
+    if (confidence := find_output(cloud, "confidence")) is not None and confidence.ndim == 1:
+        values = np.nan_to_num(confidence, posinf=0, neginf=0)
+        layers.append(_ramp("Confidence", values, "magma", 0, max(1, values.max())))
+    layers.append(
+        _ramp("Height", cloud.xyz[:, 2], "turbo", *np.quantile(cloud.xyz[:, 2], [0.01, 0.99]))
+    )
+    channels = [cloud.find(name) for name in ("red", "green", "blue")]
+    if all(channel is not None and channel.ndim == 1 for channel in channels):
+        rgb = np.nan_to_num(np.array(channels, np.float32).T, posinf=0).clip(min=0)
+        if brightest := rgb.max():
+            white = next((top for top in (1, 255, 65535) if brightest <= top), brightest)
+            layers.append(Layer("RGB", "rgb", np.round(rgb * (255 / white)).astype(np.uint8)))
+    return layers

@@ -1,0 +1,167 @@
+"""One page about one run or several: their curves, and where each model goes wrong."""
+
+import base64
+import logging
+import string
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from html import escape
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from kpconv.data.crops import Crop, crop_axes
+from kpconv.errors import KPConvError
+from kpconv.geometry import grid_subsample
+from kpconv.inference.labelling import Labelling
+from kpconv.inference.predictor import load_engine
+from kpconv.inference.tester import scored_sources
+from kpconv.metrics import Scores
+from kpconv.progress import duration
+from kpconv.report.colors import label_layers
+from kpconv.report.curves import History, draw_classes, draw_convergence, read_histories
+from kpconv.report.picture import check_target, draw_layers, png_of, save
+from kpconv.report.tables import fraction
+
+_log = logging.getLogger(__name__)
+
+
+def write_report(
+    runs: Sequence[Path], out: Path, data: list[Path], device: str | None, scored: bool
+) -> None:
+    """Unless `scored`, no model is run. `data` stands in for each run's validation data."""
+    check_target(out, ".html")
+    histories = read_histories(runs)
+    parts = [
+        _overview(histories),
+        "<h2>Training</h2>",
+        _image(draw_convergence(histories), "Curves"),
+    ]
+    if by_class := draw_classes(histories):
+        parts += ["<h2>Validation IoU of each class</h2>", _image(by_class, "IoU by class")]
+    for run, history in zip(runs, histories, strict=True) if scored else ():
+        parts += [f"<h2>Mistakes of {escape(history.name)}</h2>", *_mistakes(run, data, device)]
+    page = string.Template((resources.files(__package__) / "report.html").read_text("utf-8"))
+    title = escape(", ".join(history.name for history in histories))
+    save(out, page.substitute(title=title, body="\n".join(parts)).encode(errors="replace"))
+
+
+def _image(figure: Figure, description: str) -> str:
+    data = base64.b64encode(png_of(figure)).decode()
+    return f'<img alt="{escape(description)}" src="data:image/png;base64,{data}">'
+
+
+def _row(cells: Sequence[str], tag: str = "td") -> str:
+    return "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
+
+
+def _table(rows: Sequence[str]) -> str:
+    return f"<div><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table></div>"
+
+
+def _overview(runs: Sequence[History]) -> str:
+    rows = [
+        _row(
+            ["Run", "Steps", "Time", "Steps a second", "Final loss", "Best mIoU", "Last mIoU"], "th"
+        )
+    ]
+    for run in runs:
+        steps, seconds, mious = len(run.losses), run.seconds.max(initial=0), run.mious
+        cells = [f"{steps:,}", duration(seconds), f"{steps / seconds:.1f}" if seconds else ""]
+        cells.append(f"{run.losses[-50:].mean():.3f}" if steps else "")
+        cells += [f"{mious.max():.3f}", f"{mious[-1]:.3f}"] if len(mious) else ["", ""]
+        rows.append(_row([run.name], "th") + _row(cells))
+    return _table(rows) + "<p>These scores are of the crops sampled after each epoch.</p>"
+
+
+def _mistakes(run: Path, data: list[Path], device: str | None) -> Iterator[str]:
+    try:
+        scores, areas = find_mistakes(run, data, device)
+    except (KPConvError, OSError) as error:
+        _log.warning("The report has no mistakes of %s: %s", run, error)
+        yield f"<p>The model could not be run: {escape(str(error))}</p>"
+        return
+    yield (
+        f"<p><b>mIoU {fraction(scores.miou)}</b>, accuracy {fraction(scores.accuracy)}, on every "
+        f"point of {escape(scores.protocol)}. A row is a true class, divided by prediction.</p>"
+    )
+    yield _confusion(scores)
+    for area in areas:
+        caption = f"{area.place}: {area.wrong:,} of {len(area.crop):,} cells are wrong"
+        layers = label_layers(scores.names, area.predicted, area.crop.labels)
+        yield f"<h3>{escape(caption)}</h3>"
+        yield _image(draw_layers(area.crop.points, layers, inches=3.7), caption)
+
+
+def _confusion(scores: Scores) -> str:
+    rows = [_row(["", *scores.names, "IoU", "Count"], "th")]
+    for true, (name, iou) in enumerate(scores.iou.items()):
+        counts, cells = scores.confusion[true], ""
+        for predicted, count in enumerate(counts):
+            share = count / max(counts.sum(), 1)
+            color = (
+                f"rgb({'46 140 90' if predicted == true else '224 17 43'} / {0.6 * share**0.6:.2f})"
+            )
+            cells += f'<td style="background: {color}" title="{count:,}">{share:.1%}</td>'
+        rows.append(_row([name], "th") + cells + _row([fraction(iou), f"{counts.sum():,}"]))
+    return _table(rows)
+
+
+_AREAS = 3
+_SECONDS = 60  # after which no further cloud is begun
+
+
+@dataclass(frozen=True)
+class Area:
+    place: str
+    crop: Crop
+    predicted: np.ndarray
+
+    @property
+    def wrong(self) -> int:
+        return int(((self.crop.labels >= 0) & (self.crop.labels != self.predicted)).sum())
+
+
+def find_mistakes(model: Path, data: list[Path], device: str | None) -> tuple[Scores, list[Area]]:
+    """Scores as `kpconv test` gives them, and the crops with the most wrong cells."""
+    engine = load_engine(model, device, {})
+    sources, where = scored_sources(model, engine.config, data)
+    tally, start = engine.task.tally_type(engine.config), time.monotonic()
+    areas: list[Area] = []
+    done = 0
+    for number in np.random.default_rng(0).permutation(len(sources)):
+        labelling = engine.label(sources[number], votes=1, labelled=sources[number].labelled)
+        labelling.add_to(tally)
+        areas += _worst_areas(labelling, sources[number].name)
+        areas = sorted(areas, key=lambda area: -area.wrong)[:_AREAS]
+        done += 1
+        if time.monotonic() - start > _SECONDS:
+            break
+    scores = tally.scores()
+    protocol = f"{done:,} of {len(sources):,} clouds: {where}"
+    return Scores(scores.names, scores.confusion, protocol, scores.details), areas
+
+
+def _worst_areas(labelling: Labelling, name: str) -> list[Area]:
+    cells, config = labelling.cells, labelling.task.config
+    if len(cells) == 0:
+        return []
+    groups, axes = labelling.task.scored_together(len(cells)), crop_axes(config)[:2]
+    predicted = np.concatenate(
+        [labelling.task.decide(labelling.votes[s], cells.labels[s]) for s in groups]
+    )
+    wrong = cells.xyz[(cells.labels >= 0) & (cells.labels != predicted)]
+    squares = grid_subsample(wrong, config.crop_radius)
+    centres, weights = squares.points, np.bincount(squares.inverse)
+    areas: list[Area] = []
+    while weights.any() and len(areas) < _AREAS:
+        centre = centres[weights.argmax()]
+        crop = cells.crop(0, centre, config)
+        place = f", at x {centre[0]:.1f} m, y {centre[1]:.1f} m" if axes.any() else ""
+        areas.append(Area(name + place, crop, predicted[crop.rows]))
+        apart = np.linalg.norm((centres - centre)[:, :2] * axes, axis=1)
+        weights[apart < 2 * config.crop_radius] = 0
+    return areas

@@ -1,0 +1,130 @@
+"""One pass over a file of any size: its true and predicted classes, and a sample of its points."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from kpconv.cloud import Cloud, join_clouds
+from kpconv.config import MOST_CLASSES, Config
+from kpconv.data.labels import (
+    LAS_CLASS_NAMES,
+    classes_of,
+    find_label_field,
+    read_codes,
+    usable_points,
+)
+from kpconv.io.formats import read_chunks
+from kpconv.metrics import Scores
+
+NO_CODE = -(2**31)  # of a withheld or noise point, and of every point without such a field
+_UNCLASSIFIED = {NO_CODE, 0, 1}
+
+
+def find_output(cloud: Cloud, name: str) -> np.ndarray | None:
+    """A field that `predict` writes, under the other name that it took if this one was in use."""
+    return cloud.find(next((own for own in cloud.predicted_fields if own.endswith(name)), name))
+
+
+def stored_codes(cloud: Cloud, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Each point's true code and its predicted one."""
+    truth = predicted = np.full(len(cloud), NO_CODE)
+    if config.label_field or find_label_field(cloud, config):
+        truth = np.where(usable_points(cloud, config), read_codes(cloud, config), NO_CODE)
+    if (values := find_output(cloud, "preds")) is not None:
+        alone = Cloud(cloud.xyz, {"preds": values}, name=cloud.name)
+        predicted = read_codes(alone, Config(label_field="preds"))
+    return truth, predicted
+
+
+def count_pairs(truth: np.ndarray, predicted: np.ndarray) -> Counter[tuple[int, int]]:
+    pairs, counts = np.unique((truth << 32) + (predicted - NO_CODE), return_counts=True)
+    keys = zip((pairs >> 32).tolist(), (pairs % 2**32 + NO_CODE).tolist(), strict=True)
+    return Counter(dict(zip(keys, counts.tolist(), strict=True)))
+
+
+@dataclass(frozen=True)
+class FileLabels:
+    """A whole file's points by their pair of codes, and the classes that the codes stand for."""
+
+    classes: dict[str, list[int]]
+    pairs: Counter[tuple[int, int]]
+    has_truth: bool
+    has_prediction: bool
+
+    @classmethod
+    def of(cls, cloud: Cloud, pairs: Counter[tuple[int, int]], config: Config) -> "FileLabels":
+        """`cloud` is any part of the file."""
+        truths, predictions = ({pair[side] for pair in pairs} for side in (0, 1))
+        is_las = cloud.las_codes and find_label_field(cloud, config) == "classification"
+        # An unclassified LAS file has the field too. So many codes number objects, not classes.
+        if (is_las and truths <= _UNCLASSIFIED) or len(truths) > MOST_CLASSES:
+            truths = set()
+        truths, predictions = truths - {NO_CODE}, predictions - {NO_CODE}
+        # In a prediction, a negative code is a point without a vote or a label.
+        codes = sorted(code for code in truths | predictions if code >= 0 or not predictions)
+        names = LAS_CLASS_NAMES if is_las else {}
+        found = {names.get(code, f"class_{code}"): [code] for code in codes[:MOST_CLASSES]}
+        classes = config.classes or (cloud.predicted_classes if predictions else {}) or found
+        return cls(classes, pairs, bool(truths and classes), bool(predictions and classes))
+
+    def places(self, codes: Iterable[int] | np.ndarray) -> np.ndarray:
+        """The place of each code's class, or -1."""
+        return classes_of(np.asarray(codes), Config(classes=self.classes))
+
+    def _table(self) -> np.ndarray:
+        """Truth by prediction, with a last row and column for the codes of no class."""
+        table = np.zeros((len(self.classes) + 1,) * 2, np.int64)
+        np.add.at(
+            table, tuple(map(self.places, zip(*self.pairs, strict=True))), list(self.pairs.values())
+        )
+        return table
+
+    def counts(self, predicted: bool) -> dict[str, int]:
+        if not (self.has_prediction if predicted else self.has_truth):
+            return {}
+        return dict(
+            zip(self.classes, self._table().sum(axis=int(not predicted)).tolist(), strict=False)
+        )
+
+    def scores(self) -> Scores | None:
+        if not (self.has_truth and self.has_prediction):
+            return None
+        return Scores(list(self.classes), self._table()[:-1, :-1])
+
+
+@dataclass(frozen=True)
+class FileSummary:
+    points: int
+    unplaced: int  # points with a coordinate that is not finite; they are in no sample
+    corners: np.ndarray  # (2, 3), in the file's units
+    labels: FileLabels
+    sample: Cloud
+
+
+def summarize_file(path: Path, config: Config, most: int) -> FileSummary:
+    """The sample is the whole file, in order, if that has no more than `most` points."""
+    rng, pairs = np.random.default_rng(0), Counter[tuple[int, int]]()
+    parts: list[Cloud] = []
+    random_keys, points, placed = np.empty(0), 0, 0
+    corners = np.array([[np.inf] * 3, [-np.inf] * 3])
+    for cloud in read_chunks(path, config.columns):
+        points += len(cloud)
+        pairs += count_pairs(*stored_codes(cloud, config))
+        cloud = cloud[np.isfinite(cloud.xyz).all(axis=1)]
+        placed += len(cloud)
+        both = np.vstack([corners, cloud.xyz]) if placed > len(cloud) else cloud.xyz
+        corners = np.array([both.min(axis=0, initial=np.inf), both.max(axis=0, initial=-np.inf)])
+        parts, random_keys = (
+            [join_clouds([*parts, cloud])],
+            np.append(random_keys, rng.random(len(cloud))),
+        )
+        if len(random_keys) > most:
+            kept = np.sort(np.argpartition(random_keys, most)[:most])
+            parts, random_keys = [parts[0][kept]], random_keys[kept]
+    sample = replace(parts[0], name=path.name)
+    return FileSummary(
+        points, points - placed, corners, FileLabels.of(sample, pairs, config), sample
+    )

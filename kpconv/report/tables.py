@@ -1,0 +1,54 @@
+"""Scores as plain text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kpconv.metrics import Scores
+from kpconv.progress import printable
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left and the others to the right. Control characters are escaped."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in cells
+    )
+
+
+def fraction(value: float | None) -> str:
+    return "absent" if value is None else f"{value:.3f}"
+
+
+def _title(key: str) -> str:
+    return key.replace("miou", "mIoU").replace("_", " ")
+
+
+def format_spread(mean: dict[str, Any], deviation: dict[str, Any], runs: int) -> str:
+    rows = [[f"over {runs} runs", "mean", "deviation"]]
+    rows += [
+        [name, fraction(iou), fraction(deviation["iou"][name])] for name, iou in mean["iou"].items()
+    ]
+    rows.append([""] * 3)
+    rows += [
+        [_title(k), fraction(v), fraction(deviation[k])] for k, v in mean.items() if k != "iou"
+    ]
+    return format_table(rows)
+
+
+def format_scores(scores: Scores) -> str:
+    counts = scores.confusion.sum(axis=1)
+    rows = [["class", "IoU", "count"]]
+    for (name, iou), count in zip(scores.iou.items(), counts, strict=True):
+        rows.append([name, fraction(iou), f"{count:,}"])
+    rows.append([""] * 3)
+    rows += [[_title(key), fraction(value), ""] for key, value in scores.totals.items()]
+    return "\n".join(filter(None, [format_table(rows), scores.protocol]))
+
+
+def format_changes(changes: Mapping[tuple[int, int], int]) -> str:
+    """Points by their old code (rows) and their new one (columns)."""
+    olds, news = (sorted(set(codes)) for codes in zip(*changes, strict=True))
+    rows = [[str(old), *(f"{changes.get((old, new), 0):,}" for new in news)] for old in olds]
+    return format_table([["old \\ new", *map(str, news)], *rows])

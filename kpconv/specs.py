@@ -1,0 +1,168 @@
+"""The blocks that an architecture can name, and the named networks that are made of them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+# What ties a level of the pyramid to the next: a radius search, the cells of a grid, or
+# farthest-point sampling.
+Link = Literal["balls", "cells", "samples"]
+
+
+class Ball(NamedTuple):
+    """One scale of a PointNet++ set abstraction."""
+
+    scale: float  # of the level's radius, and of its width
+    members: int
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """All that networks, pyramids and the settings know about a block."""
+
+    module: str  # its class, within kpconv.nn
+    step: int = 0  # 1 if it starts a coarser level, -1 if it goes back to a finer one
+    link: Link | None = None  # the kind of pyramid that it needs
+    convolves: bool = False  # whether it needs a table of neighbours within a radius
+    deformable: bool = False
+    gated: bool = False
+    width_share: float = 1.0  # of its level's width, that it outputs
+    balls: tuple[Ball, ...] = ()
+    summarizes: bool = False  # whether it outputs a row for each item, not for each point
+    level: int = 0  # of its input; `parse_blocks` fills it in
+
+
+def _variants(name: str, rigid: BlockSpec) -> dict[str, BlockSpec]:
+    deformable = replace(rigid, deformable=True, link="balls")
+    return {
+        name: rigid,
+        f"{name}_strided": replace(rigid, step=1, link="balls"),
+        f"{name}_deformable": deformable,
+        f"{name}_deformable_strided": replace(deformable, step=1),
+    }
+
+
+_ABSTRACTION = BlockSpec("pointnet.SetAbstraction", step=1, link="samples", balls=(Ball(1, 32),))
+BLOCKS = {
+    "unary": BlockSpec("blocks.Unary"),
+    **_variants("simple", BlockSpec("blocks.Simple", convolves=True, width_share=0.5)),
+    **_variants("resnetb", BlockSpec("blocks.Bottleneck", convolves=True)),
+    "stem": BlockSpec("blocks.Simple", convolves=True),
+    "kpconvd": BlockSpec("blocks.Inverted", convolves=True),
+    "kpconvx": BlockSpec("blocks.Inverted", convolves=True, gated=True),
+    "max_pool": BlockSpec("blocks.MaxPool", step=1, link="balls"),
+    "cell_pool": BlockSpec("blocks.MaxPool", step=1, link="cells"),
+    "global_average": BlockSpec("blocks.GlobalAverage", summarizes=True),
+    "nearest_upsample": BlockSpec("blocks.Upsample", step=-1),
+    "abstraction": _ABSTRACTION,
+    "abstraction_msg": replace(_ABSTRACTION, balls=(Ball(0.5, 16), Ball(1, 32))),
+    "global_abstraction": BlockSpec("pointnet.GlobalAbstraction", summarizes=True),
+    "interpolate": BlockSpec("pointnet.Interpolate", step=-1, link="samples"),
+    "propagation": BlockSpec("pointnet.Propagation"),
+}
+
+
+@functools.cache
+def parse_blocks(*architecture: str) -> tuple[BlockSpec, ...]:
+    blocks, level = [], 0
+    for name in architecture:
+        blocks.append(replace(BLOCKS[name], level=level))
+        level += blocks[-1].step
+    return tuple(blocks)
+
+
+class PyramidSpec(NamedTuple):
+    """The few settings that decide a pyramid."""
+
+    blocks: tuple[BlockSpec, ...]
+    cells: list[float]  # of each level, in metres
+    cell_growth: float
+    conv_radius: float  # in cells
+    deform_radius: float
+    limits: list[int]  # of each level's neighbours; empty for none
+
+
+def links_of(blocks: Sequence[BlockSpec]) -> set[Link]:
+    """The kinds of pyramid that the blocks call for. A valid architecture has one at most."""
+    links = {block.link for block in blocks if block.link}
+    # Sampled levels have no table of their own neighbours.
+    if "samples" in links and any(block.convolves for block in blocks):
+        links.add("balls")
+    return links
+
+
+@dataclass(frozen=True)
+class _Preset:
+    """A named network is only a set of defaults for the settings that shape one."""
+
+    encoder: list[str]
+    decoder: list[str]
+    width: int = 32
+    width_growth: float = 2.0
+    cell_growth: float = 2.0
+    conv_radius: float = 2.5
+    stochastic_depth: float = 0.0
+    summary: str = "global_average"  # in the decoder's place, to label whole shapes
+
+
+def _bottlenecks(*blocks: str) -> _Preset:
+    """One kind of block for each level after the first."""
+    levels = [name for block in blocks for name in (f"{block}_strided", block)]
+    return _Preset(["simple", "resnetb", *levels], ["nearest_upsample", "unary"] * len(blocks))
+
+
+def _depthwise(block: str, large: bool) -> _Preset:
+    depths = (3, 3, 9, 12, 3) if large else (1, 1, 2, 2, 1)
+    encoder = ["stem", *["kpconvd"] * depths[0]]
+    for depth in depths[1:]:
+        encoder += ["cell_pool", *[block] * depth]
+    decoder = []
+    for level in reversed(range(len(depths) - 1)):
+        # The small networks spend nothing on the decoder, where the points are many.
+        own = [block if level else "kpconvd"] if large else []
+        decoder += ["nearest_upsample", "unary", *own]
+    preset = _Preset(encoder, decoder, width_growth=1.41, cell_growth=2.2, conv_radius=2.1)
+    return replace(preset, width=64, stochastic_depth=0.3) if large else preset
+
+
+def _pointnet(block: str) -> _Preset:
+    decoder = ["interpolate", "propagation"] * 4
+    return _Preset([block] * 4, decoder, conv_radius=4.0, summary="global_abstraction")
+
+
+NETWORKS = {
+    "kpconv": _bottlenecks(*["resnetb"] * 4),
+    "kpconv_deformable": _bottlenecks(*["resnetb"] * 2, *["resnetb_deformable"] * 2),
+    "kpconvd": _depthwise("kpconvd", large=False),
+    "kpconvd_large": _depthwise("kpconvd", large=True),
+    "kpconvx": _depthwise("kpconvx", large=False),
+    "kpconvx_large": _depthwise("kpconvx", large=True),
+    "pointnet2": _pointnet("abstraction"),
+    "pointnet2_msg": _pointnet("abstraction_msg"),
+}
+_DEFAULT = "kpconvx"
+
+
+def _network_of(settings: dict[str, Any]) -> Any:
+    """An architecture of one's own starts from the classic network's sizes."""
+    return settings.get("network", "kpconv" if "architecture" in settings else _DEFAULT)
+
+
+def network_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Empty for an unknown name, which the settings then refuse."""
+    network, labels_shapes = _network_of(given), given.get("task") == "classification"
+    if not isinstance(network, str) or network not in NETWORKS:
+        return {}
+    settings = {"network": network, **asdict(NETWORKS[network])}
+    encoder, decoder, summary = map(settings.pop, ("encoder", "decoder", "summary"))
+    return {"architecture": encoder + ([summary] if labels_shapes else decoder), **settings}
+
+
+def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base | changes`, except that naming another network drops what shaped the old one."""
+    old = _network_of(base)
+    if changes.get("network", old) == old:
+        return base | changes
+    shaping = {*network_defaults(base), "neighbor_limits"}
+    return {name: value for name, value in base.items() if name not in shaping} | changes

@@ -1,0 +1,107 @@
+"""The tasks on scenes: a label for each point of large clouds, or of each scan in a sequence."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kpconv.batch import IGNORED
+from kpconv.cloud import Cloud
+from kpconv.config import Config
+from kpconv.data.crops import crop_axes
+from kpconv.data.labels import class_codes
+from kpconv.data.loader import Loader
+from kpconv.data.sampling import PotentialSampler
+from kpconv.io import write_cloud
+from kpconv.io.files import write_atomically
+from kpconv.metrics import Scores, confusion_matrix, rescale_rows
+from kpconv.tasks.task import CropResult, Task, Validation, VotingValidation, iou_line
+
+
+class _CloudValidation(VotingValidation):
+    def conclude(self, scores: Scores) -> tuple[Scores, dict[str, str]]:
+        this_pass, voted = (
+            Scores(s.names, rescale_rows(s.confusion, self.loader.clouds.class_points))
+            for s in (scores, self.vote_scores())
+        )
+        lines = {"val_IoUs.txt": iou_line(this_pass.iou), "vote_IoUs.txt": iou_line(voted.iou)}
+        return this_pass, lines
+
+    def write_snapshot(self, epoch: int) -> None:
+        # Indexed by IGNORED, the last entry marks an ignored label or a cell without a vote.
+        codes = np.append(class_codes(self.task.config).astype(np.int32), np.int32(IGNORED))
+        sampler = self.loader.sampler
+        for cloud, (rows, votes) in self.votes.results().items():
+            source, cells = self.loader.sources[cloud], self.loader.clouds[cloud]
+            classes = np.full(len(cells), IGNORED)
+            classes[rows] = votes.argmax(axis=1)
+            predicted = np.where(cells.inverse >= 0, classes[cells.inverse], IGNORED)
+            xyz = np.concatenate([part.xyz for part in source.read()])
+            write_cloud(
+                self.folder / f"val_preds_{epoch}" / f"{source.name}.ply",
+                Cloud(
+                    xyz,
+                    {"preds": codes[predicted], "class": codes[cells.truth]},
+                    predicted_classes=self.task.config.classes,
+                ),
+            )
+            if (
+                isinstance(sampler, PotentialSampler)
+                and sampler.potentials
+                and cloud in sampler.potentials
+            ):
+                write_cloud(
+                    self.folder / "potentials" / f"{source.name}.ply",
+                    Cloud(
+                        cells.xyz[sampler.candidates(cloud)], {"pots": sampler.potentials[cloud]}
+                    ),
+                )
+
+
+class CloudSegmentation(Task):
+    validation_type = _CloudValidation
+
+    @property
+    def halo_width(self) -> float:
+        """A window that holds one of a tile's points reaches no farther than this."""
+        config = self.config
+        return 2 * (config.crop_radius + config.cell_size) if crop_axes(config).any() else 0
+
+
+class _SlamValidation(Validation):
+    """Each crop is a whole frame, so a frame's latest predictions replace its earlier ones."""
+
+    def __init__(self, task: Task, loader: Loader, folder: Path) -> None:
+        super().__init__(task, loader, folder)
+        self.frame_confusions: dict[int, np.ndarray] = {}
+
+    def add(self, crop: CropResult) -> None:
+        cells, config = self.loader.clouds[crop.cloud], self.task.config
+        predicted = crop.probabilities.argmax(axis=1)[cells.point_rows(slice(None))]
+        self.tally.add(cells.truth, predicted)
+        self.frame_confusions[crop.cloud] = confusion_matrix(
+            cells.truth, predicted, len(config.classes)
+        )
+        name = self.loader.sources[crop.cloud].name
+        with write_atomically(self.folder / "val_preds" / f"{name}.npy") as stream:
+            np.save(stream, class_codes(config)[predicted])
+
+    def conclude(self, scores: Scores) -> tuple[Scores, dict[str, str]]:
+        rescaled = rescale_rows(scores.confusion, self.loader.clouds.class_points)
+        this_pass = Scores(scores.names, rescaled)
+        so_far = Scores(scores.names, np.sum(list(self.frame_confusions.values()), axis=0))
+        lines = {"subpart_IoUs.txt": iou_line(this_pass.iou), "val_IoUs.txt": iou_line(so_far.iou)}
+        return this_pass, lines
+
+    def state(self) -> dict[Any, Any]:
+        return self.frame_confusions
+
+    def restore(self, state: dict[Any, Any]) -> None:
+        self.frame_confusions = state
+
+
+class SlamSegmentation(Task):
+    validation_type = _SlamValidation
+
+    def validation_config(self) -> Config:
+        return super().validation_config().replace(crop_shape="whole")

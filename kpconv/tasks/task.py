@@ -1,0 +1,150 @@
+"""What a task owns: its network, its loss, its crops and its scores. The defaults segment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kpconv.batch import Batch
+from kpconv.config import Config
+from kpconv.data.cache import CloudSet
+from kpconv.data.disk import row_slices
+from kpconv.data.loader import Loader
+from kpconv.metrics import RunningVotes, Scores, confusion_matrix
+from kpconv.nn import KPFCNN
+from kpconv.nn.losses import CrossEntropy
+
+
+class Tally:
+    """Pools labelled points into scores. A shape is always added whole."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.names = config, list(config.classes)
+        self.confusion = np.zeros((len(self.names), len(self.names)), np.int64)
+
+    def add(self, truth: np.ndarray, predicted: np.ndarray) -> None:
+        self.confusion += confusion_matrix(truth, predicted, len(self.names))
+
+    def scores(self) -> Scores:
+        return Scores(self.names, self.confusion)
+
+
+class CropResult(NamedTuple):
+    """One crop of a validation batch, after the network."""
+
+    cloud: int
+    rows: np.ndarray
+    truth: np.ndarray
+    probabilities: np.ndarray
+
+
+class Validation(ABC):
+    """Scores the pass after each epoch, and remembers what adds up over the passes."""
+
+    def __init__(self, task: "Task", loader: Loader, folder: Path) -> None:
+        self.task, self.loader, self.folder = task, loader, folder
+        self.tally = task.tally_type(task.config)
+
+    def add(self, crop: CropResult) -> None:
+        self.tally.add(crop.truth, self.task.decide(crop.probabilities, crop.truth))
+
+    def finish(self) -> tuple[Scores, dict[str, str]]:
+        """The scores of this pass, and a line for each of the task's log files."""
+        scores, self.tally = self.tally.scores(), self.task.tally_type(self.task.config)
+        return self.conclude(scores)
+
+    @abstractmethod
+    def conclude(self, scores: Scores) -> tuple[Scores, dict[str, str]]: ...
+
+    def state(self) -> dict[Any, Any]:
+        """Arrays and plain values, for a checkpoint."""
+        return {}
+
+    def restore(self, state: dict[Any, Any]) -> None:  # noqa: B027
+        pass
+
+    def write_snapshot(self, epoch: int) -> None:  # noqa: B027
+        """Files that go with a numbered checkpoint."""
+
+
+class VotingValidation(Validation):
+    """Also keeps a running vote for each cell."""
+
+    def __init__(self, task: "Task", loader: Loader, folder: Path) -> None:
+        super().__init__(task, loader, folder)
+        self.votes = RunningVotes(loader.clouds.sizes.tolist(), len(task.config.classes))
+
+    def add(self, crop: CropResult) -> None:
+        super().add(crop)
+        self.votes.add(crop.cloud, crop.rows, crop.probabilities)
+
+    def vote_scores(self) -> Scores:
+        tally: Tally = self.task.tally_type(self.task.config)
+        for cloud, (rows, votes) in self.votes.results().items():
+            tally.add(self.loader.clouds[cloud].labels[rows], votes.argmax(axis=1))
+        return tally.scores()
+
+    def state(self) -> dict[Any, Any]:
+        return self.votes.results()
+
+    def restore(self, state: dict[Any, Any]) -> None:
+        self.votes.restore(state)
+
+
+class Task:
+    network_type: type[nn.Module] = KPFCNN
+    tally_type: type[Tally] = Tally
+    validation_type: type[Validation]
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def targets(self, batch: Batch) -> Tensor:
+        """The label that each row of the logits should give."""
+        assert batch.labels is not None, "a loader's batches have labels"
+        return batch.labels
+
+    def loss(self, counts: np.ndarray, device: torch.device) -> CrossEntropy:
+        """`counts` are the `target_counts` of the training data, which weigh the classes."""
+        weights = self.config.class_weights
+        if weights == "inverse_sqrt":
+            weights = np.sqrt(counts.sum() / np.where(counts > 0, counts, np.inf)).tolist()
+        values = weights if isinstance(weights, list) else [1] * len(counts)
+        return CrossEntropy(torch.tensor(values, dtype=torch.float32, device=device), self.targets)
+
+    def target_counts(self, clouds: CloudSet) -> np.ndarray:
+        return clouds.class_points
+
+    def point_probabilities(self, logits: Tensor, batch: Batch) -> Tensor:
+        return logits.float().softmax(dim=1)
+
+    def decide(self, probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        return probabilities.argmax(axis=1)
+
+    def headline(self, scores: Scores) -> tuple[str, float | None]:
+        """The score that makes a checkpoint the best, and its name."""
+        return "mIoU", scores.miou
+
+    @property
+    def halo_width(self) -> float:
+        """How many metres of the adjoining files a file is labelled with."""
+        return 0
+
+    def scored_together(self, count: int) -> Iterable[slice]:
+        """The ranges of a cloud's points that `decide` and the tally take at a time."""
+        return row_slices(count)
+
+    def validation_config(self) -> Config:
+        """The settings that cut the validation crops."""
+        return self.config.replace(sampling="potentials")
+
+
+def iou_line(by_class: dict[str, float | None]) -> str:
+    """As the original writes it: an absent class gets the mean, which then stays the same."""
+    present = [value for value in by_class.values() if value is not None]
+    mean = sum(present) / max(len(present), 1)
+    return " ".join(f"{mean if value is None else value:.3f}" for value in by_class.values())

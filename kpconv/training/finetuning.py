@@ -1,0 +1,52 @@
+"""Starts a new run from a trained model: the settings and the weights that carry over."""
+
+import logging
+from typing import Any
+
+from torch import nn
+
+from kpconv.config import INPUT, NETWORK, Config, settings_that_shape
+from kpconv.datasets.registry import dataset_for
+from kpconv.errors import ModelError
+from kpconv.model.checkpoint import Checkpoint
+from kpconv.model.loading import fitting_weights
+from kpconv.specs import overlay
+
+_log = logging.getLogger(__name__)
+
+_SIMILAR_CELLS = 3  # the largest ratio of cell sizes at which data counts as similar
+
+
+def inherited_settings(
+    old: Config, recipe: dict[str, Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """Defaults under which the old weights fit: their network and, on similar data, their input."""
+    layers = old.model_dump(include=settings_that_shape(NETWORK) - {"architecture"})
+    defaults = overlay({"task": old.task, **recipe}, layers)
+    if (defaults | given)["task"] != old.task:
+        return defaults
+    defaults["architecture"] = old.architecture
+    new = Config(**overlay(defaults, given))
+    ratio = dataset_for(new).propose(new).cell_size / old.cell_size
+    similar = 1 / _SIMILAR_CELLS <= ratio <= _SIMILAR_CELLS
+    return old.model_dump(include=settings_that_shape(INPUT)) | defaults if similar else defaults
+
+
+def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> None:
+    """Weights with no counterpart in the checkpoint keep their initial values, and are listed."""
+    fitting, old = fitting_weights(net, checkpoint), checkpoint.config
+    if not fitting & dict(net.named_parameters()).keys():
+        raise ModelError(f"No weight of {checkpoint.path} fits this network.")
+    weights = {name: checkpoint.weights[name] for name in fitting}
+    # Kernel points are stored in metres, and must follow a new cell size.
+    stretch = (config.cell_size * config.conv_radius) / (old.cell_size * old.conv_radius)
+    weights |= {n: w * stretch for n, w in weights.items() if n.endswith("kernel_points")}
+    new = net.load_state_dict(weights, strict=False).missing_keys
+    named = ", ".join(new[:6]) + (", ..." if len(new) > 6 else "")
+    _log.info(
+        "Fine-tuning %s: %d tensors loaded, %d new%s.",
+        checkpoint.path,
+        len(weights),
+        len(new),
+        f" ({named})" if new else "",
+    )

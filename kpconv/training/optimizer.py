@@ -1,0 +1,86 @@
+"""One step of the weights."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kpconv.batch import Batch
+from kpconv.config import Config
+from kpconv.nn import deformation_regularizer
+from kpconv.nn.losses import CrossEntropy
+from kpconv.runtime import autocast
+from kpconv.training.ranks import Ranks
+
+
+class StepResult(NamedTuple):
+    loss: float
+    regularizer: float
+    accuracy: float
+    failed: float  # 1 if the loss or a gradient was not finite; the weights are then untouched
+
+
+class Optimizer:
+    def __init__(
+        self,
+        net: nn.Module,
+        config: Config,
+        loss: CrossEntropy,
+        device: torch.device,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self._net, self._config, self._loss, self._device = net, config, loss, device
+        self._ranks = ranks or Ranks(device)
+        self._shared_net = self._ranks.wrap(net)
+        self._parameters = list(net.parameters())  # Walking the modules at each step is slow.
+        groups = [
+            {
+                "params": [p for n, p in net.named_parameters() if (".offset_" in f".{n}") == slow],
+                "rate_factor": config.deform_learning_factor if slow else 1.0,
+            }
+            for slow in (False, True)
+        ]
+        # The fused forms can skip a step on the device, so no step waits for a check.
+        shared = {"lr": 0.0, "weight_decay": config.weight_decay, "fused": True}
+        self.inner: torch.optim.Optimizer = (
+            torch.optim.SGD(groups, momentum=config.momentum, **shared)  # type: ignore[arg-type]
+            if config.optimizer == "sgd"
+            else torch.optim.AdamW(groups, betas=(config.momentum, 0.999), **shared)  # type: ignore[arg-type]
+        )
+
+    def step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
+        """The batches of all ranks count as one: the loss is the weighted mean over their labels.
+
+        On a GPU nothing waits for a result until the whole step is queued.
+        """
+        totals = torch.stack([self._loss.totals(batch) for batch in batches]).sum(dim=0)
+        totals = self._ranks.total(totals).clamp(min=1e-12)
+
+        self.inner.zero_grad()
+        sums = torch.zeros(3, device=self._device)
+        for number, batch in enumerate(batches, 1):
+            exchanges = number == len(batches) or self._ranks.count == 1
+            with contextlib.nullcontext() if exchanges else self._shared_net.no_sync():  # type: ignore[operator]
+                sums += self._add_gradients(batch, totals, len(batches) * self._ranks.count)
+        sums = self._ranks.total(sums)
+
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        failed = (~(sums.sum() + nn.utils.get_total_norm(gradients)).isfinite()).float()
+        nn.utils.clip_grad_value_(self._parameters, self._config.gradient_clip, foreach=True)
+        for group in self.inner.param_groups:
+            group["lr"] = learning_rate * group["rate_factor"]
+        self.inner.found_inf = failed  # type: ignore[attr-defined]
+        self.inner.step()
+        return StepResult(*torch.cat([sums, failed[None]]).tolist())
+
+    def _add_gradients(self, batch: Batch, totals: Tensor, batches: int) -> Tensor:
+        """Returns this batch's shares of the loss, the regulariser and the accuracy."""
+        with autocast(self._config.precision, self._device):
+            outputs = self._shared_net(batch)
+        loss, accuracy = self._loss.sums(outputs, batch) / totals
+        regularizer = deformation_regularizer(self._net) * (self._config.deform_power / batches)
+        # DDP averages the ranks' gradients, but each rank holds a share of a sum.
+        ((loss + regularizer) * self._ranks.count).backward()
+        return torch.stack([loss, regularizer, accuracy]).detach()

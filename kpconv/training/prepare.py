@@ -1,0 +1,94 @@
+"""From settings that name the data to complete settings and loaders."""
+
+import logging
+from pathlib import Path
+
+from kpconv.config import Config
+from kpconv.data.cache import CloudSet, report_unlisted
+from kpconv.data.loader import Loader
+from kpconv.data.proposal import calibrate
+from kpconv.datasets.registry import dataset_for
+from kpconv.datasets.user import refuse_shared_files
+from kpconv.errors import DataError, SettingsError
+from kpconv.tasks import task_for
+
+_log = logging.getLogger(__name__)
+
+_FEWEST_CELLS = 32
+
+
+def prepare(config: Config) -> tuple[Config, Loader, Loader]:
+    """Read the training data, and propose from it the settings that were not given.
+
+    Args:
+        config: It names the data, in `train_data` or `dataset`.
+
+    Returns:
+        The complete settings, the training loader and the validation loader. Iterating over a
+        loader gives an epoch of `Batch`es.
+
+    Raises:
+        DataError: A file cannot be read, has too few labels, or is in both splits.
+        SettingsError: No data is named, or there are fewer than two classes.
+    """
+    if not (config.train_data or config.dataset):
+        raise SettingsError("There is no training data. Name its files or folders in train_data.")
+    dataset = dataset_for(config)
+    config = dataset.propose(config)
+    if config.val_data:
+        refuse_shared_files(
+            *(
+                [file for source in dataset.at(paths, config) for file in source.files]
+                for paths in (config.train_data, config.val_data)
+            )
+        )
+    training = CloudSet(dataset.sources(config, "train"), config)
+    validation = CloudSet(dataset.sources(config, "val"), config)
+    _check_labels(training, validation, config)
+    config = calibrate(training, config)
+    _log.info(_describe(config, training, validation, dataset.describe(config, "val")))
+
+    # Absolute, so that the run can be resumed and tested from any folder.
+    config = config.replace(
+        train_data=[Path(path).absolute() for path in config.train_data],
+        val_data=[Path(path).absolute() for path in config.val_data],
+    )
+    return (
+        config,
+        Loader(training.sources, config, True, training),
+        Loader(validation.sources, task_for(config).validation_config(), False, validation),
+    )
+
+
+def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> None:
+    report_unlisted(training.unlisted, "training data")
+    report_unlisted(validation.unlisted, "validation data")
+    if len(config.classes) < 2:
+        raise SettingsError("Training needs at least two classes.")
+    if (cells := training.class_cells.sum()) < _FEWEST_CELLS:
+        raise DataError(
+            f"The training data is too small: {training.class_points.sum()} points have a listed "
+            f"class, in {cells} cells of {config.cell_size:g} m, and {_FEWEST_CELLS} cells are "
+            "the least. Check the data, --class and cell_size."
+        )
+    if not validation.class_points.any():
+        raise DataError("No validation point has a listed class. Check --val and --class.")
+    counts = zip(config.classes, training.class_points, strict=True)
+    if absent := [name for name, count in counts if count == 0]:
+        _log.warning("No training point is of the class: %s.", ", ".join(absent))
+
+
+def _describe(config: Config, training: CloudSet, validation: CloudSet, held_out: str) -> str:
+    total = training.class_points.sum()
+    shares = zip(config.classes, training.class_points / total, strict=True)
+    lines = [
+        f"Training on {total:,} points in {len(training):,} clouds: "
+        + ", ".join(f"{name} {share:.1%}" for name, share in shares),
+        f"Validating on {validation.class_points.sum():,} held-out points: {held_out}",
+        "Settings (change one with --set NAME=VALUE):",
+        f"  cell_size={config.cell_size:g} crop_shape={config.crop_shape} "
+        f"crop_radius={config.crop_radius:g} features={','.join(config.features)}",
+        f"  batch_points={config.batch_points} "
+        f"neighbor_limits={','.join(map(str, config.neighbor_limits))}",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,41 @@
+"""A whole run with one of our networks, as the command line starts or continues it."""
+
+from pathlib import Path
+from typing import Any
+
+from kpconv.config import Config
+from kpconv.datasets.registry import recipe_settings
+from kpconv.model.loading import build_network, load_checkpoint
+from kpconv.runtime import choose_device
+from kpconv.specs import overlay
+from kpconv.training.finetuning import inherited_settings
+from kpconv.training.prepare import prepare
+from kpconv.training.run_folder import check_unused
+from kpconv.training.trainer import ModelTrainer
+
+
+def start_run(
+    settings: dict[str, Any],
+    out: Path | None,
+    device: str | None = None,
+    recipe: str | None = None,
+    finetune: str | None = None,
+) -> Path:
+    if out is not None:
+        check_unused(out)
+    chosen_device = choose_device(device)
+    defaults = recipe_settings(recipe) if recipe else {}
+    if finetune is not None:
+        defaults = inherited_settings(load_checkpoint(finetune).config, defaults, settings)
+    config, training, validation = prepare(Config(**overlay(defaults, settings)))
+    net = build_network(config)
+    trainer = ModelTrainer(net, config, finetune, finetune is not None, chosen_device, out=out)
+    trainer.train(training, validation)
+    return trainer.out
+
+
+def resume_run(run: Path, changes: dict[str, Any], device: str | None, out: Path | None) -> Path:
+    config = load_checkpoint(run, last=True).config.replace(**changes)
+    trainer = ModelTrainer(build_network(config), config, run, device=device, out=out)
+    trainer.train(*prepare(config)[1:])
+    return trainer.out

@@ -1,0 +1,266 @@
+"""The training loop."""
+
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from kpconv.batch import Batch
+from kpconv.config import RUN, Config, settings_that_shape
+from kpconv.data.loader import Loader
+from kpconv.data.sampling import Potentials
+from kpconv.errors import ModelError
+from kpconv.inference.engine import Engine
+from kpconv.io.formats import PathLike
+from kpconv.metrics import Scores
+from kpconv.model.checkpoint import BEST, CURRENT, Checkpoint
+from kpconv.model.loading import load_checkpoint, load_weights
+from kpconv.model.settings_file import write_settings
+from kpconv.progress import Report, duration, progress
+from kpconv.runtime import choose_device
+from kpconv.tasks import task_for
+from kpconv.training.diagnostics import (
+    explain_divergence,
+    recording,
+    report_memory,
+    save_kernel_points,
+)
+from kpconv.training.finetuning import load_what_fits
+from kpconv.training.optimizer import Optimizer
+from kpconv.training.ranks import Ranks
+from kpconv.training.run_folder import (
+    SETTINGS,
+    TRAINING_HEADER,
+    TRAINING_LOG,
+    RunFolder,
+    new_folder_name,
+)
+from kpconv.training.schedule import Schedule
+from kpconv.training.validation import ValidationPass
+
+_log = logging.getLogger(__name__)
+
+_MOST_TIME_FOR_A_VALIDATION = 0.1  # of a run under the clock
+
+
+class ModelTrainer:
+    """Trains a network, and keeps its logs and checkpoints in a run folder.
+
+    Under torchrun, the processes train together.
+
+    Args:
+        net: Any module that maps a `Batch` to logits.
+        config: Complete settings, from `prepare`.
+        chkp_path: A run to continue where it stopped, in its own folder.
+        finetune: Instead, take only the weights of `chkp_path` that fit, and start a new run.
+        device: Such as "cpu" or "cuda:1". By default, a GPU if there is one.
+        out: The run folder, which must be new or empty. By default, a dated one in `results/`.
+
+    Attributes:
+        out: The run folder.
+
+    Raises:
+        ModelError: The checkpoint cannot be opened, or continued with these settings.
+        SettingsError: The device cannot be used.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        config: Config,
+        chkp_path: PathLike | None = None,
+        finetune: bool = False,
+        device: torch.device | str | None = None,
+        *,
+        out: PathLike | None = None,
+    ) -> None:
+        self._resumed: Checkpoint | None = None
+        if chkp_path is not None and finetune:
+            load_what_fits(net, config, load_checkpoint(chkp_path))
+        elif chkp_path is not None:
+            self._resumed = load_checkpoint(chkp_path, last=True)
+            _check_resumable(self._resumed, config, out)
+            load_weights(net, self._resumed)
+            out = self._resumed.path.parent.parent
+        self._config, self._task = config, task_for(config)
+        self._device = choose_device(device)
+        self._ranks = Ranks(self._device)
+        self.out = self._ranks.from_first(Path(out or new_folder_name(config.dataset or "run")))
+        self._net = net.to(self._device)
+        self._run = RunFolder(self.out, writes=self._ranks.is_first)
+        self._schedule = Schedule(config)
+        self._score: float | None = None
+        self._best_score: float | None = None
+
+    def train(self, training_loader: Loader, val_loader: Loader) -> Scores | None:
+        """Train to the end of the schedule, or until asked to stop.
+
+        Args:
+            training_loader: From `prepare`.
+            val_loader: From `prepare`. Some of its batches are scored after each epoch.
+
+        Returns:
+            The scores of the last validation; None if no epoch ended.
+
+        Raises:
+            ModelError: The run folder is in use, or a loss or a gradient is not finite.
+        """
+        self._training = training_loader
+        engine = Engine(self._net, self._config, self._device)
+        self._validation = ValidationPass(engine, val_loader, self._ranks, self.out)
+        loss = self._task.loss(self._task.target_counts(training_loader.clouds), self._device)
+        self._optimizer = Optimizer(self._net, self._config, loss, self._device, self._ranks)
+        scores = None
+        with self._run.held(is_new=self._resumed is None), self._run.catching_signals():
+            self._start()
+            wanted = self._config.tensorboard and self._ranks.is_first
+            board = recording(self.out / "tensorboard" if wanted else None, self._schedule.steps)
+            with board as self._record, progress("Training") as report:
+                while self._schedule.done < 1 or self._schedule.step > 0:
+                    potentials = self._training.copy_potentials()
+                    if not self._train_epoch(report):
+                        self._save_progress(potentials)
+                        _log.info("Stopped. Continue with: kpconv train --resume %s", self.out)
+                        break
+                    scores = self._end_epoch()
+        return scores
+
+    def _train_epoch(self, report: Report) -> bool:
+        """False if asked to stop first."""
+        config, schedule = self._config, self._schedule
+        self._net.train()
+        self._epoch_start, self._seconds_waiting = time.monotonic(), 0.0
+        epoch = self._training.epoch(
+            schedule.epoch, schedule.step * config.accumulate, self._ranks.rank, self._device
+        )
+        with contextlib.closing(epoch):
+            while schedule.done < 1 and (batches := self._next_batches(epoch)):
+                if self._ranks.largest(self._run.asked_to_stop):
+                    return False
+                if config.report_memory and schedule.epoch == schedule.step == 0:
+                    report_memory(self._net, batches[0])
+                result = self._optimizer.step(batches, schedule.learning_rate())
+                if result.failed:
+                    when = f"step {schedule.step} of epoch {schedule.epoch}"
+                    raise explain_divergence(self._net, batches, self.out, self._ranks, when)
+                self._tick()
+                values = " ".join(f"{value:.3f}" for value in (*result[:3], schedule.seconds))
+                self._run.append(TRAINING_LOG, f"{schedule.epoch} {schedule.step} {values}")
+                schedule.step += 1
+                self._record(schedule.steps, {"loss": result.loss, "accuracy": result.accuracy})
+                report(schedule.done, f"loss {result.loss:.3f}")
+        return True
+
+    def _next_batches(self, epoch: Iterator[Batch]) -> list[Batch]:
+        start = time.monotonic()
+        batches = list(itertools.islice(epoch, self._config.accumulate))
+        self._seconds_waiting += time.monotonic() - start
+        return batches
+
+    def _end_epoch(self) -> Scores:
+        waiting = self._seconds_waiting / (time.monotonic() - self._epoch_start or 1)
+        scores, lines = self._validation.run(
+            self._schedule.epoch, _MOST_TIME_FOR_A_VALIDATION * self._schedule.seconds_allowed
+        )
+        for log, line in lines.items():
+            self._run.append(log, line)
+        schedule = self._schedule
+        named = scores.totals | {f"iou/{name}": iou for name, iou in scores.iou.items()}
+        self._record(schedule.steps, {f"validation/{name}": value for name, value in named.items()})
+        schedule.epoch, schedule.step = schedule.epoch + 1, 0
+        self._tick()
+
+        name, self._score = self._task.headline(scores)
+        is_best = self._best_score is None or (self._score or 0) >= self._best_score
+        if is_best:
+            self._best_score = self._score or 0
+            self._save_weights(BEST)
+        if schedule.epoch % self._config.checkpoint_every == 0 and self._ranks.is_first:
+            self._save_weights(f"chkp_{schedule.epoch:04d}.tar")
+            self._validation.memory.write_snapshot(schedule.epoch)
+        self._save_progress(self._training.copy_potentials())
+        _log.info(
+            "Epoch %d at %s: validation %s %.3f%s; %.0f%% of the time waiting for data",
+            schedule.epoch,
+            duration(schedule.seconds),
+            name,
+            self._score or 0,
+            " (best)" if is_best else "",
+            100 * waiting,
+        )
+        return scores
+
+    def _tick(self) -> None:
+        """The ranks keep one clock, so that they take the same steps at the same rates."""
+        self._schedule.tick()
+        self._schedule.seconds = self._ranks.largest(self._schedule.seconds)
+
+    def _start(self) -> None:
+        if self._resumed is None or self._resumed.progress is None:
+            torch.manual_seed(self._config.seed + self._ranks.rank)
+            self._run.append(TRAINING_LOG, TRAINING_HEADER)
+        else:
+            saved = self._resumed.progress
+            self._schedule = Schedule(self._config, self._resumed.epoch, *saved["step_and_seconds"])
+            self._score, self._best_score = self._resumed.score, saved["best_score"]
+            self._optimizer.inner.load_state_dict(saved["optimizer"])
+            self._validation.memory.restore(saved["validation"])
+            own = saved["ranks"][self._ranks.rank % len(saved["ranks"])]
+            self._training.sampler.potentials = own["training_potentials"]
+            self._validation.loader.sampler.potentials = own["validation_potentials"]
+            torch.set_rng_state(own["random_state"])
+            self._run.rewind_logs(saved["log_sizes"])
+            if self._schedule.done == 1 and self._schedule.step == 0:
+                _log.info(
+                    "%s has finished. Give more --epochs or --minutes to extend it.", self.out
+                )
+        if self._ranks.is_first:
+            write_settings(self.out / SETTINGS, self._config)
+            if self._config.save_kernel_points:
+                save_kernel_points(self._net, self.out / "kernel_points")
+
+    def _save_progress(self, potentials_at_epoch_start: Potentials | None) -> None:
+        own = {
+            "training_potentials": potentials_at_epoch_start,
+            "validation_potentials": self._validation.loader.sampler.potentials,
+            "random_state": torch.get_rng_state(),
+        }
+        state = {
+            "step_and_seconds": [self._schedule.step, self._schedule.seconds],
+            "best_score": self._best_score,
+            "optimizer": self._optimizer.inner.state_dict(),
+            "validation": self._validation.memory.state(),
+            "ranks": self._ranks.to_first(own),
+            "log_sizes": self._run.log_sizes(),
+        }
+        self._save_weights(CURRENT, state)
+
+    def _save_weights(self, name: str, state: dict[str, Any] | None = None) -> None:
+        if self._ranks.is_first:
+            weights, epoch = self._net.state_dict(), self._schedule.epoch
+            Checkpoint(self._config, weights, epoch, self._score, state).save(
+                self._run.checkpoint(name)
+            )
+
+
+def _check_resumable(checkpoint: Checkpoint, config: Config, out: PathLike | None) -> None:
+    if checkpoint.progress is None:
+        raise ModelError(
+            f"{checkpoint.path} holds weights but not the state of a run. "
+            f"Resume from a run's {CURRENT}, or fine-tune from this one."
+        )
+    if out is not None and Path(out).resolve() != checkpoint.path.parent.parent.resolve():
+        raise ModelError(f"A run continues in its own folder, not in {out}.")
+    free = settings_that_shape(RUN)
+    for name, value in config:
+        if name not in free and value != (old := getattr(checkpoint.config, name)):
+            raise ModelError(
+                f"The run has {name}={old!r}, so it cannot continue with {value!r}. "
+                "Fine-tune from it instead."
+            )
