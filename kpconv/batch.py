@@ -28,6 +28,8 @@ class Batch:
         labels: (N,) int64, the place of each point's class in the settings; -1 if it is ignored.
         clouds: (B,) the number of the loader's cloud that each crop was cut from.
         cells: (N,) each point's row in its subsampled cloud.
+        context: For a network with a `context` block, (N_l, F) features of the level that it
+            starts. That level and the coarser ones cover more land than the crops do.
     """
 
     features: Tensor
@@ -39,6 +41,7 @@ class Batch:
     labels: Tensor | None = None
     clouds: Tensor | None = None
     cells: Tensor | None = None
+    context: Tensor | None = None
 
     def members(self, level: int) -> Tensor:
         """Say which crop each point of a level belongs to.

@@ -13,6 +13,7 @@ from kpconv.errors import SettingsError
 from kpconv.specs import (
     BLOCKS,
     NETWORKS,
+    SHAPE_TASKS,
     PyramidSpec,
     links_of,
     network_defaults,
@@ -23,7 +24,6 @@ from kpconv.specs import (
 __all__ = ["Config"]
 
 MOST_CLASSES = 1000
-SHAPE_TASKS = ("classification", "part_segmentation")
 
 
 def _as_list(value: Any) -> Any:
@@ -126,7 +126,7 @@ class Config(pydantic.BaseModel):
     normalize_shapes: Annotated[bool, CELLS] = False
     crop_radius: Annotated[_Positive, INPUT] = 3.0
     sampling: Annotated[Literal["balanced", "potentials"], TRAINING] = "balanced"
-    crops_per_batch: Annotated[_Count, TRAINING] = 4
+    crops_per_batch: Annotated[_Count, TRAINING] = 2
     batch_points: Annotated[_Count, TRAINING | PREDICTION] = 20_000
     neighbor_limits: Annotated[list[_Count], _Listed, TRAINING | PREDICTION] = []
 
@@ -167,7 +167,7 @@ class Config(pydantic.BaseModel):
     val_steps: Annotated[_Count, TRAINING] = 20
     accumulate: Annotated[_Count, TRAINING] = 1
     precision: Annotated[Literal["float32", "bfloat16"], TRAINING | PREDICTION] = "float32"
-    optimizer: Annotated[Literal["adamw", "sgd"], TRAINING] = "adamw"
+    optimizer: Annotated[Literal["muon", "adamw", "sgd"], TRAINING] = "muon"
     learning_rate: Annotated[_Positive, TRAINING] = 1e-2
     momentum: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.9
     weight_decay: Annotated[_NonNegative, TRAINING] = 1e-2
@@ -271,6 +271,8 @@ class Config(pydantic.BaseModel):
                 "The architecture mixes blocks that need different pyramids. Keep to one of: "
                 "strided and deformable blocks; cell_pool; or PointNet++'s blocks."
             )
+        if sum(block.context for block in blocks) > 1:
+            raise ValueError("The architecture can have only one context block.")
         if any(block.gated for block in blocks) and self.width % 4:
             raise ValueError(f"KPConvX needs a width that is a multiple of 4, not {self.width}.")
         if self.normalize_shapes and self.crop_shape != "whole":
@@ -291,6 +293,10 @@ def pyramid_spec(config: Config) -> PyramidSpec:
     cells = [config.cell_at(level) for level in range(config.levels)]
     sizes = config.cell_growth, config.conv_radius, config.deform_radius, config.neighbor_limits
     return PyramidSpec(parse_blocks(*config.architecture), cells, *sizes)
+
+
+def has_context(config: Config) -> bool:
+    return any(block.context for block in parse_blocks(*config.architecture))
 
 
 def _explain(error: pydantic.ValidationError) -> str:

@@ -6,13 +6,20 @@ torch is imported only where it is used, since geometry needs the cores and not 
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
 
 from kpconv.errors import SettingsError
 
 if TYPE_CHECKING:
     import torch
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_MOST_THREADS = 4  # Each holds a million points, or a block of cells.
 
 
 def available_cores() -> int:
@@ -66,3 +73,16 @@ def evaluating(net: "torch.nn.Module") -> Iterator[None]:
             yield
     finally:
         net.train(was_training)
+
+
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` on threads. It reads only a few items ahead, so memory stays bounded."""
+    threads = min(thread_count(None), _MOST_THREADS)
+    with ThreadPoolExecutor(threads, "kpconv") as pool:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

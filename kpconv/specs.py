@@ -10,6 +10,11 @@ from typing import Any, Literal, NamedTuple
 Link = Literal["balls", "cells", "samples"]
 
 
+SHAPE_TASKS = ("classification", "part_segmentation")
+# Seen from above, cells are stored in squares of this side. Context cells are cubes of it.
+BUCKET_IN_CELLS = 16
+
+
 class Ball(NamedTuple):
     """One scale of a PointNet++ set abstraction."""
 
@@ -27,7 +32,9 @@ class BlockSpec:
     convolves: bool = False  # whether it needs a table of neighbours within a radius
     deformable: bool = False
     gated: bool = False
+    context: bool = False  # whether it starts over from the context cells, which reach farther
     width_share: float = 1.0  # of its level's width, that it outputs
+    widens_for_pool: bool = True  # whether, before a `cell_pool`, it takes the next level's width
     balls: tuple[Ball, ...] = ()
     summarizes: bool = False  # whether it outputs a row for each item, not for each point
     level: int = 0  # of its input; `parse_blocks` fills it in
@@ -51,6 +58,8 @@ BLOCKS = {
     "stem": BlockSpec("blocks.Simple", convolves=True),
     "kpconvd": BlockSpec("blocks.Inverted", convolves=True),
     "kpconvx": BlockSpec("blocks.Inverted", convolves=True, gated=True),
+    "kpconvd_slim": BlockSpec("blocks.Slim", convolves=True, widens_for_pool=False),
+    "context": BlockSpec("blocks.Context", step=1, link="cells", context=True),
     "max_pool": BlockSpec("blocks.MaxPool", step=1, link="balls"),
     "cell_pool": BlockSpec("blocks.MaxPool", step=1, link="cells"),
     "global_average": BlockSpec("blocks.GlobalAverage", summarizes=True),
@@ -81,6 +90,20 @@ class PyramidSpec(NamedTuple):
     conv_radius: float  # in cells
     deform_radius: float
     limits: list[int]  # of each level's neighbours; empty for none
+
+    @property
+    def context_level(self) -> int | None:
+        return next((block.level + 1 for block in self.blocks if block.context), None)
+
+    def reach(self) -> tuple[float, float]:
+        """How many metres away a cell, and a context cell, can change a point's result."""
+        first_wide = self.context_level or len(self.cells)
+        steps = list(enumerate(self.cells))[1:]
+        steps += [
+            (b.level, self.conv_radius * self.cells[b.level]) for b in self.blocks if b.convolves
+        ]
+        fine = sum(length for level, length in steps if level < first_wide)
+        return fine, sum(length for _, length in steps)
 
 
 def links_of(blocks: Sequence[BlockSpec]) -> set[Link]:
@@ -131,7 +154,21 @@ def _pointnet(block: str) -> _Preset:
     return _Preset([block] * 4, decoder, conv_radius=4.0, summary="global_abstraction")
 
 
+_UP = ["nearest_upsample", "unary"]
+_SLIM = "kpconvd_slim"
+_CONTEXT = _Preset(
+    [
+        *("unary", _SLIM, "cell_pool", _SLIM, _SLIM, "cell_pool", _SLIM),
+        *("context", _SLIM, "cell_pool", _SLIM, _SLIM),
+    ],
+    _UP * 4,
+    width_growth=1.25,
+    cell_growth=2.5,
+    conv_radius=2.1,
+)
+
 NETWORKS = {
+    "kpconvd_context": _CONTEXT,
     "kpconv": _bottlenecks(*["resnetb"] * 4),
     "kpconv_deformable": _bottlenecks(*["resnetb"] * 2, *["resnetb_deformable"] * 2),
     "kpconvd": _depthwise("kpconvd", large=False),
@@ -141,7 +178,7 @@ NETWORKS = {
     "pointnet2": _pointnet("abstraction"),
     "pointnet2_msg": _pointnet("abstraction_msg"),
 }
-_DEFAULT = "kpconvx"
+_DEFAULT = "kpconvd_context"
 
 
 def _network_of(settings: dict[str, Any]) -> Any:
@@ -156,6 +193,8 @@ def network_defaults(given: dict[str, Any]) -> dict[str, Any]:
         return {}
     settings = {"network": network, **asdict(NETWORKS[network])}
     encoder, decoder, summary = map(settings.pop, ("encoder", "decoder", "summary"))
+    if given.get("task") in SHAPE_TASKS:  # A shape is seen whole, so it has no wider context.
+        encoder = ["cell_pool" if name == "context" else name for name in encoder]
     return {"architecture": encoder + ([summary] if labels_shapes else decoder), **settings}
 
 

@@ -56,7 +56,7 @@ def test_a_crop_holds_exactly_the_cells_within_its_radius(tile, shape, axes):
 def test_chunks_blocks_and_spilling_change_no_crop(tile, monkeypatch):
     config = CONFIG.replace(features="one,returns")
     whole = cells_of(tile, config)
-    monkeypatch.setattr("kpconv.data.cells.BLOCK_IN_BUCKETS", 2)
+    monkeypatch.setattr("kpconv.data.blocks.BLOCK_IN_BUCKETS", 2)
     monkeypatch.setattr(disk, "_MOST_BYTES_IN_MEMORY", 1000)
     chunks = Source("chunks", (), lambda: (tile[i : i + 700] for i in range(0, len(tile), 700)))
     parts, _ = subsample_source(chunks, config, labelled=True)
@@ -186,7 +186,7 @@ def test_settings_are_proposed_from_airborne_data(survey, caplog):
         "high_vegetation": [5],
         "building": [6],
     }
-    assert config.features == ["one", "returns", "height", "relief"]
+    assert config.features == ["one", "returns", "above_terrain"]
     assert (config.crop_shape, config.cell_size, config.crop_radius) == ("cylinder", 0.5, 15)
     assert "cell_size=0.5" in caplog.text
     assert "a strip along one side of each training file" in caplog.text

@@ -46,7 +46,7 @@ def test_chunks_and_blocks_do_not_change_the_output(cli, trained, survey, tmp_pa
     cli("predict", trained, survey / "val/c.laz", "--out", tmp_path / "whole.laz")
     scores = cli("test", trained, "--json").json
     monkeypatch.setattr(reader, "_CHUNK_POINTS", 1000)
-    monkeypatch.setattr("kpconv.data.cells.BLOCK_IN_BUCKETS", 1)
+    monkeypatch.setattr("kpconv.data.blocks.BLOCK_IN_BUCKETS", 1)
     monkeypatch.setattr(disk, "_MOST_BYTES_IN_MEMORY", 1000)
     monkeypatch.setattr(disk, "_ROWS_AT_ONCE", 777)
     cli("predict", trained, survey / "val/c.laz", "--out", tmp_path / "streamed.laz")

@@ -9,7 +9,7 @@ from kpconv.data.augmentation import distort
 from kpconv.data.cells import subsample_source
 from kpconv.data.source import Source
 from kpconv.datasets.simulator import CLASSES
-from kpconv.features.terrain import height_above_slope, relief
+from kpconv.features.crop_terrain import height_above_slope, relief
 
 CELL = 0.3
 

@@ -243,7 +243,7 @@ def test_a_run_that_fails_at_once_leaves_nothing(survey, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "sgd"])
 def test_a_non_finite_loss_never_reaches_the_weights(survey, tmp_path, optimizer):
     def break_a_layer(net):
         net.blocks[1].widen.register_forward_hook(lambda *call: call[2] * torch.nan)

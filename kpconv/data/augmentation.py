@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kpconv.config import Config
-from kpconv.data.crops import Crop
+from kpconv.data.crops import Context, Crop
 from kpconv.features.table import with_channels
 from kpconv.geometry.arguments import times
 
@@ -42,15 +42,17 @@ def distort(crop: Crop, rng: np.random.Generator, config: Config) -> Crop:
     if config.augment_density < 1 and rng.random() < _SHARE_DISTORTED:
         kept = math.ceil(len(crop) * config.augment_density ** rng.random())
         crop = crop[np.sort(rng.choice(len(crop), kept, replace=False))]
+    # The context bends with the crop, and loses the same features.
+    context = crop.context or Context(crop.points[:0], crop.channels[:0])
+    points, channels = map(np.concatenate, zip((crop.points, crop.channels), context, strict=True))
     if config.augment_slope and rng.random() < _SHARE_DISTORTED:
-        points = crop.points.copy()
-        points[:, 2] += _hillside(points, rng, config)
-        crop = replace(crop, points=points)
+        rise = _hillside(points, rng, config)
+        points[:, 2] += rise - rise[: len(crop)].mean()
     for feature, own in with_channels(config.features):
         if feature.drop_setting and rng.random() < getattr(config, feature.drop_setting):
-            crop = replace(crop, channels=crop.channels.copy())
-            crop.channels[:, own] = 0
-    return crop
+            channels[:, own] = 0
+    around = crop.context and Context(points[len(crop) :], channels[len(crop) :])
+    return replace(crop, points=points[: len(crop)], channels=channels[: len(crop)], context=around)
 
 
 def _hillside(points: np.ndarray, rng: np.random.Generator, config: Config) -> np.ndarray:
@@ -61,7 +63,7 @@ def _hillside(points: np.ndarray, rng: np.random.Generator, config: Config) -> n
         rate = 2 * np.pi / (radii * config.crop_radius)
         along = points[:, 0] * np.cos(angle) + points[:, 1] * np.sin(angle)
         rise += share * slope / rate * np.sin((rate * along + phase).astype(np.float32))
-    return rise - rise.mean()
+    return rise
 
 
 def _rotation(rng: np.random.Generator, kind: str) -> np.ndarray:

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from kpconv.data.augmentation import Augmentation
 from kpconv.data.crops import Crop
 from kpconv.features.table import CropView, crop_features
 from kpconv.geometry.arguments import times, to_numpy
-from kpconv.geometry.pyramid import pyramid_for
+from kpconv.geometry.pyramid import Pyramid, Stack, pyramid_for
 from kpconv.runtime import available_cores
 
 
@@ -30,35 +30,53 @@ def _turn(points: np.ndarray, lengths: np.ndarray, turns: list[np.ndarray | None
 def make_batch(
     crops: Sequence[Crop], augmentations: Sequence[Augmentation], config: Config
 ) -> Batch:
-    points, features = [], []
+    def inputs(xyz: np.ndarray, channels: np.ndarray, crop: Crop, matrix: np.ndarray) -> np.ndarray:
+        view = CropView(xyz, crop.centre, matrix, config.cell_size)
+        return crop_features(config.features, view, channels)
+
+    points, features, context_points, context_features = [], [], [], []
     for crop, augmentation in zip(crops, augmentations, strict=True):
         points.append(augmentation.move(crop.points))
-        view = CropView(points[-1], crop.centre, augmentation.matrix, config.cell_size)
-        features.append(crop_features(config.features, view, crop.channels))
-    lengths, grids = np.array([len(crop) for crop in crops]), [a.grid for a in augmentations]
-    pyramid = pyramid_for(
-        _turn(np.concatenate(points), lengths, grids), lengths, pyramid_spec(config)
-    )
+        features.append(inputs(points[-1], crop.channels, crop, augmentation.matrix))
+        if crop.context is not None:
+            context_points.append(Augmentation(augmentation.matrix).move(crop.context.points))
+            context_features.append(
+                inputs(context_points[-1], crop.context.channels, crop, augmentation.matrix)
+            )
+    grids = [augmentation.grid for augmentation in augmentations]
+
+    def stacked(items: list[np.ndarray]) -> Stack:
+        lengths = np.array([len(item) for item in items])
+        return _turn(np.concatenate(items), lengths, grids), lengths
+
+    context = stacked(context_points) if context_points else None
+    pyramid = pyramid_for(*stacked(points), pyramid_spec(config), context)
     # Turning keeps distances, so the tables still hold when the points are turned back.
     back = [None if grid is None else grid.T for grid in grids]
     pyramid.points[:] = map(_turn, pyramid.points, pyramid.lengths, [back] * config.levels)
-    return Batch(
-        features=torch.from_numpy(np.concatenate(features)),
-        labels=torch.from_numpy(np.concatenate([crop.labels for crop in crops], dtype=np.int64)),
-        clouds=torch.from_numpy(np.array([crop.cloud for crop in crops])),
-        cells=torch.from_numpy(np.concatenate([crop.rows for crop in crops])),
-        **{name: list(map(torch.from_numpy, levels)) for name, levels in vars(pyramid).items()},
+    return as_batch(
+        pyramid,
+        features=np.concatenate(features),
+        context=np.concatenate(context_features) if context_features else None,
+        labels=np.concatenate([crop.labels for crop in crops], dtype=np.int64),
+        clouds=np.array([crop.cloud for crop in crops]),
+        cells=np.concatenate([crop.rows for crop in crops]),
     )
+
+
+def as_batch(pyramid: Pyramid, **arrays: np.ndarray | None) -> Batch:
+    fields: dict[str, Any] = {n: list(map(torch.from_numpy, a)) for n, a in vars(pyramid).items()}
+    fields |= {name: torch.from_numpy(a) for name, a in arrays.items() if a is not None}
+    return Batch(**fields)
 
 
 Result = TypeVar("Result")
 
 _MOST_THREADS = 8
-_BURST_FOR_EACH_THREAD = 4
 
 
 def prefetch(
-    jobs: Iterable[Callable[[], Result]], device: torch.device
+    jobs: Iterable[Callable[[], Result]], device: torch.device, burst: int = 4
 ) -> Generator[Result, None, None]:
     """The results in order. Jobs may call C++ and NumPy, but no numba kernel."""
     spare = available_cores() - (torch.get_num_threads() if device.type == "cpu" else 1)
@@ -67,11 +85,9 @@ def prefetch(
     try:
         if spare <= 0:
             # The network has every core, and another busy thread would stall it at each barrier.
-            # So batches are built in bursts, between its steps.
-            while burst := [
-                pool.submit(j) for j in itertools.islice(jobs, _BURST_FOR_EACH_THREAD * threads)
-            ]:
-                yield from [future.result() for future in burst]
+            # So batches are built between its steps, `burst` of them by each thread.
+            while futures := [pool.submit(j) for j in itertools.islice(jobs, burst * threads)]:
+                yield from [future.result() for future in futures]
         pending: deque[Future[Result]] = deque()
         for job in jobs:
             pending.append(pool.submit(job))
@@ -92,7 +108,7 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
         batch = batch.pin_memory().to(device, non_blocking=True)
     stream.synchronize()
     for value in vars(batch).values():
-        for tensor in value if isinstance(value, list) else [value]:
+        for tensor in value if isinstance(value, list) else [] if value is None else [value]:
             # Otherwise its memory could go to the next copy while the network still reads it.
             tensor.record_stream(torch.cuda.default_stream(device))
     return batch

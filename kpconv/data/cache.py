@@ -21,7 +21,8 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from kpconv.config import CELLS, READING, Config, Shapes, settings_that_shape
+from kpconv.config import CELLS, READING, Config, Shapes, has_context, settings_that_shape
+from kpconv.data.blocks import Arrays
 from kpconv.data.cells import CellCounts, subsample_source
 from kpconv.data.crops import Cells
 from kpconv.data.disk import release, row_slices
@@ -32,12 +33,10 @@ from kpconv.progress import progress
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 3  # Raise it whenever the code changes what an entry holds.
+_VERSION = 4  # Raise it whenever the code changes what an entry holds.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
 _TRAILER = struct.Struct("<QI")
-
-Arrays = dict[str, np.ndarray]
 
 
 def cache_folder() -> Path:
@@ -62,7 +61,9 @@ def entry_path(source: Source, config: Config, shaped_by: Shapes) -> Path:
         status = file.stat()
         files.append([str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     settings = config.model_dump(mode="json", include=settings_that_shape(shaped_by))
-    key = json.dumps([_VERSION, files, source.variant, settings])
+    key = json.dumps(
+        [_VERSION, files, source.variant, settings, CELLS in shaped_by and has_context(config)]
+    )
     return cache_folder() / (hashlib.sha256(key.encode()).hexdigest()[:32] + _SUFFIX)
 
 

@@ -1,27 +1,28 @@
-"""Turns a source of any size into Cells, in bounded memory.
+"""Turns sources of any size into Cells: points are read in chunks, and set aside by block."""
 
-Points are read in chunks and set aside by block; then each block is subsampled alone. Blocks are
-whole buckets on the lattice of the cells, so their size changes neither a cell nor a crop.
-"""
-
-from collections import Counter, defaultdict
+import contextlib
+import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud, join_clouds
 from kpconv.config import Config
-from kpconv.data.crops import BUCKET_IN_CELLS, Cells
-from kpconv.data.disk import GrowingArray, filled, release, row_slices
+from kpconv.data.blocks import HALO, Spill, group, subsample_blocks
+from kpconv.data.crops import Cells
+from kpconv.data.disk import GrowingArray, release, row_slices
 from kpconv.data.labels import classes_of, count_codes, find_label_field, read_codes, usable_points
 from kpconv.data.source import Source, in_metres
+from kpconv.errors import KPConvError
 from kpconv.features.fields import ChannelReader
-from kpconv.geometry import grid_subsample, nearest_neighbors
+from kpconv.geometry import nearest_neighbors
+from kpconv.specs import BUCKET_IN_CELLS
 
-BLOCK_IN_BUCKETS = 32
-_HALO = -1  # the index that marks a point as borrowed from an adjoining file
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,38 +37,114 @@ class CellCounts:
 
 
 def subsample_source(source: Source, config: Config, labelled: bool) -> tuple[Cells, CellCounts]:
-    spill, reader = _Spill(config), ChannelReader(config)
-    truth, excluded = GrowingArray(), GrowingArray()
-    class_points, unlisted = np.zeros(len(config.classes), np.int64), Counter[int]()
-    parts = source.read()
-    for cloud in [join_clouds(list(parts))] if config.normalize_shapes else parts:
-        records, labels = _to_records(cloud, reader, config, labelled)
-        if labelled:
-            class_points += np.bincount(labels[labels != IGNORED], minlength=len(class_points))
-            unlisted += count_codes(cloud[records["index"][records["label"] == IGNORED]], config)
-        excluded.append(_excluded_points(cloud, records["index"], truth.rows, config))
-        records["index"] += truth.rows
-        reader.measure(records["channels"])
-        truth.append(labels)
-        spill.add(records)
-    for cloud in source.halo():
-        records, _ = _to_records(cloud, reader, config, labelled)
-        records["index"] = _HALO
-        spill.add(records)
-
-    arrays = _subsample_blocks(spill, truth.rows, config)
-    cells = Cells(**arrays, gains=reader.gains(source.name), truth=truth.finish())
-    _attach_excluded(cells, excluded.finish(), config)
-    class_cells = cells.bucket_counts.sum(axis=0).tolist()
-    counts = class_cells, class_points.tolist(), sorted(unlisted.items())
-    return cells, CellCounts(len(cells), _density(cells, config), *counts)
+    subsampler = Subsampler(config, labelled)
+    subsampler.add(source)
+    cells, (counts,) = subsampler.finish()
+    return cells, counts
 
 
-def _density(cells: Cells, config: Config) -> float:
-    if not cells.owned.any():
-        return 0.0
-    buckets = np.logical_or.reduceat(cells.owned, np.sort(cells.buckets[:, 2])).sum()
-    return float(len(cells.inverse) / buckets / (BUCKET_IN_CELLS * config.cell_size) ** 2)
+class _Added(NamedTuple):
+    source: Source
+    file: int  # its row of the gains
+    points: int
+    class_points: list[int]
+    unlisted: list[tuple[int, int]]
+
+
+class Subsampler:
+    """Gathers one source or several, and a halo from their neighbours, into one set of cells."""
+
+    def __init__(self, config: Config, labelled: bool) -> None:
+        self._config, self._labelled = config, labelled
+        self._spill, self._truth, self._excluded = Spill(), GrowingArray(), GrowingArray()
+        self._added: list[_Added] = []
+        self._gains: list[np.ndarray] = []
+
+    def add(self, source: Source) -> slice:
+        """Returns the place of the source's points among all that were read."""
+        first, config = self._truth.rows, self._config
+        class_points, unlisted = np.zeros(len(config.classes), np.int64), Counter[int]()
+        with self._reading(source.name) as reader:
+            parts = source.read()
+            for cloud in [join_clouds(list(parts))] if config.normalize_shapes else parts:
+                records, labels = _to_records(cloud, reader, config, self._labelled)
+                if self._labelled:
+                    class_points += np.bincount(
+                        labels[labels != IGNORED], minlength=len(class_points)
+                    )
+                    unlisted += count_codes(
+                        cloud[records["index"][records["label"] == IGNORED]], config
+                    )
+                self._excluded.append(
+                    _excluded_points(cloud, records["index"], self._truth.rows, config)
+                )
+                records["index"] += self._truth.rows
+                reader.measure(records["channels"])
+                self._truth.append(labels)
+                self._set_aside(records)
+            for cloud in source.halo():
+                records = _to_records(cloud, reader, config, self._labelled)[0]
+                records["index"] = HALO
+                self._set_aside(records)
+        counts = self._truth.rows - first, class_points.tolist(), sorted(unlisted.items())
+        self._added.append(_Added(source, len(self._gains) - 1, *counts))
+        return slice(first, self._truth.rows)
+
+    def finish(self) -> tuple[Cells, list[CellCounts]]:
+        """The cells, and counts for each source that was added. Those of cells are of them all."""
+        config = self._config
+        self._borrow_halo()
+        arrays = subsample_blocks(self._spill, self._truth.rows, np.array(self._gains), config)
+        areas = arrays.pop("file_buckets").sum(axis=0) * (BUCKET_IN_CELLS * config.cell_size) ** 2
+        cells = Cells(**arrays, truth=self._truth.finish())
+        _attach_excluded(cells, self._excluded.finish(), config)
+        class_cells = cells.bucket_counts.sum(axis=0).tolist()
+        return cells, [
+            CellCounts(
+                len(cells),
+                float(added.points / areas[added.file]) if areas[added.file] else 0.0,
+                class_cells,
+                added.class_points,
+                added.unlisted,
+            )
+            for added in self._added
+        ]
+
+    def _borrow_halo(self) -> None:
+        footprints = [added.source.footprint for added in self._added if added.source.footprint]
+        neighbors = {other.files[0]: other for f in footprints for other in f.neighbors}
+        for path in sorted(
+            neighbors.keys() - {a.source.files[0] for a in self._added if a.source.files}
+        ):
+            corners = np.concatenate([footprint.box for footprint in footprints])
+            try:
+                self._borrow(neighbors[path], corners.min(axis=0), corners.max(axis=0))
+            except (KPConvError, OSError) as error:
+                _log.warning("A neighbouring file gives no halo: %s", error)
+
+    def _borrow(self, source: Source, low: np.ndarray, high: np.ndarray) -> None:
+        with self._reading(source.name) as reader:
+            for cloud in source.read():
+                records = _to_records(cloud, reader, self._config, labelled=False)[0]
+                reader.measure(records["channels"])
+                x, y, _ = records["xyz"].T
+                near = (x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])
+                records = records.take(np.flatnonzero(near))
+                records["index"] = HALO
+                self._set_aside(records)
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[ChannelReader]:
+        """Each file has gains of its own. One that fails part of the way leaves no points."""
+        reader = ChannelReader(self._config)
+        self._gains.append(np.ones(reader.width, np.float32))
+        with self._spill.whole_or_nothing():
+            yield reader
+        self._gains[-1] = reader.gains(name)
+
+    def _set_aside(self, records: np.ndarray) -> None:
+        records["file"] = len(self._gains) - 1
+        self._spill.add(records, self._config)
 
 
 def _to_records(
@@ -86,94 +163,10 @@ def _to_records(
         xyz /= np.linalg.norm(xyz, axis=1).max() or 1
     channels = reader.read(cloud, xyz, find_label_field(cloud, config))
     layout = [("xyz", "f8", 3), ("channels", "f4", channels.shape[1:]), ("index", "i4")]
-    records = np.empty(len(xyz), [*layout, ("label", "i2")])
+    records = np.empty(len(xyz), [*layout, ("label", "i2"), ("file", "i4")])
     records["xyz"], records["channels"] = xyz, channels
     records["index"], records["label"] = usable, labels[usable]
     return records, labels
-
-
-def _bucket_of(xyz: np.ndarray, config: Config) -> np.ndarray:
-    # Through the cell's own number, so that rounding cannot part a cell between two buckets.
-    return np.floor(xyz[:, :2] / config.cell_size).astype(np.int64) // BUCKET_IN_CELLS
-
-
-def _group(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For rows of keys: the order that sorts them, the distinct keys, and their bounds in it."""
-    order = np.lexsort(keys.T[::-1])
-    ordered = keys[order]
-    changes = np.flatnonzero((ordered[1:] != ordered[:-1]).any(axis=1)) + 1
-    edges = np.concatenate([[0], changes, [len(keys)]]) if len(keys) else np.zeros(1, np.int64)
-    return order, ordered[edges[:-1]], np.column_stack([edges[:-1], edges[1:]])
-
-
-class _Spill:
-    """Records in order of arrival, and which runs of them belong to each block."""
-
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._records = GrowingArray()
-        self._runs: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
-
-    def add(self, records: np.ndarray) -> None:
-        order, blocks, bounds = _group(_bucket_of(records["xyz"], self._config) // BLOCK_IN_BUCKETS)
-        for (x, y), run in zip(blocks.tolist(), bounds + self._records.rows, strict=True):
-            self._runs[x, y].append(run)
-        self._records.append(records.take(order))
-
-    def blocks(self) -> Iterator[np.ndarray]:
-        """At least one, which is empty if nothing was added."""
-        records = self._records.finish()
-        if not self._runs:
-            yield records
-        for block in sorted(self._runs):
-            yield np.concatenate([records[start:end] for start, end in self._runs[block]])
-            release(records)
-
-
-def _subsample_blocks(spill: _Spill, points: int, config: Config) -> dict[str, np.ndarray]:
-    inverse = filled((points,), -1, np.int32)
-    columns: dict[str, GrowingArray] = defaultdict(GrowingArray)
-    for records in spill.blocks():
-        for name, values in _subsample(records, columns["xyz"].rows, inverse, config).items():
-            columns[name].append(values)
-        release(inverse)
-    arrays = {name: column.finish() for name, column in columns.items()}
-    order = np.lexsort(arrays["buckets"].T[1::-1])
-    return (
-        arrays
-        | {name: arrays[name][order] for name in ("buckets", "bucket_counts")}
-        | {"inverse": inverse}
-    )
-
-
-def _subsample(
-    records: np.ndarray, first_row: int, inverse: np.ndarray, config: Config
-) -> dict[str, np.ndarray]:
-    """One block's part of each array of Cells. Fills in `inverse` for its points."""
-    xyz, classes = np.ascontiguousarray(records["xyz"]), len(config.classes)
-    # One thread: this also runs on prefetch threads, and is a small part of the work.
-    merged = grid_subsample(xyz, config.cell_size, records["channels"], records["label"], threads=1)
-    a_member = np.empty(len(merged.points), np.int64)
-    a_member[merged.inverse] = np.arange(len(xyz))
-    order, buckets, bounds = _group(_bucket_of(xyz[a_member], config))
-    row_of_cell = np.empty_like(order)
-    row_of_cell[order] = np.arange(len(order))
-
-    own = records["index"] != _HALO
-    own_rows = row_of_cell[merged.inverse[own]]
-    inverse[records["index"][own]] = first_row + own_rows
-    labels = np.asarray(merged.labels)[order]
-    bucket_of_row = np.repeat(np.arange(len(buckets)), bounds[:, 1] - bounds[:, 0])
-    pairs = (bucket_of_row * classes + labels)[labels != IGNORED]
-    counts = np.bincount(pairs, minlength=len(buckets) * classes)
-    return {
-        "xyz": merged.points[order],
-        "channels": np.asarray(merged.features)[order],
-        "labels": labels,
-        "owned": np.bincount(own_rows, minlength=len(order)) > 0,
-        "buckets": np.column_stack([buckets, first_row + bounds]),
-        "bucket_counts": counts.astype(np.int32).reshape(len(buckets), classes),
-    }
 
 
 def _excluded_points(
@@ -193,7 +186,7 @@ def _attach_excluded(cells: Cells, excluded: np.ndarray, config: Config) -> None
     middles = np.pad((cells.buckets[:, :2] + 0.5) * side, [(0, 0), (0, 1)])
     for rows in row_slices(len(excluded)):
         indices, xyz = excluded[rows, 0].astype(np.int64), excluded[rows, 1:]
-        order, buckets, bounds = _group(nearest_neighbors(xyz * [1, 1, 0], middles))
+        order, buckets, bounds = group(nearest_neighbors(xyz * [1, 1, 0], middles))
         for (_, _, start, end), (first, last) in zip(
             cells.buckets[buckets[:, 0]], bounds, strict=True
         ):

@@ -2,14 +2,15 @@
 
 import bisect
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from kpconv.config import Config
+from kpconv.config import Config, pyramid_spec
 from kpconv.data.disk import release
 from kpconv.errors import SettingsError
+from kpconv.specs import BUCKET_IN_CELLS
 
-BUCKET_IN_CELLS = 16
 _MOST_POINTS_IN_A_CROP = 1_000_000
 
 
@@ -21,6 +22,33 @@ def crop_axes(config: Config) -> np.ndarray:
     return np.arange(3) < {"whole": 0, "cylinder": 2, "sphere": 3}[config.crop_shape]
 
 
+def buckets_within(buckets: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The numbers of the buckets whose x and y lie from `low` to `high` inclusive."""
+    # bisect, because np.searchsorted would copy the whole column.
+    first = bisect.bisect_left(buckets[:, 0], low[0])
+    y = buckets[first : bisect.bisect_right(buckets[:, 0], high[0]), 1]
+    return first + np.flatnonzero((y >= low[1]) & (y <= high[1]))
+
+
+def rows_of(buckets: np.ndarray) -> np.ndarray:
+    starts, ends = buckets[:, 2:].T
+    sizes = ends - starts
+    return np.arange(sizes.sum()) + np.repeat(ends - sizes.cumsum(), sizes)
+
+
+def rows_near(buckets: np.ndarray, low: np.ndarray, high: np.ndarray, config: Config) -> np.ndarray:
+    """The rows of every bucket that overlaps a box, whose corners are in metres."""
+    side = BUCKET_IN_CELLS * config.cell_size
+    return rows_of(buckets[buckets_within(buckets, np.floor(low / side), np.floor(high / side))])
+
+
+class Context(NamedTuple):
+    """The coarse cells in and around a crop."""
+
+    points: np.ndarray  # about the crop's centre
+    channels: np.ndarray
+
+
 @dataclass(frozen=True)
 class Crop:
     cloud: int
@@ -30,6 +58,7 @@ class Crop:
     channels: np.ndarray
     labels: np.ndarray
     closeness: np.ndarray  # (N,) 1 at the centre, falling to 0 at the edge
+    context: Context | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -49,11 +78,15 @@ class Cells:
 
     xyz: np.ndarray  # (M, 3) float64, in metres
     channels: np.ndarray  # (M, channels) float32
-    gains: np.ndarray  # (channels,) what brings them to a common scale
     labels: np.ndarray  # (M,) int16
     owned: np.ndarray  # (M,) whether a point of the source's own, not of its halo, is in it
     buckets: np.ndarray  # (T, 4): x, y, first row, last row + 1; sorted
     bucket_counts: np.ndarray  # (T, classes) cells of each class
+    bucket_owned: np.ndarray  # (T,) whether any of its cells is owned
+    # The means over cubes as wide as a bucket. They have no rows unless the network needs them.
+    context_xyz: np.ndarray
+    context_channels: np.ndarray
+    context_buckets: np.ndarray
     # (N,) the cell of each original point. For noise and withheld points, ~(a cell nearby).
     inverse: np.ndarray
     truth: np.ndarray  # (N,) int16: the class of each original point
@@ -68,7 +101,7 @@ class Cells:
 
     def crop(self, cloud: int, centre: np.ndarray, config: Config) -> Crop:
         axes, radius = crop_axes(config), config.crop_radius
-        rows = self._rows_near(centre, config) if axes.any() else np.arange(len(self))
+        rows = _rows_around(self.buckets, centre, radius, config)
         centre = centre * axes
         points = self.xyz.take(rows, axis=0) - centre
         counted = points[:, : axes.sum()]
@@ -85,16 +118,23 @@ class Cells:
             # A cylinder has no height of its own, so altitude never reaches the network.
             centre = np.array([centre[0], centre[1], centre[2] + points[:, 2].mean()])
             points[:, 2] -= points[:, 2].mean()
-        channels, labels = self.channels.take(rows, axis=0) * self.gains, self.labels[rows]
-        release(self.xyz, self.channels, self.labels)
-        return Crop(cloud, rows, centre, points, channels, labels, (1 - spread[inside]) ** 2)
+        channels, labels = self.channels.take(rows, axis=0), self.labels[rows]
+        context = self._context(centre, config) if len(self.context_xyz) else None
+        release(self.xyz, self.channels, self.labels, self.context_xyz, self.context_channels)
+        closeness = (1 - spread[inside]) ** 2
+        return Crop(cloud, rows, centre, points, channels, labels, closeness, context)
 
-    def _rows_near(self, centre: np.ndarray, config: Config) -> np.ndarray:
-        side, reach = BUCKET_IN_CELLS * config.cell_size, config.crop_radius * 1.001
-        low, high = np.floor((centre[:2] - reach) / side), np.floor((centre[:2] + reach) / side)
-        # bisect, because np.searchsorted would copy the whole column.
-        first = bisect.bisect_left(self.buckets[:, 0], low[0])
-        buckets = self.buckets[first : bisect.bisect_right(self.buckets[:, 0], high[0])]
-        starts, ends = buckets[(buckets[:, 1] >= low[1]) & (buckets[:, 1] <= high[1]), 2:].T
-        sizes = ends - starts
-        return np.arange(sizes.sum()) + np.repeat(ends - sizes.cumsum(), sizes)
+    def _context(self, centre: np.ndarray, config: Config) -> Context:
+        reach = config.crop_radius + pyramid_spec(config).reach()[1]
+        rows = _rows_around(self.context_buckets, centre, reach, config)
+        points = self.context_xyz.take(rows, axis=0) - centre
+        near = np.square(points * crop_axes(config)).sum(axis=1) <= reach**2
+        return Context(points[near], self.context_channels.take(rows[near], axis=0))
+
+
+def _rows_around(
+    buckets: np.ndarray, centre: np.ndarray, radius: float, config: Config
+) -> np.ndarray:
+    if not crop_axes(config).any():
+        return np.arange(buckets[:, 3].max(initial=0))
+    return rows_near(buckets, centre[:2] - 1.001 * radius, centre[:2] + 1.001 * radius, config)

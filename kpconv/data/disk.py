@@ -44,6 +44,8 @@ def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike) -> np.ndarray
 def release(*arrays: np.ndarray) -> None:
     """Give back the pages of mapped arrays. Their values stay, and are read again on use."""
     for array in arrays:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
         if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             array.base.madvise(mmap.MADV_DONTNEED)
 

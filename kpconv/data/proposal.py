@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kpconv.cloud import match_field
-from kpconv.config import Config
+from kpconv.config import Config, has_context
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import make_batch
 from kpconv.data.cache import CloudSet
@@ -32,7 +32,7 @@ def propose(measured: Sequence[Statistics], config: Config) -> Config:
     if not config.classes:
         proposal["classes"] = _classes(measured)
     if "features" not in given:
-        proposal["features"] = _features(measured)
+        proposal["features"] = _features(measured, config)
     if "cell_size" not in given:
         proposal["cell_size"] = _cell_size(measured)
     config = config.replace(**proposal)
@@ -80,8 +80,11 @@ def _varies_everywhere(measured: Sequence[Statistics], feature: Feature) -> bool
     return all(found is not None and found[1] > 0 for found in moments)
 
 
-def _features(measured: Sequence[Statistics]) -> list[str]:
-    return [n for n, f in FEATURES.items() if f.proposed and _varies_everywhere(measured, f)]
+def _features(measured: Sequence[Statistics], config: Config) -> list[str]:
+    # A network with a context labels in tiles, where there is no crop to measure heights in.
+    unsuited = "crop" if has_context(config) else "world"
+    suited = [f for f in FEATURES.values() if f.proposed and f.frame != unsuited]
+    return [feature.name for feature in suited if _varies_everywhere(measured, feature)]
 
 
 def _cell_size(measured: Sequence[Statistics]) -> float:

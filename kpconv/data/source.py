@@ -13,6 +13,16 @@ from kpconv.errors import DataError
 from kpconv.io.formats import read_chunks
 
 
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    """Where a file lies among those that are labelled with it."""
+
+    box: np.ndarray  # (2, 2) in metres: the lowest and highest x and y, with the halo
+    points: int
+    neighbors: tuple["Source", ...]  # the files that lend it a halo
+    overlaps: bool  # whether another file covers the same land, as a separate scene
+
+
 @dataclass(frozen=True)
 class Source:
     """One cloud of a data set: a tile, an area, a scan or a shape."""
@@ -21,12 +31,13 @@ class Source:
     files: tuple[Path, ...]  # A change to one of them outdates what was cached.
     read: Callable[[], Iterable[Cloud]]  # its points, in one part or several
     variant: str = ""  # tells apart two readings of the same files
-    # Points that surround the source's own: the network sees them, but they get no label.
+    # More points of the same scene: the network sees them, but they get no label.
     halo: Callable[[], Iterable[Cloud]] = tuple
     cached: bool = True  # False for what is quick to read and too numerous to store again
     labelled: bool = True  # False in a benchmark's hidden test set
     # Given a folder and each point's predicted code, writes what the benchmark's server takes.
     submit: Callable[[Path, np.ndarray], None] | None = None
+    footprint: Footprint | None = None
 
     @classmethod
     def of_file(cls, path: Path, name: str | None = None, columns: Sequence[str] = ()) -> "Source":

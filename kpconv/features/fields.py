@@ -15,14 +15,14 @@ class ChannelReader:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._features = list(with_channels(config.features))
-        self._width = self._features[-1][1].stop
+        self.width = sum(feature.width for feature, _ in self._features if feature.read)
         self._gains = [(feature.gain(), own) for feature, own in self._features if feature.gain]
 
     def read(self, cloud: Cloud, xyz: np.ndarray, label_field: str | None) -> np.ndarray:
         """(N, channels) float32, still in the file's own scale. `xyz` is in metres."""
         present = [pair for pair in self._features if not self._may_lack(cloud, pair[0])]
         self._check_fields(cloud, [name for f, _ in present for name in f.fields], label_field)
-        channels = np.zeros((len(cloud), self._width), np.float32)
+        channels = np.zeros((len(cloud), self.width), np.float32)
         for feature, own in present:
             fields = [_read_field(cloud, name) for name in feature.fields]
             for number, column in enumerate(feature.read(xyz, *fields) if feature.read else ()):
@@ -38,7 +38,7 @@ class ChannelReader:
 
     def gains(self, file_name: str) -> np.ndarray:
         """(channels,): the factors for all that was measured."""
-        factors = np.ones(self._width, np.float32)
+        factors = np.ones(self.width, np.float32)
         for gain, own in self._gains:
             factors[own] = gain.factor(file_name)
         return factors

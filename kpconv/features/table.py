@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from kpconv.features import gains, terrain
+from kpconv.features import crop_terrain, gains, terrain
 from kpconv.geometry.arguments import times
 
 # Heights are linear up to about this many cells, and logarithmic beyond.
@@ -24,7 +25,7 @@ class CropView:
 
     @functools.cached_property
     def heights(self) -> np.ndarray:
-        return terrain.height_above_slope(self.points, self.cell_size)
+        return crop_terrain.height_above_slope(self.points, self.cell_size)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Feature:
     drop_setting: str | None = None
     optional: bool = False  # whether a model trained with such crops takes files that lack it
     proposed: bool = False  # for new runs, provided that its fields vary in every training file
+    # What its value is measured against. A feature of the crop rules out labelling in tiles.
+    frame: Literal["point", "world", "crop"] = "point"
 
 
 def _returns(xyz: np.ndarray, number: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
@@ -62,8 +65,15 @@ def _height(crop: CropView, _: np.ndarray) -> np.ndarray:
 
 
 def _relief(crop: CropView, _: np.ndarray) -> np.ndarray:
-    above = terrain.relief(crop.points, crop.heights, crop.cell_size)
+    above = crop_terrain.relief(crop.points, crop.heights, crop.cell_size)
     return np.arcsinh(above / (_RELIEF_KNEE * crop.cell_size)) / 2
+
+
+def _terrain(crop: CropView, heights: np.ndarray) -> np.ndarray:
+    stretch = float(np.linalg.norm(crop.matrix[2]))  # what became of an upright metre
+    values = heights * np.float32(stretch / (_RELIEF_KNEE * crop.cell_size)) + 1
+    # Only a stray echo lies below the terrain, and its depth says nothing more.
+    return np.log(np.maximum(values, 0.15, out=values), out=values) / 2
 
 
 # Stored models depend on these values. To change a feature, add one under a new name.
@@ -86,8 +96,11 @@ _TABLE = [
         drop_setting="augment_color_drop",
         proposed=True,
     ),
-    Feature("height", read=None, compute=_height, proposed=True),
-    Feature("relief", 3, read=None, compute=_relief, proposed=True),
+    Feature("height", read=None, compute=_height, proposed=True, frame="crop"),
+    Feature("relief", 3, read=None, compute=_relief, proposed=True, frame="crop"),
+    Feature(
+        "above_terrain", terrain.HEIGHTS, read=None, compute=_terrain, proposed=True, frame="world"
+    ),
     # Not proposed: its scale and its meaning change from one survey to the next.
     Feature(
         "intensity",
@@ -96,7 +109,12 @@ _TABLE = [
         compute=lambda crop, values: np.arcsinh(values),
     ),
     Feature("normals", 3, ("nx", "ny", "nz"), compute=_normals),
-    Feature("absolute_height", read=None, compute=lambda c, _: c.points[:, 2] + c.centre[2]),
+    Feature(
+        "absolute_height",
+        read=None,
+        compute=lambda c, _: c.points[:, 2] + c.centre[2],
+        frame="crop",
+    ),
     Feature("x", read=lambda xyz: [xyz[:, 0]]),
     Feature("y", read=lambda xyz: [xyz[:, 1]]),
     Feature("z", read=lambda xyz: [xyz[:, 2]]),
@@ -113,12 +131,22 @@ def input_width(names: Sequence[str]) -> int:
     return sum(find_feature(name).width for name in names)
 
 
+def frames_of(names: Sequence[str]) -> set[str]:
+    return {find_feature(name).frame for name in names}
+
+
 def with_channels(names: Sequence[str]) -> Iterator[tuple[Feature, slice]]:
-    """Each feature, and its place among the channels that cells store; empty if it has none."""
+    """Each feature, and its place among the channels that cells store; empty if it has none.
+
+    Heights above the terrain come last, since they are added once all the points are read.
+    """
     start = 0
     for feature in map(find_feature, names):
         end = start + (feature.width if feature.read else 0)
-        yield feature, slice(start, end)
+        yield (
+            feature,
+            slice(-feature.width, None) if feature.frame == "world" else slice(start, end),
+        )
         start = end
 
 

@@ -1,60 +1,147 @@
-"""Heights above a rough terrain, which a hillside or a stray echo below the ground barely moves."""
+"""Heights above the terrain, measured in the world: no crop, tile or file's edge changes them.
+
+Seen from above, each patch of 2 by 2 cells keeps its lowest point. A morphological opening shaves
+from that surface whatever is narrower than its window, and leaves slopes as they are. Wide windows
+work on buckets of 8 by 8 patches instead.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage
 
-_COARSE_PATCH, _FINE_PATCH = 7, 2  # in cells
-_MOST_PATCHES_ACROSS = 512
-_LOW_QUANTILE = 0.1
-_WINDOWS = (3, 7, 15)  # in fine patches
-_PIT_DEPTH = 3  # in cells
-_AROUND = np.arange(81).reshape(9, 9) != 40  # a window without its middle
+from kpconv.specs import BUCKET_IN_CELLS
 
+_PATCHES = 8  # along a bucket
+_FINE_WINDOWS = (3, 7, 15)  # in patches
+_WIDE_WINDOWS = (5, 11, 47)  # in buckets
+_FLOOR_QUANTILE = 0.08  # of a bucket's patches
+_PIT_DEPTH, _PIT_RING = 3, 4  # in cells, and in patches
 
-class _Patches:
-    """Square patches over the points, seen from above."""
-
-    def __init__(self, points: np.ndarray, side: float) -> None:
-        self.x, self.y = (points[:, axis] - points[:, axis].min() for axis in range(2))
-        self.side = max(side, float(max(self.x.max(), self.y.max())) / _MOST_PATCHES_ACROSS)
-        columns, rows = ((values / self.side).astype(np.intp) for values in (self.x, self.y))
-        self.shape = columns.max() + 1, rows.max() + 1
-        self.of_point = columns * self.shape[1] + rows
-
-    def lowest(self, z: np.ndarray) -> np.ndarray:
-        """Infinite where a patch is empty."""
-        lows = np.full(self.shape, np.inf, z.dtype)
-        np.minimum.at(lows.ravel(), self.of_point, z)
-        return lows
+HEIGHTS = len(_FINE_WINDOWS) + len(_WIDE_WINDOWS)
+# How many buckets away a point can change a height: through its patch, and through its floor.
+FINE_REACH, WIDE_REACH = 3, _WIDE_WINDOWS[-1] + 1
 
 
-def height_above_slope(points: np.ndarray, cell_size: float) -> np.ndarray:
-    """(N,): above a tilted plane through the low patches."""
-    patches = _Patches(points, _COARSE_PATCH * cell_size)
-    lows = patches.lowest(points[:, 2])
-    rise = patches.x * _typical_step(lows) + patches.y * _typical_step(lows.T)
-    z = points[:, 2] - rise / patches.side
-    floors = patches.lowest(z)
-    floors = np.sort(floors[floors < np.inf])
-    return z - floors[int(_LOW_QUANTILE * len(floors))]
+def patch_of(xyz: np.ndarray, buckets: np.ndarray, cell_size: float) -> tuple[np.ndarray, ...]:
+    """The x and y of each cell's patch. `buckets` has their x, y, first row and end, in order."""
+    sizes, side = buckets[:, 3] - buckets[:, 2], cell_size * BUCKET_IN_CELLS / _PATCHES
+    places = []
+    for axis in range(2):
+        first = np.repeat(buckets[:, axis] * _PATCHES, sizes)
+        # Rounding must not move a cell's mean out of its bucket.
+        within = (xyz[:, axis] / side - first).astype(np.int64).clip(0, _PATCHES - 1)
+        places.append(first + within)
+    return tuple(places)
 
 
-def _typical_step(lows: np.ndarray) -> float:
-    """The median, because a wall is one large step and a hillside many small ones."""
-    filled = (lows[1:] < np.inf) & (lows[:-1] < np.inf)
-    return float(np.median(lows[1:][filled] - lows[:-1][filled])) if filled.any() else 0.0
+def patch_lows(xyz: np.ndarray, buckets: np.ndarray, cell_size: float) -> np.ndarray:
+    """(T, 8, 8): the lowest z in each patch of each bucket; infinite where there is no cell."""
+    x, y = (place & (_PATCHES - 1) for place in patch_of(xyz, buckets, cell_size))
+    bucket = np.repeat(np.arange(len(buckets)), buckets[:, 3] - buckets[:, 2])
+    lows = np.full((len(buckets), _PATCHES, _PATCHES), np.inf, np.float32)
+    np.minimum.at(lows.ravel(), (bucket * _PATCHES + x) * _PATCHES + y, np.float32(xyz[:, 2]))
+    return lows
 
 
-def relief(points: np.ndarray, heights: np.ndarray, cell_size: float) -> np.ndarray:
-    """(N, 3): above the lowest surface, once what is narrower than each window is shaved off it."""
-    patches = _Patches(points, _FINE_PATCH * cell_size)
-    lows = _fill_pits(patches.lowest(heights), _PIT_DEPTH * cell_size)
-    surfaces = [ndimage.grey_opening(lows, window, mode="nearest") for window in _WINDOWS]
-    above = [heights - surface.ravel()[patches.of_point] for surface in surfaces]
-    return np.column_stack(above).clip(min=0)
+def bucket_floors(lows: np.ndarray, cell_size: float) -> np.ndarray:
+    """(T,): a low quantile of each bucket's patches, once scattered strays are passed over."""
+    ordered = np.sort(lows.reshape(len(lows), _PATCHES**2))
+    filled = np.isfinite(ordered).sum(axis=1, keepdims=True)
+    rank, starts = (_FLOOR_QUANTILE * filled).astype(np.intp), np.arange(_PATCHES**2 // 3)
+
+    def is_layer(patches: np.ndarray, cells_thick: int) -> np.ndarray:
+        tops = np.take_along_axis(ordered, starts + patches, axis=1)
+        return tops < ordered[:, starts] + cells_thick * cell_size
+
+    # Ground under a forest is scattered too, so only a dense surface proves what is below it wrong.
+    first = is_layer(np.maximum(rank, 2), _PIT_DEPTH).argmax(axis=1)[:, None]
+    is_proven = np.take_along_axis(is_layer(filled // 2, 2 * _PIT_DEPTH), first, axis=1)
+    return np.take_along_axis(ordered, rank + first * (is_proven & (filled > 1)), axis=1)[:, 0]
 
 
-def _fill_pits(lows: np.ndarray, depth: float) -> np.ndarray:
+def rasterize(
+    places: np.ndarray, values: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """Lay the values of buckets out by their x and y, from `low` to `high` inclusive."""
+    raster = np.full((*(high - low + 1), *values.shape[1:]), np.inf, np.float32)
+    raster[tuple((places[:, :2] - low).T)] = values
+    return raster
+
+
+def surfaces(lows: np.ndarray, floors: np.ndarray, cell_size: float) -> np.ndarray:
+    """(8 X, 8 Y, HEIGHTS): the terrain under each patch of X by Y buckets, for each window.
+
+    `lows` and `floors` are rasters of those buckets, with FINE_REACH and WIDE_REACH more around.
+    """
+    depth = _PIT_DEPTH * cell_size
+    patches = lows.transpose(0, 2, 1, 3).reshape(len(lows) * _PATCHES, -1)
+    nearby = _spread(_inner(_lowest(floors, 3), WIDE_REACH - FINE_REACH))
+    patches = _fill_pits(np.where(patches < nearby - depth, np.inf, patches), depth)
+    fine = [_inner(_opening(patches, w, w), FINE_REACH * _PATCHES) for w in _FINE_WINDOWS]
+    # A patch of nothing but stray echoes may have no terrain in its window.
+    fine = [np.where(np.isfinite(s), s, _inner(nearby, FINE_REACH * _PATCHES)) for s in fine]
+
+    # On a slope, the next bucket's floor is above all of this one. So with a dilation that is one
+    # bucket wider, a wide surface takes over from the fine one only where something is shaved off.
+    floors = _raise_lone_floors(floors)
+    wide = [_spread(_inner(_opening(floors, w, w + 2), WIDE_REACH)) for w in _WIDE_WINDOWS]
+    return np.stack(fine + [np.minimum(fine[-1], surface) for surface in wide], axis=2)
+
+
+def heights_above(
+    terrain: np.ndarray, low: np.ndarray, xyz: np.ndarray, buckets: np.ndarray, cell_size: float
+) -> np.ndarray:
+    """(N, HEIGHTS) in metres, above the `surfaces` whose first bucket is `low`."""
+    x, y = patch_of(xyz, buckets, cell_size)
+    places = (x - low[0] * _PATCHES) * terrain.shape[1] + (y - low[1] * _PATCHES)
+    return np.float32(xyz[:, 2:]) - terrain.reshape(-1, HEIGHTS).take(places, axis=0)
+
+
+def _inner(raster: np.ndarray, border: int) -> np.ndarray:
+    return raster[border:-border, border:-border]
+
+
+def _spread(of_buckets: np.ndarray) -> np.ndarray:
+    return of_buckets.repeat(_PATCHES, axis=0).repeat(_PATCHES, axis=1)
+
+
+def _lowest_in_boxes(raster: np.ndarray, sides: Sequence[int]) -> np.ndarray:
+    """The minimum of each box that fits. Doubling a run at each pass is faster than SciPy is."""
+    for side in sides:
+        run = 1
+        while run < side:
+            step = min(run, side - run)
+            raster, run = np.minimum(raster[step:], raster[:-step]), run + step
+        raster = raster.T
+    return raster
+
+
+def _lowest(raster: np.ndarray, window: int) -> np.ndarray:
+    return _lowest_in_boxes(np.pad(raster, window // 2, constant_values=np.inf), (window, window))
+
+
+def _opening(raster: np.ndarray, erosion: int, dilation: int) -> np.ndarray:
+    eroded = _lowest(raster, erosion)
+    return -_lowest(np.where(eroded < np.inf, -eroded, np.inf), dilation)
+
+
+def _fill_pits(patches: np.ndarray, depth: float) -> np.ndarray:
     """A patch far below all those around it holds a stray echo, not the ground."""
-    around = ndimage.minimum_filter(lows, footprint=_AROUND, mode="constant", cval=np.inf)
-    return np.where((lows + depth < around) & (around < np.inf), around, lows)
+    ring, (rows, columns) = _PIT_RING, patches.shape
+    padded = np.pad(patches, ring, constant_values=np.inf)
+    across = _lowest_in_boxes(padded, (ring, 2 * ring + 1))
+    along = _lowest_in_boxes(padded[ring:-ring], (1, ring))
+    around = np.minimum(
+        np.minimum(across[:rows], across[-rows:]),
+        np.minimum(along[:, :columns], along[:, -columns:]),
+    )
+    return np.where((patches + depth < around) & (around < np.inf), around, patches)
+
+
+def _raise_lone_floors(floors: np.ndarray) -> np.ndarray:
+    """A sparse bucket's floor can be one stray echo, so two neighbours must be as low as it is."""
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(floors, 1, constant_values=np.inf), (3, 3)
+    )
+    third = np.sort(windows.reshape(*floors.shape, 9))[..., 2]
+    return np.where(third < np.inf, np.maximum(floors, third), floors)

@@ -23,6 +23,8 @@ from kpconv.geometry.sampling import farthest_points, grid_subsample
 from kpconv.runtime import thread_count
 from kpconv.specs import PyramidSpec, links_of
 
+Stack = tuple[np.ndarray, np.ndarray]  # points, and the length of each item
+
 
 @dataclass(frozen=True)
 class Pyramid:
@@ -108,11 +110,17 @@ def _radii(name: str, value: float | Sequence[float], cells: list[float]) -> lis
     return [check_distance(name, r) * cell for r, cell in zip(in_cells, cells, strict=True)]
 
 
-def pyramid_for(points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec) -> Pyramid:
-    """The pyramid that a network's blocks need, on one thread: batches are built on several."""
-    builders = {"balls": _linked_by_balls, "cells": _linked_by_cells, "samples": _linked_by_samples}
+def pyramid_for(
+    points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec, context: Stack | None = None
+) -> Pyramid:
+    """The pyramid that a network's blocks need, on one thread: batches are built on several.
+
+    `context` takes the place of the level that a context block starts.
+    """
     (link,) = links_of(spec.blocks) or ["balls"]
-    return builders[link](points, lengths, spec)
+    if link == "cells":
+        return _linked_by_cells(points, lengths, spec, context)
+    return (_linked_by_balls if link == "balls" else _linked_by_samples)(points, lengths, spec)
 
 
 def _linked_by_balls(points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec) -> Pyramid:
@@ -134,16 +142,22 @@ def _linked_by_balls(points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec)
     )
 
 
-def _linked_by_cells(points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec) -> Pyramid:
+def _linked_by_cells(
+    points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec, context: Stack | None
+) -> Pyramid:
     """A point is pooled into its own cell, and gets that cell's features back."""
     pyramid = Pyramid([points], [lengths.astype(np.int32)], [], [], [])
-    for cell_size in spec.cells[1:]:
-        cells = grid_subsample(points, cell_size, lengths=lengths, threads=1)
-        points, lengths = cells.points, cells.lengths
+    for level, cell_size in enumerate(spec.cells[1:], 1):
+        if context is not None and level == spec.context_level:
+            parents = nearest_neighbors(points, context[0], 1, lengths, context[1], threads=1)[:, 0]
+            points, lengths = context
+        else:
+            cells = grid_subsample(points, cell_size, lengths=lengths, threads=1)
+            points, lengths, parents = cells.points, cells.lengths, cells.inverse
         pyramid.points.append(points)
-        pyramid.lengths.append(lengths)
-        pyramid.pools.append(_members(cells.inverse))
-        pyramid.upsamples.append(cells.inverse[:, None])
+        pyramid.lengths.append(lengths.astype(np.int32))
+        pyramid.pools.append(_members(parents, len(points)))
+        pyramid.upsamples.append(parents[:, None])
     for level, (xyz, sizes) in enumerate(zip(pyramid.points, pyramid.lengths, strict=True)):
         radius = spec.conv_radius * spec.cells[level]
         limit = spec.limits[level] if spec.limits else None
@@ -151,11 +165,15 @@ def _linked_by_cells(points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec)
     return pyramid
 
 
-def _members(cell_of_point: np.ndarray) -> np.ndarray:
+def _members(cell_of_point: np.ndarray, cells: int) -> np.ndarray:
     """The points of each cell. A short row repeats its last: padding would count as a zero."""
-    order, sizes = np.argsort(cell_of_point).astype(np.int32), np.bincount(cell_of_point)
-    ends = sizes.cumsum()[:, None]
-    return order[np.minimum(ends - sizes[:, None] + np.arange(sizes.max()), ends - 1)]
+    order = np.argsort(cell_of_point).astype(np.int32)
+    sizes = np.bincount(cell_of_point, minlength=cells).astype(np.int32)
+    ends = sizes.cumsum(dtype=np.int32)[:, None]
+    columns = np.arange(sizes.max(), dtype=np.int32)
+    table = order.take(np.minimum(ends - sizes[:, None] + columns, ends - 1))
+    table[sizes == 0] = len(order)  # context cells beyond the crop
+    return table
 
 
 def _linked_by_samples(points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec) -> Pyramid:

@@ -1,6 +1,9 @@
 """Runs a network over a whole source, and gives a result for each of its cells."""
 
+import contextlib
 import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,13 +11,19 @@ from torch import nn
 
 from kpconv.batch import Batch
 from kpconv.config import Config
-from kpconv.data.batches import prefetch, split_by_crop
-from kpconv.data.cells import subsample_source
+from kpconv.data.batches import prefetch
+from kpconv.data.cells import Subsampler
+from kpconv.data.crops import Cells
 from kpconv.data.disk import filled, release
 from kpconv.data.source import Source
-from kpconv.errors import DataError, ModelError, SettingsError
+from kpconv.errors import DataError, KPConvError, ModelError, SettingsError
+from kpconv.inference import tiles
 from kpconv.inference.labelling import Labelling
-from kpconv.inference.windows import window_jobs
+from kpconv.inference.mosaics import plan_mosaics
+from kpconv.inference.windows import Piece, window_jobs
+from kpconv.model.onnx import OnnxNetwork
+from kpconv.nn import KPFCNN
+from kpconv.ops.chain import is_worth_chaining
 from kpconv.progress import progress
 from kpconv.runtime import autocast, evaluating
 from kpconv.tasks import task_for
@@ -24,34 +33,91 @@ _log = logging.getLogger(__name__)
 _FAR_DENSITY = 3  # times the densest, or the sparsest, training cloud
 
 
+OnError = Callable[[Source, Exception], None]
+
+
+@contextlib.contextmanager
+def passing_failure(on_error: OnError | None, *sources: Source) -> Iterator[None]:
+    try:
+        yield
+    except (KPConvError, OSError) as error:
+        if on_error is None:
+            raise
+        for source in sources:
+            on_error(source, error)
+
+
 class Engine:
     def __init__(self, net: nn.Module, config: Config, device: torch.device) -> None:
         self.net, self.config, self.device = net.to(device), config, device
         self.task = task_for(config)
+        # A user's own network may look at its whole crop, so it gets what it was trained on.
+        self.uses_tiles = type(net) in (KPFCNN, OnnxNetwork) and tiles.suits_tiles(config)
 
     def label(self, source: Source, votes: int, labelled: bool = False) -> Labelling:
+        ((_, labelling),) = self.label_all([source], votes, labelled)
+        return labelling
+
+    def label_all(
+        self,
+        sources: Sequence[Source],
+        votes: int,
+        labelled: bool = False,
+        on_error: OnError | None = None,
+    ) -> Iterator[tuple[Source, Labelling]]:
+        """Adjoining files come together, whatever their order. `on_error` takes any failure."""
         if votes < 1:
             raise SettingsError(f"votes must be at least 1, got {votes}.")
-        cells, counts = subsample_source(source, self.config, labelled)
-        if len(cells.inverse) and not cells.owned.any():
-            raise DataError(
-                f"{source.name}: every point is withheld or noise; none can be labelled."
+        for mosaic in plan_mosaics(sources):
+            subsampler, added = (
+                Subsampler(self.config, labelled and all(s.labelled for s in mosaic)),
+                [],
             )
-        _check_density(source, counts.density, self.config)
-        sums = filled((len(cells), len(self.config.classes)), 0, np.float32)
-        with progress(source.name) as report, evaluating(self.net):
-            for piece in prefetch(
-                window_jobs(source.name, cells, votes, self.config, self.device), self.device
-            ):
-                weighted = self.probabilities(piece.batch) * piece.weights[:, None]
+            for source in mosaic:
+                with passing_failure(on_error, source):
+                    added.append((source, subsampler.add(source)))
+            parts = []
+            with passing_failure(on_error, *(source for source, _ in added)):
+                parts = self._label_mosaic(subsampler, added, votes) if added else []
+            for source, labelling in parts:
+                if len(labelling) == 0 or labelling.counts.density:
+                    yield source, labelling
+                    continue
+                with passing_failure(on_error, source):
+                    raise DataError(
+                        f"{source.name}: every point is withheld or noise; none can be labelled."
+                    )
+
+    def _label_mosaic(
+        self, subsampler: Subsampler, added: list[tuple[Source, slice]], votes: int
+    ) -> list[tuple[Source, Labelling]]:
+        cells, all_counts = subsampler.finish()
+        sums, parts = filled((len(cells), len(self.config.classes)), 0, np.float32), []
+        for (source, points), counts in zip(added, all_counts, strict=True):
+            _check_density(source.name, counts.density, self.config)
+            own = replace(cells, inverse=cells.inverse[points], truth=cells.truth[points])
+            parts.append((source, Labelling(self.task, own, counts, sums)))
+        name = added[0][0].name + (f" and {len(added) - 1:,} more" if len(added) > 1 else "")
+        with progress(name) as report, evaluating(self.net):
+            for batch, weights, done in self._pieces(name, cells, votes):
+                weighted = self.probabilities(batch) * weights[:, None]
                 if not np.isfinite(weighted).all():
-                    raise ModelError(f"The model's output on {source.name} is not finite.")
-                by_crop = split_by_crop(piece.batch, piece.batch.cells, weighted)
-                for rows, values in zip(*by_crop, strict=True):
-                    sums[rows] += values
+                    raise ModelError(f"The model's output on {name} is not finite.")
+                assert batch.cells is not None
+                torch.from_numpy(sums).index_add_(0, batch.cells.cpu(), torch.from_numpy(weighted))
                 release(sums)
-                report(piece.done, "")
-        return Labelling(self.task, cells, counts, sums)
+                report(done, "")
+        return parts
+
+    def _pieces(self, name: str, cells: Cells, votes: int) -> Iterator[Piece]:
+        arguments = name, cells, votes, self.config, self.device
+        if not self.uses_tiles:
+            return prefetch(window_jobs(*arguments), self.device)
+        is_fused = type(self.net) is KPFCNN and is_worth_chaining(
+            torch.zeros(1, device=self.device)
+        )
+        most_cells = tiles.CELLS_IN_A_FUSED_TILE if is_fused else tiles.CELLS_IN_A_PLAIN_TILE
+        return prefetch(tiles.tile_jobs(*arguments, most_cells), self.device, burst=1)
 
     def probabilities(self, batch: Batch) -> np.ndarray:
         """(N, classes), for a batch that is on the device."""
@@ -60,11 +126,11 @@ class Engine:
         return self.task.point_probabilities(logits, batch).cpu().numpy()
 
 
-def _check_density(source: Source, density: float, config: Config) -> None:
+def _check_density(name: str, density: float, config: Config) -> None:
     low, high = config.trained_density or (0, np.inf)
     if density and not low / _FAR_DENSITY <= density <= high * _FAR_DENSITY:
         _log.warning(
             "%s has %s points a square metre, but the model was trained on %g to %g. Expect worse "
             "labels, and check the file's unit of length.",
-            *(source.name, f"{float(f'{density:.2g}'):g}", low, high),
+            *(name, f"{float(f'{density:.2g}'):g}", low, high),
         )

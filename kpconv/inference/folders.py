@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kpconv.data.source import Source, sources_of_files
-from kpconv.errors import DataError, KPConvError, SettingsError
-from kpconv.inference.engine import Engine
-from kpconv.inference.halos import with_halos
+from kpconv.errors import DataError, SettingsError
+from kpconv.inference.engine import Engine, passing_failure
+from kpconv.inference.mosaics import with_footprints
 from kpconv.inference.output import CodeChanges, Output
-from kpconv.inference.predictor import label_file
 from kpconv.io.formats import find_clouds, writable_name
 
 _log = logging.getLogger(__name__)
@@ -83,26 +82,33 @@ def label_folder(
     shard: tuple[int, int],
 ) -> FolderResult:
     config, result = engine.config, FolderResult()
-    sources = with_halos(sources_of_files(list(outputs), config.columns), config)
+    sources = with_footprints(sources_of_files(list(outputs), config.columns), config)
     manifest = _Manifest(out, engine, f"{votes} {output}")
     mine = sources[shard[0] :: shard[1]]
     if shard[1] > 1:  # It may have come from the environment, unasked.
         _log.info("Shard %d/%d takes %d of the %d files.", *shard, len(mine), len(sources))
-    for number, source in enumerate(mine, 1):
-        path, target = source.files[0], outputs[source.files[0]]
-        try:
-            if manifest.has(source, target):
+
+    def fail(source: Source, error: Exception) -> None:
+        _log.warning("%s", error)
+        result.failures[source.files[0]] = str(error)
+
+    wanted = []
+    for source in mine:
+        with passing_failure(fail, source):
+            if manifest.has(source, outputs[source.files[0]]):
                 result.skipped += 1
-                continue
-            _log.info("File %d of %d: %s", number, len(mine), path)
+            else:
+                output.check(source.files[0], outputs[source.files[0]], config)
+                wanted.append(source)
+    for source, labelling in engine.label_all(wanted, votes, on_error=fail):
+        path, target = source.files[0], outputs[source.files[0]]
+        with passing_failure(fail, source):
             for remains in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
                 remains.unlink(missing_ok=True)
-            result.changes += label_file(engine, source, target, votes, output)
+            result.changes += output.write(labelling, path, target)
             manifest.record(source, target)
             result.written += 1
-        except (KPConvError, OSError) as error:
-            _log.warning("%s", error)
-            result.failures[path] = str(error)
+            _log.info("File %d of %d: %s", result.written, len(wanted), path)
     return result
 
 

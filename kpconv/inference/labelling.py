@@ -46,7 +46,8 @@ class Labelling:
         Noise and withheld points take the class of a cell nearby, with no probability at all.
         """
         votes = self.votes.take(self.cells.point_rows(points), axis=0)
-        probabilities = votes / votes.sum(axis=1, keepdims=True)
+        # Noise may lie nearest to a cell of the halo, which has no vote.
+        probabilities = votes / np.maximum(np.einsum("ij->i", votes), 1e-30)[:, None]
         classes = self.task.decide(probabilities, self.cells.truth[points])
         probabilities[self.cells.inverse[points] < 0] = 0
         release(self.votes, self.cells.inverse, self.cells.truth)

@@ -4,14 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from kpconv.config import Config
 from kpconv.data.labels import class_codes
-from kpconv.errors import SettingsError
+from kpconv.errors import DataError, SettingsError
 from kpconv.inference.labelling import Labelling
 from kpconv.io.additions import Additions
+from kpconv.io.formats import check_into, check_output, write_with_additions
 
 _EXTRAS = ("preds", "confidence", "probabilities")
 _UNCLASSIFIED = (0, 1)
@@ -35,7 +37,22 @@ class Output:
         if self.into is not None and self.into.lower() in (*"xyz", *_EXTRAS):
             raise SettingsError(f"--into cannot be {self.into!r}.")
 
-    def additions(self, labelling: Labelling, changes: CodeChanges) -> Additions:
+    def check(self, path: Path, out: Path, config: Config) -> None:
+        """Refuse, before any work, what could not be written."""
+        if path.exists() and out.exists() and path.samefile(out):
+            raise DataError(f"{out} is the input. Choose another name for the output.")
+        check_output(out)
+        if self.into is not None:
+            check_into(path, out, self.into, class_codes(config))
+
+    def write(self, labelling: Labelling, path: Path, out: Path) -> CodeChanges:
+        changes: CodeChanges = Counter()
+        write_with_additions(
+            path, labelling.task.config.columns, out, self._additions(labelling, changes)
+        )
+        return changes
+
+    def _additions(self, labelling: Labelling, changes: CodeChanges) -> Additions:
         """As the writer asks for `into`, `changes` counts what happens to it."""
         config = labelling.task.config
 

@@ -1,6 +1,5 @@
 """Labels for new data."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,11 @@ import torch
 from torch import nn
 
 from kpconv.cloud import Cloud
-from kpconv.data.labels import class_codes
 from kpconv.data.source import Source
-from kpconv.errors import DataError
 from kpconv.inference.engine import Engine
 from kpconv.inference.labelling import Prediction
 from kpconv.inference.output import CodeChanges, Output
-from kpconv.io.formats import PathLike, check_into, check_output, write_with_additions
+from kpconv.io.formats import PathLike
 from kpconv.model.loading import (
     change_for_use,
     load_checkpoint,
@@ -113,13 +110,5 @@ def load_engine(
 def label_file(
     engine: Engine, source: Source, out: Path, votes: int, output: Output
 ) -> CodeChanges:
-    path, config = source.files[0], engine.config
-    if path.exists() and out.exists() and path.samefile(out):
-        raise DataError(f"{out} is the input. Choose another name for the output.")
-    check_output(out)
-    if output.into is not None:
-        check_into(path, out, output.into, class_codes(config))
-    changes: CodeChanges = Counter()
-    additions = output.additions(engine.label(source, votes), changes)
-    write_with_additions(path, config.columns, out, additions)
-    return changes
+    output.check(source.files[0], out, engine.config)
+    return output.write(engine.label(source, votes), source.files[0], out)

@@ -21,8 +21,8 @@ from kpconv.datasets.dataset import Split
 from kpconv.datasets.registry import dataset_for, find_sources
 from kpconv.errors import DataError, SettingsError
 from kpconv.inference.engine import Engine
-from kpconv.inference.halos import with_halos
 from kpconv.inference.labelling import Labelling
+from kpconv.inference.mosaics import with_footprints
 from kpconv.io import write_cloud
 from kpconv.io.formats import PathLike
 from kpconv.metrics import Scores
@@ -85,8 +85,8 @@ class ModelTester:
         task, unlisted = self._engine.task, Counter[int]()
         tally = task.tally_type(task.config)
         with progress("Testing") as report:
-            for done, source in enumerate(loader.sources, 1):
-                labelling = self._engine.label(source, votes, source.labelled)
+            results = self._engine.label_all(loader.sources, votes, labelled=True)
+            for done, (source, labelling) in enumerate(results, 1):
                 unlisted.update(dict(labelling.counts.unlisted))
                 labelling.add_to(tally)
                 if out is not None:
@@ -145,7 +145,7 @@ def scored_sources(
         raise DataError(f"{model} does not record its validation data. Name the data to score.")
     sources, where = find_sources(config, data, split)
     are_files = data and not dataset_for(config).is_root(list(map(str, data)), config)
-    return with_halos(sources, config) if are_files or config.val_data else sources, where
+    return with_footprints(sources, config) if are_files or config.val_data else sources, where
 
 
 def output_names(models: Sequence[Path]) -> list[str]:

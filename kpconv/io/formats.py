@@ -19,7 +19,7 @@ from kpconv.io.files import write_atomically
 _log = logging.getLogger(__name__)
 
 # A module has `read`, which yields clouds. It may have `write`; `copy`, to keep what a Cloud cannot
-# hold, such as faces; `check_into`; `corners`; and `holds_a_table`, to tell data from notes.
+# hold, such as faces; `check_into`; `extent`; and `holds_a_table`, to tell data from notes.
 _MODULES = {
     **dict.fromkeys([".las", ".laz"], "las"),
     ".ply": "ply",
@@ -68,14 +68,17 @@ def read_cloud(path: PathLike, columns: Sequence[str] = ()) -> Cloud:
     return join_clouds(list(read_chunks(Path(path), columns)))
 
 
-def read_corners(path: Path, columns: Sequence[str]) -> Cloud:
-    """The lowest and the highest corner of the file's box, from its header if it has them."""
-    if hasattr(module := _module(path, "read"), "corners"):
-        return module.corners(path)
-    cloud = read_cloud(path, columns)
-    return Cloud(
-        np.array([cloud.xyz.min(axis=0, initial=np.inf), cloud.xyz.max(axis=0, initial=-np.inf)])
-    )
+def read_extent(path: Path, columns: Sequence[str]) -> tuple[Cloud, int]:
+    """The two corners of the file's box, and its number of points; from its header if it can."""
+    module = _module(path, "read")
+    if hasattr(module, "extent") and (stated := module.extent(path)):
+        return stated
+    ends, points = [], 0
+    for cloud in read_chunks(path, columns):
+        ends += [cloud.xyz.min(axis=0, initial=np.inf), cloud.xyz.max(axis=0, initial=-np.inf)]
+        points += len(cloud)
+    corners = np.array([np.min(ends[::2], axis=0), np.max(ends[1::2], axis=0)])
+    return replace(cloud, xyz=corners, fields={}), points
 
 
 def writable_name(path: Path) -> Path:

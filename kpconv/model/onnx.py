@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from kpconv.batch import Batch
 from kpconv.config import Config, pyramid_spec
+from kpconv.data.batches import as_batch
 from kpconv.errors import ModelError
 from kpconv.features.table import input_width
 from kpconv.geometry.pyramid import pyramid_for
@@ -49,7 +50,8 @@ def named_inputs(batch: Batch) -> dict[str, Tensor]:
         for part in LEVEL_PARTS
         for level, tensor in enumerate(getattr(batch, part))
     }
-    return {"features": batch.features, **levels}
+    context = {} if batch.context is None else {"context": batch.context}
+    return {"features": batch.features, **context, **levels}
 
 
 def open_session(graph: bytes) -> Any:
@@ -112,10 +114,13 @@ class _FlatInputs(nn.Module):
         self.net, self.names = net, names
 
     def forward(self, features: Tensor, *tensors: Tensor) -> Tensor:
-        levels: dict[str, Any] = {part: [] for part in LEVEL_PARTS}
+        parts: dict[str, Any] = {part: [] for part in LEVEL_PARTS}
         for name, tensor in zip(self.names[1:], tensors, strict=True):
-            levels[name.rpartition("_")[0]].append(tensor)
-        return self.net(Batch(features, **levels))
+            if name == "context":
+                parts[name] = tensor
+            else:
+                parts[name.rpartition("_")[0]].append(tensor)
+        return self.net(Batch(features, **parts))
 
 
 def _trace(net: nn.Module, config: Config) -> Any:
@@ -143,14 +148,13 @@ def _example(config: Config) -> Batch:
     rng, lengths = np.random.default_rng(0), np.array([300, 400, 500])
     sides = np.geomspace(config.cell_size, 4 * config.cell_at(config.levels), lengths.sum())
     points = rng.permutation(sides)[:, None] * rng.uniform(-1, 1, (lengths.sum(), 3))
-    limits = [8] * config.levels
-    pyramid = pyramid_for(
-        points.astype(np.float32), lengths, pyramid_spec(config.replace(neighbor_limits=limits))
-    )
-    levels: dict[str, Any] = {
-        part: list(map(torch.from_numpy, arrays)) for part, arrays in vars(pyramid).items()
-    }
-    return Batch(torch.zeros(len(points), input_width(config.features)), **levels)
+    spec = pyramid_spec(config.replace(neighbor_limits=[8] * config.levels))
+    pyramid = pyramid_for(points.astype(np.float32), lengths, spec)
+    features = [
+        np.zeros((len(xyz), input_width(config.features)), np.float32) for xyz in pyramid.points
+    ]
+    context = features[spec.context_level] if spec.context_level else None
+    return as_batch(pyramid, features=features[0], context=context)
 
 
 def _free_axes(tensor: Tensor) -> dict[int, Any]:
@@ -177,8 +181,8 @@ def _isolate_products(graph: Any) -> list[str]:
     places = [
         place
         for place, node in enumerate(graph.node)
-        if node.op_type in _PRODUCTS and node.input[1] in weights
-    ][1:-1]  # The first sees the raw features and the last gives the logits; both are tiny.
+        if node.op_type in _PRODUCTS and node.input[1] in weights and node.input[0] != "context"
+    ][1:-1]  # Those on raw features are spared, and the last, which gives the logits.
     names = [graph.node[place].name for place in places]
     for place in reversed(places):
         product = graph.node[place]

@@ -1,16 +1,19 @@
 """The blocks of the KPConv networks. `kpconv.specs.BLOCKS` gives them their names."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from kpconv import ops
 from kpconv.batch import Batch
 from kpconv.config import Config
+from kpconv.features.table import input_width
 from kpconv.nn.convolutions import KPConv, KPConvD, KPConvX
-from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled
+from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled, can_chain
+from kpconv.ops.chain import Layer, run_chain
+from kpconv.ops.depthwise import Assignment
 from kpconv.ops.reference import add_and_activate
-
-_EXPANSION = 4
 
 
 class Unary(Block):
@@ -74,13 +77,28 @@ class Inverted(Block):
         layer = KPConvX if self.spec.gated else KPConvD
         self.conv = layer(in_channels, radius=config.conv_radius * config.cell_at(self.level))
         self.norm = self.norms(in_channels)
-        self.widen = Unary(self.spec, in_channels, _EXPANSION * in_channels, config)
-        self.narrow = Projection(_EXPANSION * in_channels, width, self.norms)
+        hidden = self.hidden_width(in_channels, width)
+        self.widen = Unary(self.spec, in_channels, hidden, config)
+        self.narrow = Projection(hidden, width, self.norms)
         self.shortcut = Projection(in_channels, width, self.norms) if in_channels != width else None
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        convolved = self.conv(x, batch.points[self.level], batch.neighbors[self.level])
-        wide = self.widen(self.norm(convolved, None, SLOPE), batch)
+    def hidden_width(self, in_channels: int, width: int) -> int:
+        return 4 * in_channels
+
+    def assign(self, batch: Batch) -> Assignment:
+        return self.conv._assign(batch.points[self.level], batch.neighbors[self.level])
+
+    def forward(self, x: Tensor, batch: Batch, assignment: Assignment | None = None) -> Tensor:
+        """The blocks of a level have the same kernel points, so they can share one `assign`."""
+        assignment = assignment or self.assign(batch)
+        if not self.spec.gated and can_chain(self, x):
+            scale, shift = self.norm.folded()
+            conv = Layer(self.conv.weights * scale, shift, SLOPE, assignment)
+            layers = [conv, self.widen.project.folded(SLOPE), self.narrow.folded(SLOPE)]
+            return run_chain(
+                x, layers, self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
+            )
+        wide = self.widen(self.norm(self.conv._convolve(x, assignment), None, SLOPE), batch)
         x = self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
         if not (self.training and self.skip_chance):
             return self.narrow(wide, x, SLOPE)
@@ -89,6 +107,30 @@ class Inverted(Block):
         kept = (torch.rand(len(lengths), 1) >= self.skip_chance) / (1 - self.skip_chance)
         kept = kept.to(x, non_blocking=True).repeat_interleave(lengths, 0, output_size=len(x))
         return add_and_activate(self.narrow(wide, None, NO_ACTIVATION) * kept, x, SLOPE)
+
+
+class Slim(Inverted):
+    """Half as wide inside. It keeps its level's width, and leaves widening to the next level."""
+
+    def hidden_width(self, in_channels: int, width: int) -> int:
+        return 2 * width
+
+
+class Context(Block):
+    """Starts a level from the features of the context cells, and not from the level below.
+
+    What follows can then see far, without the fine cells of all that land being computed.
+    """
+
+    def build(self, in_channels: int, width: int, config: Config) -> None:
+        self.out_channels = config.width_at(self.level + 1)
+        self.project = Projection(input_width(config.features), self.out_channels, self.norms)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        features = batch.context
+        if features is None:  # a batch of the user's own making
+            features = functools.reduce(ops.max_pool, batch.pools[: self.level + 1], batch.features)
+        return self.project(features, None, SLOPE)
 
 
 class MaxPool(Block):

@@ -11,7 +11,7 @@ from kpconv.geometry.kernels import shell_points
 from kpconv.nn.layers import SLOPE, Linear
 from kpconv.ops.checks import check_choice
 from kpconv.ops.convolution import AGGREGATIONS, INFLUENCES
-from kpconv.ops.depthwise import CHANNELS_PER_GATE, convolve_depthwise
+from kpconv.ops.depthwise import CHANNELS_PER_GATE, Assignment, assign_neighbors, convolve_depthwise
 
 _EXTENT_IN_RADII = 0.48
 _KERNEL_NOISE = 0.01
@@ -203,8 +203,13 @@ class KPConvD(nn.Module):
         Raises:
             ValueError: A shape or an index is not valid.
         """
-        positions = points, points, neighbors, self.kernel_points, self.radius
-        return convolve_depthwise(x, self.weights, *positions, *self._gates(x))
+        return self._convolve(x, self._assign(points, neighbors))
+
+    def _assign(self, points: Tensor, neighbors: Tensor) -> Assignment:
+        return assign_neighbors(points, neighbors, self.kernel_points, self.radius)
+
+    def _convolve(self, x: Tensor, assignment: Assignment) -> Tensor:
+        return convolve_depthwise(x, self.weights, assignment, *self._gates(x))
 
     def _gates(self, x: Tensor) -> tuple[Tensor, ...]:
         return ()

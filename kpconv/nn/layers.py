@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from kpconv import ops
 from kpconv.config import Config
 from kpconv.ops import dense
+from kpconv.ops.chain import Layer, is_worth_chaining, run_chain
+from kpconv.ops.checks import check_table
 from kpconv.ops.reference import add_and_activate
 from kpconv.specs import BlockSpec
 
@@ -39,6 +41,12 @@ class _BatchNorm(nn.BatchNorm1d):
     def forward(self, x: Tensor, shortcut: Tensor | None, slope: float) -> Tensor:  # type: ignore[override]
         return dense.normalize(x, self, shortcut, slope)
 
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """What it does in evaluation, as a scale and a shift."""
+        assert self.running_mean is not None and self.running_var is not None
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        return scale, self.bias - self.running_mean * scale
+
 
 class _Bias(nn.Module):
     def __init__(self, channels: int) -> None:
@@ -48,6 +56,9 @@ class _Bias(nn.Module):
     def forward(self, x: Tensor, shortcut: Tensor | None, slope: float) -> Tensor:
         return add_and_activate(x + self.bias, shortcut, slope)
 
+    def folded(self) -> tuple[Tensor, Tensor]:
+        return torch.ones_like(self.bias), self.bias
+
 
 class Norms(NamedTuple):
     """Makes layers that normalise, add a shortcut if given, and activate, all in one pass."""
@@ -55,8 +66,13 @@ class Norms(NamedTuple):
     batch_norm: bool  # or else only a bias
     momentum: float
 
-    def __call__(self, channels: int) -> nn.Module:
+    def __call__(self, channels: int) -> _BatchNorm | _Bias:
         return _BatchNorm(channels, momentum=self.momentum) if self.batch_norm else _Bias(channels)
+
+
+def can_chain(module: nn.Module, x: Tensor) -> bool:
+    """Whether the module's norms are fixed, so that its layers can run as one kernel."""
+    return is_worth_chaining(x) and not any(part.training for part in module.modules())
 
 
 class Projection(nn.Module):
@@ -68,7 +84,19 @@ class Projection(nn.Module):
         self.norm = norms(out_channels)
 
     def forward(self, x: Tensor | Upsampled, shortcut: Tensor | None, slope: float) -> Tensor:
+        if isinstance(x, Upsampled) and shortcut is None and can_chain(self, x.coarse):
+            weight, bias, *_ = self.folded(slope)
+            of_coarse, of_skip = weight.split([x.coarse.shape[1], x.skip.shape[1]], dim=1)
+            coarse = run_chain(x.coarse, [Layer(of_coarse, 0 * bias, NO_ACTIVATION)])
+            rows = check_table("upsamples", x.upsamples, len(coarse))[:, 0]
+            return run_chain(x.skip, [Layer(of_skip, bias, slope)], coarse, rows)
+        if isinstance(x, Tensor) and can_chain(self, x):
+            return run_chain(x, [self.folded(slope)], shortcut)
         return self.norm(self.linear(x), shortcut, slope)
+
+    def folded(self, slope: float) -> Layer:
+        scale, shift = self.norm.folded()
+        return Layer(self.linear.weight * scale[:, None], shift, slope)
 
 
 class Block(nn.Module):

@@ -2,6 +2,7 @@
 
 import itertools
 import pkgutil
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,7 +11,9 @@ from kpconv.config import Config
 from kpconv.errors import SettingsError
 from kpconv.features.table import input_width
 from kpconv.nn.blocks import Inverted
-from kpconv.nn.layers import SLOPE, Linear, Upsampled
+from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Linear, Upsampled, can_chain
+from kpconv.ops.chain import Layer, run_chain
+from kpconv.ops.depthwise import Assignment
 from kpconv.specs import parse_blocks
 
 _CLASSIFIER_WIDTH = 1024
@@ -30,9 +33,8 @@ class _BlockNetwork(nn.Module):
             if spec.level + spec.step < 0:
                 raise SettingsError("The architecture upsamples more often than it strides.")
             # Pooling over cells has no weights, so the block before it does the widening.
-            width = int(
-                config.width_at(spec.level + (following.link == "cells")) * spec.width_share
-            )
+            widens = spec.widens_for_pool and following.link == "cells" and not following.context
+            width = int(config.width_at(spec.level + widens) * spec.width_share)
             block = pkgutil.resolve_name(f"kpconv.nn.{spec.module}")(spec, channels, width, config)
             self.blocks.append(block)
             if spec.step > 0:
@@ -62,13 +64,29 @@ class _BlockNetwork(nn.Module):
             Logits: (N, classes) from a KPFCNN, and (B, classes) from a KPCNN.
         """
         x, skips = batch.features, []
+        assignments: dict[int, Assignment] = {}
         for spec, block in zip(self._specs, self.blocks, strict=True):
             if isinstance(x, Upsampled) and not getattr(block, "takes_upsampled", False):
                 x = x.joined()
             if spec.step > 0:
                 skips.append(x)
-            x = block(x, batch, skips.pop()) if spec.step < 0 else block(x, batch)
-        return self.head(x)
+            if isinstance(block, Inverted):
+                if spec.level not in assignments:
+                    assignments = {spec.level: block.assign(batch)}
+                x = block(x, batch, assignments[spec.level])
+            else:
+                x = block(x, batch, skips.pop()) if spec.step < 0 else block(x, batch)
+        return self._run_head(x)
+
+    def _run_head(self, x: Tensor) -> Tensor:
+        # A user may have replaced the head.
+        layers: list[Any] = list(self.head.children())
+        is_ours = list(map(type, layers)) == [Linear, nn.LeakyReLU, Linear]
+        if not (is_ours and isinstance(x, Tensor) and can_chain(self.head, x)):
+            return self.head(x)
+        first, _, last = layers
+        hidden = Layer(first.weight, first.bias, SLOPE)
+        return run_chain(x, [hidden, Layer(last.weight, last.bias, NO_ACTIVATION)]).contiguous()
 
 
 class KPFCNN(_BlockNetwork):

@@ -110,7 +110,7 @@ OPS: list["Op"] = []
 @dataclass(eq=False)
 class Op:
     name: str
-    reference: Callable[..., Tensor]  # the twin, in plain torch
+    reference: Callable[..., Any]  # the twin, in plain torch
     examples: Callable[[Random], list[tuple]]  # small sets of arguments, for the self-check
     families: tuple[str, ...] = ()  # those that have a kernel: "cpu", "triton"
     # Calls the kernels as a registered operator. Without one, torch.compile traces the twin.
@@ -121,7 +121,7 @@ class Op:
 
     def __call__(
         self, *arguments: Any, features: Sequence[Tensor], positions: Sequence[Tensor] = ()
-    ) -> Tensor:
+    ) -> Any:
         """`features` and `positions` repeat the tensors whose type decides if a kernel can serve.
 
         Kernels take positions as float32 only, and give them no gradient.
@@ -166,12 +166,14 @@ class Op:
         return None
 
     def _results(
-        self, run: Callable[..., Tensor], device: torch.device
+        self, run: Callable[..., Any], device: torch.device
     ) -> Iterator[tuple[str, Tensor]]:
         random = Random(device)
         for arguments in self.examples(random):
             out = run(*arguments)
-            yield self.name, out.detach()
+            yield from (
+                (self.name, part.detach()) for part in (out if type(out) is tuple else [out])
+            )
             if learnt := [value for value in arguments if getattr(value, "requires_grad", False)]:
                 for gradient in torch.autograd.grad(out, learnt, random.fixed(*out.shape)):
                     yield f"a gradient of {self.name}", gradient

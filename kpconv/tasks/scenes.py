@@ -7,14 +7,17 @@ import numpy as np
 
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
-from kpconv.config import Config
+from kpconv.config import Config, has_context, pyramid_spec
 from kpconv.data.crops import crop_axes
 from kpconv.data.labels import class_codes
 from kpconv.data.loader import Loader
 from kpconv.data.sampling import PotentialSampler
+from kpconv.features.table import frames_of
+from kpconv.features.terrain import WIDE_REACH
 from kpconv.io import write_cloud
 from kpconv.io.files import write_atomically
 from kpconv.metrics import Scores, confusion_matrix, rescale_rows
+from kpconv.specs import BUCKET_IN_CELLS
 from kpconv.tasks.task import CropResult, Task, Validation, VotingValidation, iou_line
 
 
@@ -63,9 +66,14 @@ class CloudSegmentation(Task):
 
     @property
     def halo_width(self) -> float:
-        """A window that holds one of a tile's points reaches no farther than this."""
+        """As far as a window reaches, then its context, then the terrain under that."""
         config = self.config
-        return 2 * (config.crop_radius + config.cell_size) if crop_axes(config).any() else 0
+        width = 2 * (config.crop_radius + config.cell_size)
+        if has_context(config):
+            width += pyramid_spec(config).reach()[1] / min(config.augment_scale[0], 1)
+        if "world" in frames_of(config.features):
+            width += (WIDE_REACH + 1) * BUCKET_IN_CELLS * config.cell_size
+        return width if crop_axes(config).any() else 0
 
 
 class _SlamValidation(Validation):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from kpconv.config import Config
 from kpconv.nn import deformation_regularizer
 from kpconv.nn.losses import CrossEntropy
 from kpconv.runtime import autocast
+from kpconv.training.muon import Muon
 from kpconv.training.ranks import Ranks
 
 
@@ -35,16 +36,20 @@ class Optimizer:
         self._ranks = ranks or Ranks(device)
         self._shared_net = self._ranks.wrap(net)
         self._parameters = list(net.parameters())  # Walking the modules at each step is slow.
+        for_muon = net if config.optimizer == "muon" else nn.Module()
+        self._muon = Muon(for_muon, config.momentum, config.weight_decay)
+        taken = set(self._muon.weights)
+        rest = {f".{name}": p for name, p in net.named_parameters() if p not in taken}
         groups = [
             {
-                "params": [p for n, p in net.named_parameters() if (".offset_" in f".{n}") == slow],
+                "params": [p for name, p in rest.items() if (".offset_" in name) == slow],
                 "rate_factor": config.deform_learning_factor if slow else 1.0,
             }
             for slow in (False, True)
         ]
         # The fused forms can skip a step on the device, so no step waits for a check.
         shared = {"lr": 0.0, "weight_decay": config.weight_decay, "fused": True}
-        self.inner: torch.optim.Optimizer = (
+        self._inner: torch.optim.Optimizer = (
             torch.optim.SGD(groups, momentum=config.momentum, **shared)  # type: ignore[arg-type]
             if config.optimizer == "sgd"
             else torch.optim.AdamW(groups, betas=(config.momentum, 0.999), **shared)  # type: ignore[arg-type]
@@ -58,7 +63,8 @@ class Optimizer:
         totals = torch.stack([self._loss.totals(batch) for batch in batches]).sum(dim=0)
         totals = self._ranks.total(totals).clamp(min=1e-12)
 
-        self.inner.zero_grad()
+        self._inner.zero_grad()
+        self._muon.zero_grad()
         sums = torch.zeros(3, device=self._device)
         for number, batch in enumerate(batches, 1):
             exchanges = number == len(batches) or self._ranks.count == 1
@@ -69,11 +75,22 @@ class Optimizer:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         failed = (~(sums.sum() + nn.utils.get_total_norm(gradients)).isfinite()).float()
         nn.utils.clip_grad_value_(self._parameters, self._config.gradient_clip, foreach=True)
-        for group in self.inner.param_groups:
+        for group in self._inner.param_groups:
             group["lr"] = learning_rate * group["rate_factor"]
-        self.inner.found_inf = failed  # type: ignore[attr-defined]
-        self.inner.step()
-        return StepResult(*torch.cat([sums, failed[None]]).tolist())
+        self._inner.found_inf = failed  # type: ignore[attr-defined]
+        self._inner.step()
+        result = StepResult(*torch.cat([sums, failed[None]]).tolist())
+        if not result.failed:
+            self._muon.move(learning_rate)
+        return result
+
+    def state(self) -> dict[str, Any]:
+        return self._inner.state_dict() | {"muon": self._muon.state_dict()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._inner.load_state_dict(state)
+        if self._muon.weights:
+            self._muon.load_state_dict(state["muon"])
 
     def _add_gradients(self, batch: Batch, totals: Tensor, batches: int) -> Tensor:
         """Returns this batch's shares of the loss, the regulariser and the accuracy."""

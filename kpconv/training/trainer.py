@@ -209,7 +209,7 @@ class ModelTrainer:
             saved = self._resumed.progress
             self._schedule = Schedule(self._config, self._resumed.epoch, *saved["step_and_seconds"])
             self._score, self._best_score = self._resumed.score, saved["best_score"]
-            self._optimizer.inner.load_state_dict(saved["optimizer"])
+            self._optimizer.restore(saved["optimizer"])
             self._validation.memory.restore(saved["validation"])
             own = saved["ranks"][self._ranks.rank % len(saved["ranks"])]
             self._training.sampler.potentials = own["training_potentials"]
@@ -234,7 +234,7 @@ class ModelTrainer:
         state = {
             "step_and_seconds": [self._schedule.step, self._schedule.seconds],
             "best_score": self._best_score,
-            "optimizer": self._optimizer.inner.state_dict(),
+            "optimizer": self._optimizer.state(),
             "validation": self._validation.memory.state(),
             "ranks": self._ranks.to_first(own),
             "log_sizes": self._run.log_sizes(),

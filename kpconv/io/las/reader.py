@@ -48,10 +48,12 @@ def point_chunks(reader: laspy.LasReader, path: Path) -> Iterator[laspy.ScaleAwa
         yield points
 
 
-def corners(path: Path) -> Cloud:
+def extent(path: Path) -> tuple[Cloud, int] | None:
+    """None if the writer left the header's box empty."""
     with open_las(path) as reader:
-        units = read_crs(reader.header, str(path))[1]
-        return Cloud(np.array([reader.header.mins, reader.header.maxs]), units=units)
+        header = reader.header
+    corners = Cloud(np.array([header.mins, header.maxs]), units=read_crs(header, str(path))[1])
+    return (corners, header.point_count) if (header.mins < header.maxs)[:2].all() else None
 
 
 def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:

@@ -1,5 +1,6 @@
 """The fused depthwise convolution. Of a query's gates, only those in use are ever computed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,62 +12,63 @@ from kpconv.ops.cpu import depthwise_kernels as kernels
 from kpconv.ops.cpu.feature_gradient import FeatureGradient
 from kpconv.ops.cpu.launcher import as_table, new_floats, pad_channels, thread_count
 from kpconv.ops.cpu.simd import LANES
+from kpconv.ops.depthwise import Assignment
 
-_NO_GATES = new_floats(0, 0)[..., None], new_floats(0, 0), new_floats(0, 0)
+
+def assign_neighbors(
+    points: Tensor, neighbors: Tensor, kernel_points: Tensor, extent: float
+) -> tuple[Tensor, Tensor]:
+    table, entries = as_table(neighbors), neighbors.numel()
+    nearest, strengths = new_floats(2, entries + kernels.BLOCK)
+    nearest = nearest.view(torch.int32)
+    positions = points.contiguous(), kernel_points.contiguous()
+    kernels.assign_neighbors(*positions, table, extent, nearest, strengths, thread_count())
+    return nearest[:entries].view(table.shape), strengths[:entries].view(table.shape)
+
+
+def as_arrays(assignment: Assignment) -> kernels.Entries:
+    neighbors, nearest, strengths = assignment
+    tensors = as_table(neighbors), as_table(nearest), strengths.detach().contiguous()
+    return kernels.Entries._make(tensor.numpy() for tensor in tensors)
 
 
 def convolve_depthwise(
-    x: Tensor,
-    weights: Tensor,
-    queries: Tensor,
-    supports: Tensor,
-    neighbors: Tensor,
-    kernel_points: Tensor,
-    extent: float,
-    *gates: Tensor,
+    x: Tensor, weights: Tensor, assignment: Assignment, *gates: Tensor
 ) -> Tensor:
     channels = x.shape[1]
     if gates and channels % LANES:  # Padding would enter the gates' norm.
         return NotImplemented
-    table = as_table(neighbors)
-    size = table.numel() + kernels.BLOCK
-    nearest, strengths = torch.empty(size, dtype=torch.int32, device="cpu"), new_floats(1, size)[0]
-    positions = [tensor.contiguous() for tensor in (queries, supports, kernel_points)]
-    kernels.assign_neighbors(*positions, table, extent, nearest, strengths, thread_count())
     floats = [pad_channels(x, LANES), pad_channels(weights, LANES)]
-    floats += [tensor.contiguous() for tensor in gates or _NO_GATES]
-    out = _Depthwise.apply(table, nearest, strengths, *floats)
+    out = _Depthwise.apply(as_arrays(assignment), *floats, *(gate.contiguous() for gate in gates))
     return functional.pad(out, [0, channels - out.shape[1]]) if channels % LANES else out
 
 
-def _layer(tensors: tuple[Tensor, ...]) -> kernels.Layer:
-    return kernels.Layer._make(tensor.detach().numpy() for tensor in tensors)
+def _gates(tensors: Sequence[Tensor]) -> kernels.Gates | None:
+    """None makes numba leave the gates out of the kernel, which then compiles sooner."""
+    return kernels.Gates._make(tensor.detach().numpy() for tensor in tensors) if tensors else None
 
 
 class _Depthwise(torch.autograd.Function):
-    """Takes the fields of a `Layer`."""
-
     @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
-        ctx.save_for_backward(*tensors)
-        layer = _layer(tensors)
-        out = new_floats(len(layer.neighbors), layer.x.shape[1])
-        kernels.sum_neighbors(layer, out, thread_count())
+    def forward(
+        ctx: Any, entries: kernels.Entries, x: Tensor, weights: Tensor, *gates: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(x, weights, *gates)
+        ctx.entries, out = entries, new_floats(*x.shape)
+        kernels.sum_neighbors(entries, x, weights, _gates(gates), out, thread_count())
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        layer, threads = _layer(ctx.saved_tensors), thread_count()
-        x, weights, logits, scale, shift = ctx.saved_tensors[3:]
+        (x, weights, *gates), threads = ctx.saved_tensors, thread_count()
         queries_each = -(-len(grad) // threads)
-        grad_x = FeatureGradient(layer.neighbors, x, threads, queries_each)
-        grad_logits = torch.empty_like(logits)
-        by_thread = [tensor.new_zeros(threads, *tensor.shape) for tensor in (weights, scale, shift)]
-        arrays = [tensor.numpy() for tensor in (grad_x.parts, grad_logits, *by_thread)]
+        grad_x = FeatureGradient(ctx.entries.neighbors, x, threads, queries_each)
+        grad_logits = [torch.empty_like(logits) for logits in gates[:1]]
+        by_thread = [tensor.new_zeros(threads, *tensor.shape) for tensor in (weights, *gates[1:])]
         kernels.spread_gradients(
-            layer, grad.contiguous(), queries_each, grad_x.shifts, kernels.Gradients._make(arrays)
+            *(ctx.entries, x, weights, _gates(gates), grad.contiguous(), queries_each),
+            *(grad_x.shifts, grad_x.parts, by_thread[0], _gates(grad_logits + by_thread[1:])),
         )
-        grad_weights, grad_scale, grad_shift = (parts.sum(dim=0) for parts in by_thread)
-        gradients = grad_x.total(*x.shape), grad_weights, grad_logits, grad_scale, grad_shift
-        return None, None, None, *gradients
+        grad_weights, *grad_affine = (parts.sum(dim=0) for parts in by_thread)
+        return None, grad_x.total(*x.shape), grad_weights, *grad_logits, *grad_affine

@@ -18,44 +18,38 @@ BLOCK = 16 * LANES  # entries that are assigned together
 _NOWHERE = 1e18  # the place of padding; its square is still a finite float32
 
 
-class Layer(NamedTuple):
+class Entries(NamedTuple):
+    """An `Assignment` as arrays."""
+
     neighbors: np.ndarray  # (Q, H)
-    nearest: np.ndarray  # each entry's kernel point
-    strengths: np.ndarray  # and its influence, which is zero for padding
-    x: np.ndarray  # (S, C)
-    weights: np.ndarray  # (K, C)
-    logits: np.ndarray  # (Q, K, C / 4), or no rows without gates
+    nearest: np.ndarray
+    strengths: np.ndarray
+
+
+class Gates(NamedTuple):
+    """Or their gradients, where the last two have a part for each thread."""
+
+    logits: np.ndarray  # (Q, K, C / 4)
     scale: np.ndarray  # (K, C / 4)
     shift: np.ndarray
 
 
-class Gradients(NamedTuple):
-    x_parts: np.ndarray
-    logits: np.ndarray
-    weights: np.ndarray  # These three have a part for each thread.
-    scale: np.ndarray
-    shift: np.ndarray
-
-
 @inline
-def _gather_offsets(
-    queries: np.ndarray, supports: np.ndarray, table: np.ndarray, first: int, offsets: np.ndarray
-) -> None:
+def _gather_offsets(points: np.ndarray, table: np.ndarray, first: int, offsets: np.ndarray) -> None:
     query, column = divmod(first, table.shape[1])
     for i in range(BLOCK):
-        support = table[query, column] if query < len(table) else len(supports)
+        support = table[query, column] if query < len(table) else len(points)
         for axis in range(3):
-            is_real = support < len(supports)
+            is_real = support < len(points)
             offsets[axis, i] = (
-                supports[support, axis] - queries[query, axis] if is_real else np.float32(_NOWHERE)
+                points[support, axis] - points[query, axis] if is_real else np.float32(_NOWHERE)
             )
         query, column = (query, column + 1) if column + 1 < table.shape[1] else (query + 1, 0)
 
 
 @kernel
 def assign_neighbors(
-    queries: np.ndarray,
-    supports: np.ndarray,
+    points: np.ndarray,
     kernel_points: np.ndarray,
     table: np.ndarray,
     extent: float,
@@ -69,7 +63,7 @@ def assign_neighbors(
         offsets = np.empty((3, BLOCK), np.float32)
         begin, end = share(-(-table.size // BLOCK), thread, threads)
         for first in range(begin * BLOCK, end * BLOCK, BLOCK):
-            _gather_offsets(queries, supports, table, first, offsets)
+            _gather_offsets(points, table, first, offsets)
             for i in range(0, BLOCK, LANES):
                 best, winner = simd.splat(np.inf), simd.splat(0)
                 for k in range(len(kernel_points)):
@@ -87,83 +81,141 @@ def assign_neighbors(
 
 
 @inline
-def _list_entries(layer: Layer, query: int, row: GateRow) -> int:
+def sum_row(
+    entries: Entries, query: int, x: np.ndarray, weights: np.ndarray, c: int, total: simd.Vector
+) -> simd.Vector:
+    """Adds the ungated sum of one query, for 16 channels from c."""
+    channels = x.shape[1]
+    for column in range(entries.neighbors.shape[1]):
+        # Padding has no strength, so any row serves for it, and the loop needs no branch.
+        support = min(entries.neighbors[query, column], len(x) - 1)
+        weight = simd.load(weights, entries.nearest[query, column] * channels + c, LANES)
+        values = simd.load(x, support * channels + c, LANES)
+        total = simd.fma(weight * entries.strengths[query, column], values, total)
+    return total
+
+
+@inline
+def _list_entries(entries: Entries, gates: Gates | None, query: int, row: GateRow) -> int:
     """Put the query's entries of some strength in `row`, with their gates; returns how many."""
-    count, width = 0, layer.neighbors.shape[1]
-    for column in range(width):
-        entry = query * width + column
-        row.supports[count] = layer.neighbors[query, column]
-        row.kernel_points[count] = layer.nearest[entry]
-        row.strengths[count] = layer.strengths[entry]
-        count += layer.strengths[entry] > 0
-    if len(layer.logits):
-        open_gates(layer.logits, layer.scale, layer.shift, query, count, row)
+    count = 0
+    for column in range(entries.neighbors.shape[1]):
+        row.supports[count] = entries.neighbors[query, column]
+        row.kernel_points[count] = entries.nearest[query, column]
+        row.strengths[count] = entries.strengths[query, column]
+        count += entries.strengths[query, column] > 0
+    if gates is not None:
+        open_gates(gates.logits, gates.scale, gates.shift, query, count, row)
     return count
 
 
 @inline
-def _gate(layer: Layer, row: GateRow, i: int, c: int) -> simd.Vector:
+def _gate(gates: Gates | None, row: GateRow, i: int, c: int, channels: int) -> simd.Vector:
     """The strength of the i-th entry times its gates, for 16 channels from c."""
-    if len(layer.logits) == 0:
+    if gates is None:
         return simd.splat(row.strengths[i])
-    quad = simd.load(row.gates, (i * layer.x.shape[1] + c) // QUAD, QUAD)
+    quad = simd.load(row.gates, (i * channels + c) // QUAD, QUAD)
     return simd.repeat_lanes(quad * row.strengths[i])
 
 
+@inline
+def _sum_query(
+    entries: Entries,
+    x: np.ndarray,
+    weights: np.ndarray,
+    gates: Gates | None,
+    query: int,
+    row: GateRow,
+    out: np.ndarray,
+) -> None:
+    channels, count = out.shape[1], _list_entries(entries, gates, query, row)
+    for c in range(0, channels, LANES):
+        total = simd.zeros(LANES)
+        for i in range(count):
+            values = simd.load(x, row.supports[i] * channels + c, LANES)
+            weight = simd.load(weights, row.kernel_points[i] * channels + c, LANES)
+            total = simd.fma(values * weight, _gate(gates, row, i, c, channels), total)
+        simd.store(out, query * channels + c, total)
+
+
 @kernel
-def sum_neighbors(layer: Layer, out: np.ndarray, threads: int) -> None:
-    channels = out.shape[1]
+def sum_neighbors(
+    entries: Entries,
+    x: np.ndarray,
+    weights: np.ndarray,
+    gates: Gates | None,
+    out: np.ndarray,
+    threads: int,
+) -> None:
     for thread in prange(threads):
-        row = make_gate_row(layer.neighbors.shape[1], channels)
+        row = make_gate_row(entries.neighbors.shape[1], out.shape[1])
         begin, end = share(len(out), thread, threads)
         for query in range(begin, end):
-            count = _list_entries(layer, query, row)
-            for c in range(0, channels, LANES):
-                total = simd.zeros(LANES)
-                for i in range(count):
-                    x = simd.load(layer.x, row.supports[i] * channels + c, LANES)
-                    weights = simd.load(layer.weights, row.kernel_points[i] * channels + c, LANES)
-                    total = simd.fma(x * weights, _gate(layer, row, i, c), total)
-                simd.store(out, query * channels + c, total)
+            _sum_query(entries, x, weights, gates, query, row, out)
 
 
 @inline
-def _spread_entry(
-    layer: Layer,
+def _spread_query(
+    entries: Entries,
+    x: np.ndarray,
+    weights: np.ndarray,
+    gates: Gates | None,
     grad: np.ndarray,
     query: int,
     row: GateRow,
-    i: int,
     thread: int,
     x_shift: int,
-    out: Gradients,
+    grad_x: np.ndarray,
+    grad_weights: np.ndarray,
+    grad_gates: Gates | None,
 ) -> None:
-    channels, support, k = grad.shape[1], row.supports[i], row.kernel_points[i]
-    for c in range(0, channels, LANES):
-        given = simd.load(grad, query * channels + c, LANES)
-        x = simd.load(layer.x, support * channels + c, LANES)
-        weights = simd.load(layer.weights, k * channels + c, LANES)
-        gated = given * _gate(layer, row, i, c)
-        simd.add_to(out.x_parts, (support + x_shift) * channels + c, gated * weights)
-        simd.add_to(out.weights, thread * layer.weights.size + k * channels + c, gated * x)
-        if len(layer.logits):
-            # The gate times its gradient, which is what the sigmoid's derivative needs.
-            grad_gates = simd.sum_quads(gated * x * weights)
-            simd.store(row.grad_gates, (i * channels + c) // QUAD, grad_gates)
+    channels, count = grad.shape[1], _list_entries(entries, gates, query, row)
+    for i in range(count):
+        support, k = row.supports[i], row.kernel_points[i]
+        for c in range(0, channels, LANES):
+            given = simd.load(grad, query * channels + c, LANES)
+            values = simd.load(x, support * channels + c, LANES)
+            weight = simd.load(weights, k * channels + c, LANES)
+            gated = given * _gate(gates, row, i, c, channels)
+            simd.add_to(grad_x, (support + x_shift) * channels + c, gated * weight)
+            simd.add_to(grad_weights, thread * weights.size + k * channels + c, gated * values)
+            if gates is not None:
+                # The gate times its gradient, which is what the sigmoid's derivative needs.
+                of_gates = simd.sum_quads(gated * values * weight)
+                simd.store(row.grad_gates, (i * channels + c) // QUAD, of_gates)
+    if gates is not None and grad_gates is not None:
+        logits, scale, shift = grad_gates
+        add_gate_gradients(gates.scale, query, count, row, thread, logits, scale, shift)
 
 
 @kernel
 def spread_gradients(
-    layer: Layer, grad: np.ndarray, queries_each: int, x_shifts: np.ndarray, out: Gradients
+    entries: Entries,
+    x: np.ndarray,
+    weights: np.ndarray,
+    gates: Gates | None,
+    grad: np.ndarray,
+    queries_each: int,
+    x_shifts: np.ndarray,
+    grad_x: np.ndarray,
+    grad_weights: np.ndarray,
+    grad_gates: Gates | None,
 ) -> None:
-    """Thread t adds the gradient of support s to row s + x_shifts[t] of `out.x_parts`."""
+    """Thread t adds the gradient of support s to row s + x_shifts[t] of `grad_x`."""
     for thread in prange(len(x_shifts)):
-        row = make_gate_row(layer.neighbors.shape[1], grad.shape[1])
+        row, shift = make_gate_row(entries.neighbors.shape[1], grad.shape[1]), x_shifts[thread]
         for query in range(thread * queries_each, min((thread + 1) * queries_each, len(grad))):
-            count = _list_entries(layer, query, row)
-            for i in range(count):
-                _spread_entry(layer, grad, query, row, i, thread, x_shifts[thread], out)
-            if len(layer.logits):
-                add_gate_gradients(
-                    layer.scale, query, count, row, thread, out.logits, out.scale, out.shift
-                )
+            _spread_query(
+                entries,
+                x,
+                weights,
+                gates,
+                grad,
+                query,
+                row,
+                thread,
+                shift,
+                grad_x,
+                grad_weights,
+                grad_gates,
+            )

@@ -7,8 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kpconv.ops.cpu.simd import Vector, as_vector, call_llvm
+from kpconv.ops.cpu.simd import FEATURES, Vector, as_vector, call_llvm
 
+REGISTER_LANES = 16 if "+avx512f" in FEATURES else 8
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
 
 

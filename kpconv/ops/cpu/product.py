@@ -13,7 +13,7 @@ from numba import prange
 from torch import Tensor
 
 from kpconv.ops.cpu.launcher import inline, kernel, new_floats, share, thread_count
-from kpconv.ops.cpu.microkernel import define_microkernel, floats_at
+from kpconv.ops.cpu.microkernel import REGISTER_LANES, define_microkernel, floats_at
 from kpconv.ops.cpu.simd import FEATURES
 
 # A view: address, rows, columns, and the floats from one row and from one column to the next.
@@ -21,7 +21,7 @@ Matrix = tuple[int, int, int, int, int]
 
 USES_OWN_PRODUCT = {"+sse4a", "+avx2", "+fma"} <= FEATURES  # Only AMD has SSE4a.
 # The microkernel takes three quarters of the vector registers: AVX-512 has 32 of them, AVX2 16.
-_LANES, _WIDEST = (16, 4) if "+avx512f" in FEATURES else (8, 2)
+_LANES, _WIDEST = REGISTER_LANES, REGISTER_LANES // 4
 _DEPTH = 256  # A panel of b this deep stays near the core,
 _BLOCK_ROWS, _BLOCK_COLUMNS = 384, 256  # and these blocks of a and c in the level-2 cache.
 _PANEL_FLOATS = _DEPTH * _WIDEST * _LANES

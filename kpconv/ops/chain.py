@@ -1,0 +1,82 @@
+"""A whole block at once, for inference: a depthwise convolution and the linear layers after it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kpconv.ops.checks import check_shape
+from kpconv.ops.depthwise import Assignment, example_assignment, plain_depthwise
+from kpconv.ops.dispatch import Op, Random
+from kpconv.ops.reference import add_and_activate, gather
+
+_WIDEST = 256  # Wider weights leave the core's cache, and are better used on all the rows at once.
+
+
+class Layer(NamedTuple):
+    """A layer with its norm folded in, and the slope of the leaky ReLU that follows."""
+
+    weight: Tensor  # (D, C); or (K, C) for a depthwise layer
+    bias: Tensor
+    slope: float
+    assignment: Assignment | None = None  # makes the layer depthwise; only a first one can be
+
+
+def is_worth_chaining(x: Tensor) -> bool:
+    return not torch.is_grad_enabled() and x.shape[-1] <= _WIDEST and CHAIN.is_fused([x])
+
+
+def run_chain(
+    x: Tensor, layers: Sequence[Layer], added: Tensor | None = None, rows: Tensor | None = None
+) -> Tensor:
+    """Apply the layers in turn to x (N, C), with no gradient.
+
+    The last one, which is linear, adds `added` (N, D) before its activation; or, with `rows` (N,),
+    those rows of it.
+    """
+    first = layers[0]
+    count = "N" if first.assignment is None else len(first.assignment.neighbors)
+    check_shape("features", x, count, first.weight.shape[1])
+    if rows is not None:
+        check_shape("rows", rows, len(x))
+    if added is not None:
+        check_shape("shortcut", added, len(x) if rows is None else "S", len(layers[-1].bias))
+    features = [x, *(layer.weight for layer in layers)]
+    strengths = [] if first.assignment is None else [first.assignment.strengths]
+    return CHAIN(x, layers, added, rows, features=features, positions=strengths)
+
+
+def _plain_chain(
+    x: Tensor, layers: Sequence[Layer], added: Tensor | None, rows: Tensor | None
+) -> Tensor:
+    shortcut = added if rows is None or added is None else gather(added, rows)
+    for number, (weight, bias, slope, assignment) in enumerate(layers, 1):
+        x = (
+            functional.linear(x, weight)
+            if assignment is None
+            else plain_depthwise(x, weight, assignment)
+        )
+        x = add_and_activate(x + bias, shortcut if number == len(layers) else None, slope)
+    return x
+
+
+def _examples(random: Random) -> list[tuple]:
+    def layer(outputs: int, inputs: int, slope: float) -> Layer:
+        return Layer(random.fixed(outputs, inputs), random.fixed(outputs), slope)
+
+    depthwise = Layer(random.fixed(43, 24), random.fixed(24), 0.1, example_assignment(random))
+    block = [depthwise, layer(40, 24, 0.1), layer(24, 40, 0.1)]
+    return [
+        (random.fixed(20, 24), block, random.fixed(20, 24), None),
+        (
+            random.fixed(200, 9),
+            [layer(5, 9, 1.0)],
+            random.fixed(7, 5),
+            random.table(200, 1, 7)[:, 0],
+        ),
+    ]
+
+
+CHAIN = Op("run_chain", _plain_chain, _examples, ("cpu",))
