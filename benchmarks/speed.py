@@ -7,7 +7,7 @@ import json
 import torch
 from harness import describe_machine
 
-GROUPS = ("geometry", "layer", "depthwise", "network", "memory", "command")
+GROUPS = ("geometry", "layer", "depthwise", "network", "memory", "command", "survey")
 
 
 def main() -> None:

@@ -75,13 +75,13 @@ py::tuple subsample(const Array<double>& points, const Lengths& lengths, double 
 
 py::object within_radius(const Array<double>& queries, const Lengths& query_lengths,
                          const Array<double>& supports, const Lengths& support_lengths,
-                         double radius, int64_t limit, int threads) {
+                         double radius, int64_t limit, int threads, bool ordered) {
     const Stack from(queries.data(), query_lengths), to(supports.data(), support_lengths);
     return to_array(without_gil([&] {
         const RadiusIndex index(to, radius, threads);
         if (from.xyz == to.xyz && from.offsets == to.offsets)
-            return radius_neighbors(index, index, limit, threads);
-        return radius_neighbors(RadiusIndex(from, radius, threads), index, limit, threads);
+            return radius_neighbors(index, index, limit, threads, ordered);
+        return radius_neighbors(RadiusIndex(from, radius, threads), index, limit, threads, ordered);
     }));
 }
 
@@ -124,7 +124,8 @@ PYBIND11_MODULE(native, module) {
     module.def("subsample", &kpconv::subsample, "points"_a.noconvert(), "lengths"_a, "cell_size"_a,
                "features"_a.noconvert(), "labels"_a.noconvert(), "threads"_a);
     module.def("within_radius", &kpconv::within_radius, "queries"_a.noconvert(), "query_lengths"_a,
-               "supports"_a.noconvert(), "support_lengths"_a, "radius"_a, "limit"_a, "threads"_a);
+               "supports"_a.noconvert(), "support_lengths"_a, "radius"_a, "limit"_a, "threads"_a,
+               "ordered"_a = true);
     module.def("nearest", &kpconv::nearest, "queries"_a.noconvert(), "query_lengths"_a,
                "supports"_a.noconvert(), "support_lengths"_a, "k"_a, "threads"_a);
     module.def("farthest", &kpconv::farthest, "points"_a.noconvert(), "lengths"_a, "counts"_a,

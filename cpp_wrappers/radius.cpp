@@ -51,7 +51,11 @@ public:
     }
 
     // Writes the nearest `width` of the `kept` selected supports.
-    void write_nearest(int64_t kept, int32_t* row, int64_t width) {
+    void write_nearest(int64_t kept, int32_t* row, int64_t width, bool ordered) {
+        if (kept <= width && !ordered) {
+            std::copy_n(selected_.begin(), kept, row);
+            return;
+        }
         width = std::min(width, kept);
         if (kept <= kMostToRank) {
             sort_by_rank(static_cast<int>(kept));
@@ -176,12 +180,12 @@ RadiusIndex::RadiusIndex(const Stack& points, double radius, int threads)
 }
 
 Table radius_neighbors(const RadiusIndex& queries, const RadiusIndex& supports, int64_t limit,
-                       int threads) {
+                       int threads, bool ordered) {
     const int64_t width = limit == kNoLimit ? fullest_row(queries, supports, threads) : limit;
     Table table(queries.points.size(), width, supports.points.size());
     for_each_query(queries, supports, threads,
                    [&](int32_t query, Surroundings& around, int64_t kept) {
-                       around.write_nearest(kept, table.row(query), width);
+                       around.write_nearest(kept, table.row(query), width, ordered);
                    });
     return table;
 }

@@ -26,7 +26,8 @@ struct RadiusIndex {
 };
 
 // Both indices must have the same radius. With kNoLimit the table is as wide as its fullest row.
+// A row holds the nearest either way, but only if `ordered` do they come nearest first.
 Table radius_neighbors(const RadiusIndex& queries, const RadiusIndex& supports, int64_t limit,
-                       int threads);
+                       int threads, bool ordered = true);
 
 }  // namespace kpconv

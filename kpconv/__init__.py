@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kpconv.batch import Batch
     from kpconv.cloud import Cloud
     from kpconv.config import Config
+    from kpconv.data.loader import make_batch
     from kpconv.errors import KPConvError
     from kpconv.inference.labelling import Prediction
     from kpconv.inference.predictor import Predictor
@@ -29,6 +30,7 @@ __all__ = [
     "Prediction",
     "Predictor",
     "Scores",
+    "make_batch",
     "prepare",
     "read_cloud",
     "write_cloud",
@@ -45,6 +47,7 @@ _HOMES = {
     "Prediction": "inference.labelling",
     "Predictor": "inference.predictor",
     "Scores": "metrics",
+    "make_batch": "data.loader",
     "prepare": "training.prepare",
     "read_cloud": "io",
     "write_cloud": "io",

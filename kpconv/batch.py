@@ -26,6 +26,7 @@ class Batch:
         pools: For each level but the last, (N_l+1, H) indices into level l.
         upsamples: For each level but the last, (N_l, 1) indices into level l + 1.
         labels: (N,) int64, the place of each point's class in the settings; -1 if it is ignored.
+            Numbers past the last class stand for partial labels.
         clouds: (B,) the number of the loader's cloud that each crop was cut from.
         cells: (N,) each point's row in its subsampled cloud.
         context: For a network with a `context` block, (N_l, F) features of the level that it

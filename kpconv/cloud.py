@@ -26,6 +26,7 @@ _SYNONYMS = {
     "ny": ("ny", "normaly"),
     "nz": ("nz", "normalz"),
 }
+_SAMPLE_POINTS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,10 @@ class Cloud:
     las_codes: bool = field(default=False, kw_only=True)
     predicted_fields: tuple[str, ...] = field(default=(), kw_only=True)
     predicted_classes: dict[str, list[int]] = field(default_factory=dict, kw_only=True)
+    # The user's fields that a prediction wrote into, which are therefore no truth.
+    _overwritten: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
+    # For a chunk of a file, some positions of its first chunk, so that all are judged alike.
+    _sample: np.ndarray | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         xyz = np.asarray(self.xyz, dtype=np.float64)
@@ -79,6 +84,13 @@ class Cloud:
         fields = {name: values[rows] for name, values in self.fields.items()}
         return replace(self, xyz=self.xyz[rows], fields=fields)
 
+    def _sampled(self) -> np.ndarray:
+        """A few finite positions, from which to judge the cloud's frame."""
+        if self._sample is not None:
+            return self._sample
+        some = self.xyz[:: 1 + len(self) // _SAMPLE_POINTS]
+        return some[(np.abs(some) < 1e12).all(axis=1)]
+
     def find(self, name: str) -> np.ndarray | None:
         """Look up a field, in any letter case or under one of its usual other names.
 
@@ -93,7 +105,7 @@ class Cloud:
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"^scalar_|[(\[]m[)\]]|[\W_]", "", name.lower())
+    return re.sub(r"^scalar_|[(\[](m|ft|usft|ftus)[)\]]|[\W_]", "", name.lower())
 
 
 def match_field(name: str, available: Iterable[str]) -> str | None:

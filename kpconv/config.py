@@ -3,6 +3,8 @@
 import difflib
 import enum
 import math
+import os
+import reprlib
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -12,6 +14,7 @@ from pydantic import BeforeValidator, Field
 from kpconv.errors import SettingsError
 from kpconv.specs import (
     BLOCKS,
+    METRES_IN_UNIT,
     NETWORKS,
     SHAPE_TASKS,
     PyramidSpec,
@@ -23,7 +26,8 @@ from kpconv.specs import (
 
 __all__ = ["Config"]
 
-MOST_CLASSES = 1000
+MOST_CLASSES, MOST_VOTES = 1000, 1000
+_MOST_CHANNELS = 16_384  # at any level
 
 
 def _as_list(value: Any) -> Any:
@@ -38,7 +42,13 @@ def _as_names(value: Any) -> Any:
 
 
 def _as_paths(value: Any) -> Any:
-    return [str(path) for path in (value if isinstance(value, list | tuple) else [value])]
+    paths = value if isinstance(value, list | tuple) else [value]
+    if wrong := [path for path in paths if not isinstance(path, str | int | float | os.PathLike)]:
+        raise ValueError(
+            f"It takes names of files or folders, not a {type(wrong[0]).__name__}. "
+            "Save a cloud with kpconv.write_cloud first"
+        )
+    return list(map(str, paths))
 
 
 def _as_classes(value: Any) -> Any:
@@ -51,7 +61,10 @@ _Listed = BeforeValidator(_as_list)
 _Positive = Annotated[float, Field(gt=0)]
 _NonNegative = Annotated[float, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0, le=1)]
-_Count = Annotated[int, Field(ge=1)]
+_Length = Annotated[float, Field(ge=1e-6, le=1e6)]
+_Cells = Annotated[float, Field(gt=0, le=100)]
+_Count = Annotated[int, Field(ge=1, le=10**9)]
+_Few = Annotated[int, Field(ge=1, le=4096)]
 _Codes = Annotated[list[Annotated[int, Field(ge=-(2**31), lt=2**31)]], _Listed, Field(min_length=1)]
 _Names = Annotated[list[str], _Listed, Field(min_length=1)]
 _Range = Annotated[tuple[_Positive, _Positive], _Listed]
@@ -61,8 +74,9 @@ _Paths = Annotated[list[str], BeforeValidator(_as_paths)]
 if TYPE_CHECKING:
     _Block = str
     _Network = str
+    _Unit = str
 else:
-    _Block, _Network = Literal[*BLOCKS], Literal[*NETWORKS]
+    _Block, _Network, _Unit = Literal[*BLOCKS], Literal[*NETWORKS], Literal[*METRES_IN_UNIT]
 
 
 class Shapes(enum.Flag):
@@ -107,28 +121,28 @@ class Config(pydantic.BaseModel):
     train_data: Annotated[_Paths, RUN] = []
     val_data: Annotated[_Paths, RUN] = []
     held_out: Annotated[list[str], BeforeValidator(_as_names), TRAINING | PREDICTION] = []
-    frames: Annotated[_Count, TRAINING] = 1
+    frames: Annotated[_Few, TRAINING] = 1
     holdout: Annotated[float, Field(gt=0, lt=1), TRAINING] = 0.2
     classes: Annotated[dict[str, _Codes], BeforeValidator(_as_classes), READING] = {}
     categories: Annotated[dict[str, _Names], TRAINING] = {}
     label_field: Annotated[str | None, READING | PREDICTION] = None
     columns: Annotated[list[str], _Listed, READING | PREDICTION] = []
-    unit: Annotated[
-        Literal["metre", "foot", "us_survey_foot", "centimetre", "millimetre"], READING | PREDICTION
-    ] = "metre"
+    unit: Annotated[_Unit, READING | PREDICTION] = "metre"
+    force_unit: Annotated[_Unit | None, READING | PREDICTION | RUN] = None
+    up: Annotated[Literal["x", "y", "z"], READING | PREDICTION] = "z"
     features: Annotated[_Names, CELLS | INPUT] = ["one"]
     feature_scaling: Annotated[dict[str, tuple[float, _Positive]], CELLS | INPUT] = {}
     trained_density: Annotated[_Range | None, TRAINING] = None
 
     # Crops and batches
-    cell_size: Annotated[_Positive, CELLS | INPUT] = 0.1
+    cell_size: Annotated[_Length, CELLS | INPUT] = 0.1
     crop_shape: Annotated[Literal["cylinder", "sphere", "whole"], INPUT] = "cylinder"
     normalize_shapes: Annotated[bool, CELLS] = False
-    crop_radius: Annotated[_Positive, INPUT] = 3.0
-    sampling: Annotated[Literal["balanced", "potentials"], TRAINING] = "balanced"
-    crops_per_batch: Annotated[_Count, TRAINING] = 2
-    batch_points: Annotated[_Count, TRAINING | PREDICTION] = 20_000
-    neighbor_limits: Annotated[list[_Count], _Listed, TRAINING | PREDICTION] = []
+    crop_radius: Annotated[_Length, INPUT] = 3.0
+    sampling: Annotated[Literal["tempered", "balanced", "potentials"], TRAINING] = "balanced"
+    crops_per_batch: Annotated[_Few, TRAINING] = 2
+    batch_points: Annotated[int, Field(ge=1, le=10**8), TRAINING | PREDICTION] = 20_000
+    neighbor_limits: Annotated[list[_Few], _Listed, TRAINING | PREDICTION] = []
 
     # Augmentation
     augment_rotation: Annotated[Literal["vertical", "all", "none"], TRAINING] = "vertical"
@@ -143,13 +157,15 @@ class Config(pydantic.BaseModel):
     augment_slope: Annotated[_NonNegative, TRAINING] = 0.0
 
     # The network
-    network: Annotated[_Network, NETWORK]  # It gives the next six their defaults.
-    architecture: Annotated[list[_Block], _Listed, Field(min_length=1), NETWORK]
-    width: Annotated[int, Field(ge=4), NETWORK]
+    network: Annotated[_Network, NETWORK]  # It gives the next seven their defaults.
+    architecture: Annotated[list[_Block], _Listed, Field(min_length=1, max_length=500), NETWORK]
+    width: Annotated[int, Field(ge=4, le=4096), NETWORK]
     width_growth: Annotated[float, Field(ge=1, le=4), NETWORK]
     cell_growth: Annotated[float, Field(ge=1, le=16), NETWORK]
-    conv_radius: Annotated[_Positive, NETWORK]
+    conv_radius: Annotated[_Cells, NETWORK]
     stochastic_depth: Annotated[float, Field(ge=0, lt=1), TRAINING]
+    frozen_norms: Annotated[_Share, TRAINING]
+    subclasses: Annotated[dict[str, Annotated[int, Field(ge=1, le=100)]], NETWORK] = {}
     kernel_size: Annotated[int, Field(ge=3, le=256), NETWORK] = 15
     fixed_kernel_points: Annotated[Literal["center", "verticals", "none"], NETWORK] = "center"
     extent: Annotated[_Positive, NETWORK] = 1.2
@@ -157,15 +173,15 @@ class Config(pydantic.BaseModel):
     aggregation: Annotated[Literal["sum", "closest"], NETWORK] = "sum"
     batch_norm: Annotated[bool, NETWORK] = True
     batch_norm_momentum: Annotated[_Share, TRAINING] = 0.1
-    deform_radius: Annotated[_Positive, NETWORK] = 5.0
+    deform_radius: Annotated[_Cells, NETWORK] = 5.0
     modulated: Annotated[bool, NETWORK] = False
 
     # Training
     minutes: Annotated[_Positive | None, RUN] = None
     epochs: Annotated[_Count | None, RUN] = None
     steps_per_epoch: Annotated[_Count, TRAINING] = 200
-    val_steps: Annotated[_Count, TRAINING] = 20
-    accumulate: Annotated[_Count, TRAINING] = 1
+    val_steps: Annotated[int, Field(ge=1, le=10**6), TRAINING] = 20
+    accumulate: Annotated[_Few, TRAINING] = 1
     precision: Annotated[Literal["float32", "bfloat16"], TRAINING | PREDICTION] = "float32"
     optimizer: Annotated[Literal["muon", "adamw", "sgd"], TRAINING] = "muon"
     learning_rate: Annotated[_Positive, TRAINING] = 1e-2
@@ -249,8 +265,14 @@ class Config(pydantic.BaseModel):
         if len(self.classes) > MOST_CLASSES:
             raise ValueError(f"There are {len(self.classes)} classes; the limit is {MOST_CLASSES}.")
         codes = Counter(code for codes in self.classes.values() for code in set(codes))
-        if shared := [code for code, count in codes.items() if count > 1]:
-            raise ValueError(f"The code {shared[0]} is in more than one class.")
+        for name, (first, *_) in self.classes.items():
+            if codes[first] > 1:
+                raise ValueError(
+                    f"The code {first} is in more than one class, so it cannot come first in "
+                    f"{name!r}: predictions carry a class's first code."
+                )
+        if max(codes.values(), default=1) > 1 and self.task in SHAPE_TASKS:
+            raise ValueError(f"The task {self.task} cannot have a code in more than one class.")
         if len(set(self.features)) < len(self.features):
             raise ValueError(f"features names one twice: {', '.join(self.features)}.")
         weights = self.class_weights
@@ -264,6 +286,11 @@ class Config(pydantic.BaseModel):
             raise ValueError(
                 f"neighbor_limits has {len(self.neighbor_limits)} values, "
                 f"but the architecture has {self.levels} levels."
+            )
+        if self.levels > 16 or self.width_at(self.levels - 1) > _MOST_CHANNELS:
+            raise ValueError(
+                f"A network can have 16 levels and {_MOST_CHANNELS:,} channels at most. "
+                "Lower width or width_growth, or shorten the architecture."
             )
         blocks = parse_blocks(*self.architecture)
         if len(links_of(blocks)) > 1:
@@ -295,6 +322,11 @@ def pyramid_spec(config: Config) -> PyramidSpec:
     return PyramidSpec(parse_blocks(*config.architecture), cells, *sizes)
 
 
+def head_rows(config: Config) -> list[int]:
+    """For each class, how many outputs of the head add up to it."""
+    return [config.subclasses.get(name, 1) for name in config.classes]
+
+
 def has_context(config: Config) -> bool:
     return any(block.context for block in parse_blocks(*config.architecture))
 
@@ -303,14 +335,15 @@ def _explain(error: pydantic.ValidationError) -> str:
     problems: dict[str, str] = {}
     for problem in error.errors():
         name = str(problem["loc"][0]) if problem["loc"] else ""
+        reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "missing":  # only after an unknown network, which is reported
             continue
         if problem["type"] == "extra_forbidden":
             (nearest,) = difflib.get_close_matches(name, Config.model_fields, n=1, cutoff=0)
             message = f"There is no setting {name!r}. The nearest is {nearest!r}."
         elif name:
-            message = f"The setting {name} cannot be {problem['input']!r}. {problem['msg']}."
+            message = f"The setting {name} cannot be {reprlib.repr(problem['input'])}. {reason}."
         else:
-            message = problem["msg"].removeprefix("Value error, ")
+            message = reason
         problems.setdefault(name, message)
     return "\n".join(problems.values())

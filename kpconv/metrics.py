@@ -12,19 +12,33 @@ from kpconv.errors import SettingsError
 __all__ = ["Scores"]
 
 
-def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+def confusion_matrix(
+    truth: np.ndarray, predicted: np.ndarray, classes: int, labels: int | None = None
+) -> np.ndarray:
     """Rows are the truth and columns the prediction. A negative truth is ignored."""
-    for name, labels in (("truth", truth), ("prediction", predicted)):
-        if labels.max(initial=0) >= classes:
-            raise ValueError(f"The {name} has the label {labels.max()}, with {classes} classes.")
+    labels = labels or classes
+    for name, values, count in (("truth", truth, labels), ("prediction", predicted, classes)):
+        if values.max(initial=0) >= count:
+            raise ValueError(f"The {name} has the label {values.max()}, with {classes} classes.")
     counted = truth >= 0
     pairs = truth[counted].astype(np.int64) * classes + predicted[counted]
-    return np.bincount(pairs, minlength=classes * classes).reshape(classes, classes)
+    return np.bincount(pairs, minlength=labels * classes).reshape(labels, classes)
 
 
-def rescale_rows(confusion: np.ndarray, true_counts: np.ndarray) -> np.ndarray:
-    """Undo the bias of a sample of crops: give each class the weight it has in the clouds."""
-    return confusion * (true_counts / np.maximum(confusion.sum(axis=1), 1))[:, None]
+def scores_of(names: list[str], table: np.ndarray, allowed: np.ndarray) -> "Scores":
+    """`table` and `allowed` have a row for each class, and then for each partial label."""
+    rest, fits = table[len(names) :], allowed[len(names) :]
+    partial = np.array([(rest * fits).sum(axis=0), (rest * ~fits).sum(axis=0)])
+    return Scores(names, table[: len(names)], partial=partial if len(rest) else None)
+
+
+def rescale(scores: "Scores", true_counts: np.ndarray) -> "Scores":
+    """Undo the bias of a sample of crops: give each label the weight it has in the clouds."""
+    confusion, partial, classes = scores.confusion, scores.partial, len(scores.names)
+    if partial is not None:
+        partial = partial * (true_counts[classes:].sum() / max(partial.sum(), 1))
+    factors = true_counts[:classes] / np.maximum(confusion.sum(axis=1), 1)
+    return Scores(scores.names, confusion * factors[:, None], partial=partial)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,18 +50,22 @@ class Scores:
         confusion: (C, C) counts of points or shapes. Rows are the truth, columns the prediction.
         protocol: In words: which weights, which data and how many votes.
         details: The scores that only some tasks report, such as `instance_miou`.
+        partial: (2, C) counts of the points with a partial label, by their predicted class: those
+            that the label allows, and those that it rules out. The second count against the IoU.
     """
 
     names: list[str]
     confusion: np.ndarray
     protocol: str = ""
     details: dict[str, Any] = field(default_factory=dict)
+    partial: np.ndarray | None = None
 
     @property
     def iou(self) -> dict[str, float | None]:
         """The intersection over union of each class; None for one absent from the truth."""
         hits, truths = np.diag(self.confusion), self.confusion.sum(axis=1)
-        return self._by_class(hits, truths + self.confusion.sum(axis=0) - hits)
+        ruled_out = 0 if self.partial is None else self.partial[1]
+        return self._by_class(hits, truths + self.confusion.sum(axis=0) - hits + ruled_out)
 
     @property
     def miou(self) -> float | None:
@@ -57,8 +75,9 @@ class Scores:
     @property
     def accuracy(self) -> float | None:
         """The share of right answers; None if nothing was scored."""
-        total = self.confusion.sum()
-        return float(np.trace(self.confusion) / total) if total else None
+        right, wrong = (0, 0) if self.partial is None else self.partial.sum(axis=1)
+        total = self.confusion.sum() + right + wrong
+        return float((np.trace(self.confusion) + right) / total) if total else None
 
     @property
     def mean_accuracy(self) -> float | None:
@@ -73,7 +92,7 @@ class Scores:
             "accuracy": self.accuracy,
             "mean_accuracy": self.mean_accuracy,
         }
-        return overall | {k: v for k, v in self.details.items() if not isinstance(v, dict)}
+        return overall | {k: v for k, v in self.details.items() if not isinstance(v, dict | list)}
 
     def as_dict(self) -> dict[str, Any]:
         """Return every score as plain values, as `kpconv test --json` prints them."""
@@ -136,7 +155,9 @@ def pool_scores(runs: Sequence[Scores]) -> Scores:
     if any(run.names != runs[0].names for run in runs):
         raise SettingsError("Runs with different classes cannot be pooled.")
     confusion = np.sum([run.confusion for run in runs], axis=0)
-    return Scores(runs[0].names, confusion, f"{len(runs)} runs pooled")
+    partials = [run.partial for run in runs if run.partial is not None]
+    partial = np.sum(partials, axis=0) if partials else None
+    return Scores(runs[0].names, confusion, f"{len(runs)} runs pooled", partial=partial)
 
 
 def spread(runs: Sequence[Scores]) -> dict[str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import logging
 import sys
 import time
@@ -11,6 +12,12 @@ _log = logging.getLogger("kpconv")
 _SECONDS_BETWEEN_LINES = 30
 
 Report = Callable[[float, str], None]  # the share that is done, and a note
+
+
+@functools.lru_cache(256)
+def warn_once(message: str) -> None:
+    """For what is noticed each time that a file is read, which is more than once."""
+    _log.warning("%s", message)
 
 
 def duration(seconds: float) -> str:

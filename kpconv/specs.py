@@ -13,6 +13,14 @@ Link = Literal["balls", "cells", "samples"]
 SHAPE_TASKS = ("classification", "part_segmentation")
 # Seen from above, cells are stored in squares of this side. Context cells are cubes of it.
 BUCKET_IN_CELLS = 16
+METRES_IN_UNIT = {
+    "metre": 1.0,
+    "foot": 0.3048,
+    "us_survey_foot": 1200 / 3937,
+    "centimetre": 0.01,
+    "millimetre": 0.001,
+    "degree": float("nan"),
+}
 
 
 class Ball(NamedTuple):
@@ -126,6 +134,7 @@ class _Preset:
     cell_growth: float = 2.0
     conv_radius: float = 2.5
     stochastic_depth: float = 0.0
+    frozen_norms: float = 0.0
     summary: str = "global_average"  # in the decoder's place, to label whole shapes
 
 
@@ -158,13 +167,14 @@ _UP = ["nearest_upsample", "unary"]
 _SLIM = "kpconvd_slim"
 _CONTEXT = _Preset(
     [
-        *("unary", _SLIM, "cell_pool", _SLIM, _SLIM, "cell_pool", _SLIM),
+        *("stem", "cell_pool", _SLIM, _SLIM, "cell_pool", _SLIM),
         *("context", _SLIM, "cell_pool", _SLIM, _SLIM),
     ],
-    _UP * 4,
+    [*_UP, *_UP, _SLIM, *_UP, *_UP],
     width_growth=1.25,
     cell_growth=2.5,
     conv_radius=2.1,
+    frozen_norms=0.3,
 )
 
 NETWORKS = {

@@ -2,6 +2,8 @@ import contextlib
 import io
 import json
 import os
+import shutil
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from hypothesis import HealthCheck, settings
 from kpconv import write_cloud
 from kpconv.cli import main
 from kpconv.datasets.simulator import simulate_survey
+from kpconv.progress import warn_once
 
 settings.register_profile(
     "seeded",
@@ -42,6 +45,24 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KPCONV_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    warn_once.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def tool():
+    """Runs PDAL or GDAL, which .ci/run installs."""
+
+    def run(program, *arguments):
+        if shutil.which(program) is None and "KPCONV_TEST_PROGRAMS" not in os.environ:
+            pytest.skip(f"{program} is not installed")
+        command = [program, *map(str, arguments)]
+        return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+    return run
 
 
 class Outcome(NamedTuple):

@@ -9,7 +9,7 @@ from helpers import TINY, files_in, prepare_tiny
 from kpconv import Cloud, Config, prepare, read_cloud, write_cloud
 from kpconv.data import disk
 from kpconv.data.augmentation import Augmentation
-from kpconv.data.batches import make_batch
+from kpconv.data.batches import stack_crops
 from kpconv.data.cache import CloudSet, cache_files
 from kpconv.data.cells import subsample_source
 from kpconv.data.sampling import make_sampler
@@ -37,7 +37,7 @@ def with_fields(cloud, **fields):
 def features_of(cloud, features, augmentation=None):
     config = CONFIG.replace(features=features)
     crop = cells_of(cloud, config).crop(0, cloud.xyz[len(cloud) // 2], config)
-    return make_batch([crop], [augmentation or Augmentation()], config).features.numpy()
+    return stack_crops([crop], [augmentation or Augmentation()], config).features.numpy()
 
 
 @pytest.mark.parametrize(("shape", "axes"), [("cylinder", 2), ("sphere", 3)])

@@ -8,7 +8,6 @@ import pytest
 from helpers import CLASS_OPTIONS
 
 from kpconv import Cloud, Config, prepare, read_cloud, write_cloud
-from kpconv.io.las import reader
 from kpconv.model.loading import build_network, load_checkpoint
 from kpconv.report.summary import summarize_file
 
@@ -90,7 +89,7 @@ def test_a_model_gives_its_classes_size_and_score(cli, trained):
 
 def test_a_large_file_is_counted_whole_and_sampled_evenly(survey, monkeypatch):
     whole = summarize_file(survey / "val/c.laz", Config(), 10**6)
-    monkeypatch.setattr(reader, "_CHUNK_POINTS", 1000)
+    monkeypatch.setattr("kpconv.io.las.points._CHUNK_POINTS", 1000)
     summary = summarize_file(survey / "val/c.laz", Config(), 2000)
     assert (len(summary.sample), summary.points, summary.labels) == (
         2000,

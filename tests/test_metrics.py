@@ -3,7 +3,7 @@ import pytest
 from sklearn import metrics
 
 from kpconv import Config, Scores
-from kpconv.metrics import RunningVotes, confusion_matrix, rescale_rows
+from kpconv.metrics import RunningVotes, confusion_matrix, rescale
 from kpconv.tasks import task_for
 from kpconv.tasks.task import iou_line
 
@@ -40,7 +40,7 @@ def test_a_label_out_of_range_is_named():
 
 
 def test_rows_are_rescaled_to_the_true_counts():
-    rescaled = rescale_rows(np.array([[3, 1], [0, 0]]), np.array([100, 7]))
+    rescaled = rescale(Scores(["a", "b"], np.array([[3, 1], [0, 0]])), np.array([100, 7])).confusion
     assert rescaled.tolist() == [[75, 25], [0, 0]]
 
 

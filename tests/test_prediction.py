@@ -127,7 +127,7 @@ def test_several_files_are_scored_in_one_matrix(cli, predictor, trained, survey)
     truth = np.concatenate([cloud.fields["classification"] for cloud in clouds])
     predicted = np.concatenate([predictor.predict(cloud).labels for cloud in clouds])
     scores = cli("test", trained, survey, "--json").json
-    assert list(scores) == ["miou", "accuracy", "mean_accuracy", "iou", "confusion", "protocol"]
+    assert {"miou", "accuracy", "mean_accuracy", "iou"} <= set(scores) & set(scores["files"][2])
     assert scores["confusion"] == confusion_matrix(truth, predicted, labels=[2, 5, 6, 1]).tolist()
     assert scores["protocol"].startswith("best checkpoint")
 

@@ -31,11 +31,6 @@ def test_a_stored_model_gives_its_stored_probabilities(release, name):
     assert_stored_result(release, name, release / name)
 
 
-def test_the_built_in_model_gives_its_stored_probabilities(release):
-    """For as long as it has release 1's weights. The run `kpconvx` has the same network."""
-    assert_stored_result(release, "aerial", "aerial")
-
-
 @pytest.mark.parametrize("name", RUNS)
 def test_every_checkpoint_and_settings_file_opens_whole(release, name):
     stored = yaml.safe_load((release / name / "settings.yaml").read_text())

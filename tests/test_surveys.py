@@ -14,7 +14,6 @@ from kpconv import Predictor, read_cloud, write_cloud
 from kpconv.data import disk
 from kpconv.datasets.simulator import simulate_survey
 from kpconv.inference.folders import MANIFEST, choose_shard
-from kpconv.io.las import reader
 from kpconv.model.loading import load_checkpoint
 
 TORCHRUN = [
@@ -45,7 +44,7 @@ def quarters(tmp_path_factory):
 def test_chunks_and_blocks_do_not_change_the_output(cli, trained, survey, tmp_path, monkeypatch):
     cli("predict", trained, survey / "val/c.laz", "--out", tmp_path / "whole.laz")
     scores = cli("test", trained, "--json").json
-    monkeypatch.setattr(reader, "_CHUNK_POINTS", 1000)
+    monkeypatch.setattr("kpconv.io.las.points._CHUNK_POINTS", 1000)
     monkeypatch.setattr("kpconv.data.blocks.BLOCK_IN_BUCKETS", 1)
     monkeypatch.setattr(disk, "_MOST_BYTES_IN_MEMORY", 1000)
     monkeypatch.setattr(disk, "_ROWS_AT_ONCE", 777)

@@ -10,13 +10,13 @@ from helpers import CLASS_OPTIONS, as_options, assert_matches
 from kpconv import Batch, Cloud, Config, Predictor, read_cloud, write_cloud
 from kpconv.data import blocks
 from kpconv.data.augmentation import Augmentation
-from kpconv.data.batches import make_batch
+from kpconv.data.batches import stack_crops
 from kpconv.data.cells import subsample_source
 from kpconv.data.source import Source
 from kpconv.datasets.simulator import CLASSES, simulate_survey
 from kpconv.geometry import build_pyramid
 from kpconv.inference import mosaics, tiles
-from kpconv.io.las import reader
+from kpconv.io.las.points import LasFile
 from kpconv.model.loading import build_network
 from kpconv.nn import KPFCNN
 from kpconv.ops import use_backend
@@ -83,7 +83,7 @@ def test_a_cell_has_the_same_heights_in_any_crop_and_they_follow_its_scale(tile)
     config, middle = TERRAIN.replace(crop_radius=14), cells.xyz.mean(axis=0)
 
     def metres(shift, matrix):
-        batch = make_batch([cells.crop(0, middle + shift, config)], [Augmentation(matrix)], config)
+        batch = stack_crops([cells.crop(0, middle + shift, config)], [Augmentation(matrix)], config)
         heights = np.expm1(2 * batch.features.numpy()) * config.cell_size / 4
         return dict(zip(batch.cells.tolist(), heights, strict=True))
 
@@ -115,12 +115,13 @@ def test_a_folder_gets_the_labels_of_one_file(
     part = ((land.xyz[:, :2] - land.xyz[:, :2].min(axis=0)) // [66, 131]).astype(int) @ [2, 1]
     for number in range(8):
         write_cloud(tmp_path / f"in/{number}.laz", land[part == number])
-    reads, chunks = [], reader.point_chunks
-    for module in ("reader", "writer"):
-        monkeypatch.setattr(
-            f"kpconv.io.las.{module}.point_chunks",
-            lambda r, path: reads.append(path) or chunks(r, path),
-        )
+    reads, chunks = [], LasFile.chunks
+
+    def counted(file, most=None, **options):
+        reads.extend([file.path] * (most is None))
+        return chunks(file, most, **options)
+
+    monkeypatch.setattr(LasFile, "chunks", counted)
     monkeypatch.setattr(mosaics, "_MOST_POINTS", most_points)
     cli("predict", model, tmp_path / "in", "--out", tmp_path / "out")
     assert max(map(reads.count, reads)) == most_reads
@@ -147,7 +148,7 @@ def test_each_file_of_a_mosaic_has_its_own_depth_of_colour(tile, tmp_path):
 def test_the_network_sees_fifty_metres_each_way_with_cells_of_thirty_centimetres():
     config = Config(features="one", cell_size=0.3, crop_radius=2, classes=CLASSES)
     cells, _ = subsample_source(Source.of_cloud(Cloud(plane(160, density=1))), config, False)
-    batch = make_batch([cells.crop(0, np.array([80, 80, 0]), config)], [Augmentation()], config)
+    batch = stack_crops([cells.crop(0, np.array([80, 80, 0]), config)], [Augmentation()], config)
     batch.context.requires_grad_()
     build_network(config).eval()(batch).sum().backward()
     seen = batch.points[3][batch.context.grad[:, 0] != 0, :2]

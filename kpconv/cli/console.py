@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from kpconv.errors import KPConvError
-from kpconv.progress import printable
+from kpconv.progress import printable, warn_once
 
 _USER_MISTAKE = 2
 
@@ -38,6 +38,7 @@ def new_app() -> typer.Typer:
 def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
     log, handler = logging.getLogger("kpconv"), _Handler()
     level = log.level
+    warn_once.cache_clear()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:

@@ -37,7 +37,8 @@ Classes = Annotated[
     Option(
         "--class",
         metavar="NAME=CODE,CODE",
-        help="A class; predictions carry its first code. Without it, each code is a class.",
+        help="A class; predictions carry its first code. A code in several classes means one of "
+        "them. Without the option, each code is a class.",
     ),
 ]
 LabelField = Annotated[str | None, Option(metavar="F", help="The field of the labels.")]
@@ -56,7 +57,8 @@ def parse_overrides(texts: list[str] | None) -> dict[str, Any]:
         if not equals:
             raise SettingsError(f"--set needs the form KEY=VALUE, got {text!r}.")
         settings[name.strip()] = parse_value(value, f"--set {text}")
-    return settings
+    # A unit given for this call beats the one that a file states.
+    return {"force_unit": settings["unit"]} | settings if "unit" in settings else settings
 
 
 def parse_classes(texts: list[str]) -> dict[str, list[int]]:

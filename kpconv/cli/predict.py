@@ -1,7 +1,9 @@
-"""The commands that use a trained model: predict, test and export."""
+"""The commands that use a trained model: predict, deliver, test and export."""
 
+import functools
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -10,10 +12,31 @@ from kpconv.cli import options
 from kpconv.cli.console import print_json
 from kpconv.errors import DataError, SettingsError
 
+if TYPE_CHECKING:
+    from kpconv.inference.folders import FolderResult
+
+Clouds = Annotated[list[Path], Argument(metavar="PATH...", help="Files, or folders of them.")]
+Keep = Annotated[
+    str | None,
+    Option(
+        metavar="CODES",
+        help="The file's own codes to leave alone, or none. "
+        "By default, noise and those that the model does not cover.",
+    ),
+]
+Shard = Annotated[
+    str | None,
+    Option(
+        metavar="I/N",
+        help="Take every Nth file, from the Ith (0 is the first). "
+        "By default, torchrun's rank or Slurm's array index.",
+    ),
+]
+
 
 def predict(
     model: options.Model,
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Files, or folders of them.")],
+    paths: Clouds,
     out: Annotated[Path, Option(metavar="FILE_OR_DIR", help="A file, or a folder for several.")],
     votes: options.Votes = 1,
     into: Annotated[
@@ -22,25 +45,11 @@ def predict(
             metavar="FIELD", help="Also write the classes to this field, such as classification."
         ),
     ] = None,
-    keep: Annotated[
-        str | None,
-        Option(
-            metavar="CODES",
-            help="Codes that --into leaves alone, or none. "
-            "By default, those that the model does not cover.",
-        ),
-    ] = None,
+    keep: Keep = None,
     extra: Annotated[
         str, Option(metavar="A,B", help="Fields to add: preds, confidence, probabilities; or none.")
     ] = "preds,confidence",
-    shard: Annotated[
-        str | None,
-        Option(
-            metavar="I/N",
-            help="Take every Nth file, from the Ith (0 is the first). "
-            "By default, torchrun's rank or Slurm's array index.",
-        ),
-    ] = None,
+    shard: Shard = None,
     device: options.Device = None,
     overrides: options.Overrides = None,
 ) -> None:
@@ -49,9 +58,8 @@ def predict(
     from kpconv.inference import folders
     from kpconv.inference.output import Output
     from kpconv.inference.predictor import label_file, load_engine
-    from kpconv.report.tables import format_changes
 
-    output = Output(options.listed(extra), into, None if keep is None else _codes(keep))
+    output = Output(options.listed(extra), into, _codes(keep))
     engine = load_engine(model, device, options.parse_overrides(overrides))
     if folders.names_one_file(paths, out):
         if shard is not None:
@@ -61,10 +69,61 @@ def predict(
         summary = f"Wrote {out}"
     else:
         outputs = folders.pair_outputs(paths, out)
-        result = folders.label_folder(
-            engine, outputs, out, votes, output, folders.choose_shard(shard)
-        )
+        result = folders.label_folder(engine, outputs, out, votes, output, _share(shard, paths))
         summary = f"In {out}: {result.written} written, {result.skipped} already done"
+    _conclude(result, summary)
+
+
+def deliver(
+    paths: Clouds,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the delivery.")],
+    model: Annotated[str, Option(metavar="M", help="Any model that has a ground class.")] = "asprs",
+    resolution: Annotated[
+        float | None, Option(metavar="METRES", help="Of the rasters. By default, from the density.")
+    ] = None,
+    bands: Annotated[
+        str, Option(metavar="LOW,HIGH", help="The metres at which low and medium vegetation end.")
+    ] = "0.5,2",
+    keep: Keep = None,
+    control: Annotated[
+        Path | None, Option(metavar="FILE", help="Surveyed points, to check the terrain against.")
+    ] = None,
+    shard: Shard = None,
+    device: options.Device = None,
+    overrides: options.Overrides = None,
+) -> None:
+    """From raw tiles, write classified LAZ, terrain, surface and canopy rasters, and a report."""
+    from kpconv.inference.predictor import load_engine
+    from kpconv.io import read_cloud
+    from kpconv.products import delivery
+    from kpconv.report.picture import check_target
+    from kpconv.report.survey import REPORT, write_report
+
+    try:
+        heights = [float(height) for height in options.listed(bands)]
+    except ValueError:
+        heights = []
+    surveyed = read_cloud(control) if control else None
+    check_target(out / REPORT, ".html")
+    engine = load_engine(model, device, options.parse_overrides(overrides))
+    result, names = delivery.deliver(
+        engine, paths, out, _share(shard, paths), resolution, heights, _codes(keep), control
+    )
+    lines = [f"In {out}: {result.written} delivered, {result.skipped} already done"]
+    _conclude(result, "\n".join(lines + write_report(out, names, result.failures, surveyed)))
+
+
+def _share(shard: str | None, paths: list[Path]) -> tuple[int, int]:
+    from kpconv.inference.folders import choose_shard
+
+    # An array's task that names a single file has been given its share already.
+    is_own = len(paths) == 1 and paths[0].is_file() and "SLURM_ARRAY_TASK_ID" in os.environ
+    return (0, 1) if is_own and shard is None else choose_shard(shard)
+
+
+def _conclude(result: "FolderResult", summary: str) -> None:
+    from kpconv.report.tables import format_changes
+
     if result.changes:
         typer.echo(format_changes(result.changes))
     typer.echo(summary)
@@ -73,9 +132,9 @@ def predict(
         raise DataError("\n".join([f"{len(lines)} of the files failed:", *lines]))
 
 
-def _codes(text: str) -> list[int]:
+def _codes(text: str | None) -> list[int] | None:
     try:
-        return [int(code) for code in options.listed(text)]
+        return None if text is None else [int(code) for code in options.listed(text)]
     except ValueError:
         raise SettingsError(f"--keep needs codes such as 9,17, or none; got {text!r}.") from None
 
@@ -87,15 +146,26 @@ def test(
         Argument(metavar="[PATH...]", help="Labelled data; by default the run's validation data."),
     ] = None,
     votes: options.Votes = 1,
+    classes: Annotated[
+        list[str] | None,
+        Option(
+            "--class",
+            metavar="NAME=CODE,CODE",
+            help="A class to score, with its codes in these files. By default, the model's.",
+        ),
+    ] = None,
     device: options.Device = None,
     overrides: options.Overrides = None,
     json: options.Json = False,
 ) -> None:
     """Score a model on every point of labelled clouds."""
     from kpconv.inference.tester import score_model
+    from kpconv.products.accuracy import judge_for
     from kpconv.report.tables import format_scores
 
-    scores = score_model(model, paths or [], votes, device, options.parse_overrides(overrides))
+    judge = functools.partial(judge_for, classes=options.parse_classes(classes or []))
+    changes = options.parse_overrides(overrides)
+    scores = score_model(model, paths or [], votes, device, changes, judge_for=judge)
     if json:
         print_json(scores.as_dict())
     else:

@@ -27,7 +27,7 @@ def train(
     classes: options.Classes = None,
     label_field: options.LabelField = None,
     features: Annotated[
-        str | None, Option(metavar="A,B", help="Such as one,height,returns,color,intensity.")
+        str | None, Option(metavar="A,B", help="Such as one,above_terrain,returns,color,intensity.")
     ] = None,
     minutes: options.Minutes = None,
     epochs: options.Epochs = None,
@@ -88,7 +88,7 @@ def run_training(
         typer.echo(f"The model is in {out}")
 
 
-_TRAINING_TILES = 3
+_TRAINING_TILES = 5
 
 
 def demo(
@@ -97,7 +97,7 @@ def demo(
 ) -> None:
     """Simulate an airborne survey, train on it, and label a tile that the model has not seen."""
     from kpconv.config import Config
-    from kpconv.datasets.simulator import CLASSES, simulate_survey
+    from kpconv.datasets.simulator import DEMO_CLASSES, simulate_demo
     from kpconv.inference.predictor import Predictor
     from kpconv.io import write_cloud
     from kpconv.report.summary import summarize_file
@@ -108,12 +108,12 @@ def demo(
 
     out = out or new_folder_name("demo")
     check_unused(out)
-    settings = {"classes": CLASSES, "minutes": minutes}
+    settings = {"classes": DEMO_CLASSES, "minutes": minutes}
     Config(**settings)  # Refuses a wrong length before anything is written.
     typer.echo("This demo's data is simulated: its scores say nothing about real surveys.")
     tiles = [f"train/tile_{number}.laz" for number in range(_TRAINING_TILES)]
     for seed, name in enumerate([*tiles, "val/tile.laz", "unseen.laz"]):
-        write_cloud(out / name, simulate_survey(seed))
+        write_cloud(out / name, simulate_demo(seed))
 
     run = start_run({**settings, "train_data": out / "train", "val_data": out / "val"}, out / "run")
     Predictor(run).predict_file(out / "unseen.laz", out / "labelled.laz")

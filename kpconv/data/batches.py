@@ -4,6 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from operator import call
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,7 +28,7 @@ def _turn(points: np.ndarray, lengths: np.ndarray, turns: list[np.ndarray | None
     )
 
 
-def make_batch(
+def stack_crops(
     crops: Sequence[Crop], augmentations: Sequence[Augmentation], config: Config
 ) -> Batch:
     def inputs(xyz: np.ndarray, channels: np.ndarray, crop: Crop, matrix: np.ndarray) -> np.ndarray:
@@ -86,8 +87,9 @@ def prefetch(
         if spare <= 0:
             # The network has every core, and another busy thread would stall it at each barrier.
             # So batches are built between its steps, `burst` of them by each thread.
-            while futures := [pool.submit(j) for j in itertools.islice(jobs, burst * threads)]:
-                yield from [future.result() for future in futures]
+            while ready := deque(pool.map(call, itertools.islice(jobs, burst * threads))):
+                while ready:  # Each is let go once it is used, as a tile is large.
+                    yield ready.popleft()
         pending: deque[Future[Result]] = deque()
         for job in jobs:
             pending.append(pool.submit(job))

@@ -13,6 +13,7 @@ from kpconv.batch import IGNORED
 from kpconv.config import Config, has_context
 from kpconv.data.crops import buckets_within
 from kpconv.data.disk import GrowingArray, filled, release
+from kpconv.data.labels import allowed_classes
 from kpconv.features import terrain
 from kpconv.features.table import frames_of
 from kpconv.geometry import grid_subsample
@@ -139,7 +140,7 @@ def _by_bucket(
 
 
 def _subsample(records: np.ndarray, gains: np.ndarray, config: Config) -> Arrays:
-    xyz, classes = np.ascontiguousarray(records["xyz"]), len(config.classes)
+    xyz, classes = np.ascontiguousarray(records["xyz"]), len(allowed_classes(config))
     channels = records["channels"]
     if (gains != 1).any():
         channels = channels * gains.take(records["file"], axis=0)

@@ -29,11 +29,11 @@ from kpconv.data.disk import release, row_slices
 from kpconv.data.source import Source
 from kpconv.errors import DataError
 from kpconv.io.files import write_atomically
-from kpconv.progress import progress
+from kpconv.progress import progress, warn_once
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 4  # Raise it whenever the code changes what an entry holds.
+_VERSION = 8  # Raise it whenever the code changes what an entry holds.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
 _TRAILER = struct.Struct("<QI")
@@ -142,6 +142,8 @@ class CloudSet:
                 all_counts.append(
                     CellCounts(**ensure_entry(path, functools.partial(self._build, source)))
                 )
+                if all_counts[-1].is_predicted:
+                    warn_once(f"The labels of {source.name} are predictions that kpconv wrote.")
                 report(len(all_counts) / len(sources), source.name)
 
         self.sizes = np.array([counts.cells for counts in all_counts])

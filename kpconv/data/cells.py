@@ -4,19 +4,28 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud, join_clouds
-from kpconv.config import Config
+from kpconv.config import Config, has_context
 from kpconv.data.blocks import HALO, Spill, group, subsample_blocks
-from kpconv.data.crops import Cells
+from kpconv.data.crops import NOWHERE, Cells
 from kpconv.data.disk import GrowingArray, release, row_slices
-from kpconv.data.labels import classes_of, count_codes, find_label_field, read_codes, usable_points
-from kpconv.data.source import Source, in_metres
+from kpconv.data.frame import frame_of, in_metres
+from kpconv.data.labels import (
+    allowed_classes,
+    classes_of,
+    count_codes,
+    find_label_field,
+    holds_predictions,
+    read_codes,
+    usable_points,
+)
+from kpconv.data.source import Source
 from kpconv.errors import KPConvError
 from kpconv.features.fields import ChannelReader
 from kpconv.geometry import nearest_neighbors
@@ -31,14 +40,16 @@ class CellCounts:
 
     cells: int
     density: float  # points on a square metre of the buckets that hold any, seen from above
-    class_cells: list[int]
+    class_cells: list[int]  # for each label, the partial ones included
     class_points: list[int]
     unlisted: list[tuple[int, int]]  # each code that no class lists, and its points
+    is_predicted: bool = False  # whether kpconv wrote its labels
 
 
 def subsample_source(source: Source, config: Config, labelled: bool) -> tuple[Cells, CellCounts]:
     subsampler = Subsampler(config, labelled)
     subsampler.add(source)
+    subsampler.borrow()
     cells, (counts,) = subsampler.finish()
     return cells, counts
 
@@ -49,6 +60,7 @@ class _Added(NamedTuple):
     points: int
     class_points: list[int]
     unlisted: list[tuple[int, int]]
+    is_predicted: bool
 
 
 class Subsampler:
@@ -63,12 +75,14 @@ class Subsampler:
     def add(self, source: Source) -> slice:
         """Returns the place of the source's points among all that were read."""
         first, config = self._truth.rows, self._config
-        class_points, unlisted = np.zeros(len(config.classes), np.int64), Counter[int]()
+        class_points, unlisted = np.zeros(len(allowed_classes(config)), np.int64), Counter[int]()
+        is_predicted = False
         with self._reading(source.name) as reader:
             parts = source.read()
             for cloud in [join_clouds(list(parts))] if config.normalize_shapes else parts:
                 records, labels = _to_records(cloud, reader, config, self._labelled)
                 if self._labelled:
+                    is_predicted |= holds_predictions(cloud, config)
                     class_points += np.bincount(
                         labels[labels != IGNORED], minlength=len(class_points)
                     )
@@ -86,14 +100,18 @@ class Subsampler:
                 records = _to_records(cloud, reader, config, self._labelled)[0]
                 records["index"] = HALO
                 self._set_aside(records)
-        counts = self._truth.rows - first, class_points.tolist(), sorted(unlisted.items())
+        counts = (
+            self._truth.rows - first,
+            class_points.tolist(),
+            sorted(unlisted.items()),
+            is_predicted,
+        )
         self._added.append(_Added(source, len(self._gains) - 1, *counts))
         return slice(first, self._truth.rows)
 
     def finish(self) -> tuple[Cells, list[CellCounts]]:
         """The cells, and counts for each source that was added. Those of cells are of them all."""
         config = self._config
-        self._borrow_halo()
         arrays = subsample_blocks(self._spill, self._truth.rows, np.array(self._gains), config)
         areas = arrays.pop("file_buckets").sum(axis=0) * (BUCKET_IN_CELLS * config.cell_size) ** 2
         cells = Cells(**arrays, truth=self._truth.finish())
@@ -106,32 +124,41 @@ class Subsampler:
                 class_cells,
                 added.class_points,
                 added.unlisted,
+                added.is_predicted,
             )
             for added in self._added
         ]
 
-    def _borrow_halo(self) -> None:
+    def borrow(self, halo: float | None = None) -> list[tuple[Source, slice]]:
+        """Take in the adjoining files, as far as the footprints reach.
+
+        If only the outer `halo` metres of that are a halo, the rest is labelled too. Those files
+        are then returned, each with the place of its points.
+        """
         footprints = [added.source.footprint for added in self._added if added.source.footprint]
         neighbors = {other.files[0]: other for f in footprints for other in f.neighbors}
-        for path in sorted(
-            neighbors.keys() - {a.source.files[0] for a in self._added if a.source.files}
-        ):
-            corners = np.concatenate([footprint.box for footprint in footprints])
+        own, lenders = {a.source.files[0] for a in self._added if a.source.files}, []
+        for path in sorted(neighbors.keys() - own):
+            boxes = np.array([f.box for f in footprints if neighbors[path] in f.neighbors])
             try:
-                self._borrow(neighbors[path], corners.min(axis=0), corners.max(axis=0))
+                lenders.append((neighbors[path], self._borrow(neighbors[path], boxes, halo)))
             except (KPConvError, OSError) as error:
                 _log.warning("A neighbouring file gives no halo: %s", error)
+        return [] if halo is None else lenders
 
-    def _borrow(self, source: Source, low: np.ndarray, high: np.ndarray) -> None:
+    def _borrow(self, source: Source, boxes: np.ndarray, halo: float | None) -> slice:
+        first, low, high = self._truth.rows, boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)
         with self._reading(source.name) as reader:
             for cloud in source.read():
-                records = _to_records(cloud, reader, self._config, labelled=False)[0]
+                records, labels = _to_records(cloud, reader, self._config, labelled=False)
                 reader.measure(records["channels"])
                 x, y, _ = records["xyz"].T
-                near = (x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])
-                records = records.take(np.flatnonzero(near))
-                records["index"] = HALO
-                self._set_aside(records)
+                depth = np.minimum.reduce([x - low[0], high[0] - x, y - low[1], high[1] - y])
+                is_halo = halo is None or depth < halo
+                records["index"] = np.where(is_halo, HALO, records["index"] + self._truth.rows)
+                self._truth.append(labels[: 0 if halo is None else None])
+                self._set_aside(records.take(np.flatnonzero(depth >= 0)))
+        return slice(first, self._truth.rows)
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[ChannelReader]:
@@ -158,6 +185,8 @@ def _to_records(
     if labelled:
         labels[usable] = classes_of(read_codes(cloud, config), config)
     xyz = in_metres(cloud, config)
+    if has_context(config):  # Then a point on a cell's edge is in one cell, whatever its file.
+        xyz = xyz.round(6)
     if config.normalize_shapes and len(xyz):
         xyz = xyz - (xyz.min(axis=0) + xyz.max(axis=0)) / 2
         xyz /= np.linalg.norm(xyz, axis=1).max() or 1
@@ -174,8 +203,8 @@ def _excluded_points(
 ) -> np.ndarray:
     """Index, x, y and z of each noise or withheld point. Wild coordinates are clipped."""
     rows = np.delete(np.arange(len(cloud)), usable)
-    tamed = replace(cloud, xyz=np.nan_to_num(cloud.xyz[rows].clip(-1e8, 1e8)), fields={})
-    return np.column_stack([first_index + rows, in_metres(tamed, config)])
+    xyz = frame_of(cloud, config).in_metres(cloud.xyz[rows]) if len(rows) else cloud.xyz[rows]
+    return np.column_stack([first_index + rows, xyz.clip(-1e8, 1e8)])
 
 
 def _attach_excluded(cells: Cells, excluded: np.ndarray, config: Config) -> None:
@@ -186,6 +215,9 @@ def _attach_excluded(cells: Cells, excluded: np.ndarray, config: Config) -> None
     middles = np.pad((cells.buckets[:, :2] + 0.5) * side, [(0, 0), (0, 1)])
     for rows in row_slices(len(excluded)):
         indices, xyz = excluded[rows, 0].astype(np.int64), excluded[rows, 1:]
+        placed = ~np.isnan(xyz).any(axis=1)
+        cells.inverse[indices[~placed]] = NOWHERE
+        indices, xyz = indices[placed], xyz[placed]
         order, buckets, bounds = group(nearest_neighbors(xyz * [1, 1, 0], middles))
         for (_, _, start, end), (first, last) in zip(
             cells.buckets[buckets[:, 0]], bounds, strict=True

@@ -12,6 +12,10 @@ from kpconv.errors import SettingsError
 from kpconv.specs import BUCKET_IN_CELLS
 
 _MOST_POINTS_IN_A_CROP = 1_000_000
+# Of the network's reach. Beyond it few paths lead to a crop, and the context would cost more than
+# the crop does.
+_FELT_REACH = 0.6
+NOWHERE = -(2**31)  # in place of a cell, for a point whose position is NaN
 
 
 def crop_axes(config: Config) -> np.ndarray:
@@ -97,10 +101,12 @@ class Cells:
     def point_rows(self, points: slice) -> np.ndarray:
         """The cell whose result each of a range of original points takes."""
         rows = self.inverse[points]
-        return np.maximum(rows, ~rows)
+        return np.maximum(rows, ~rows) * (rows != NOWHERE)
 
-    def crop(self, cloud: int, centre: np.ndarray, config: Config) -> Crop:
-        axes, radius = crop_axes(config), config.crop_radius
+    def crop(
+        self, cloud: int, centre: np.ndarray, config: Config, radius: float | None = None
+    ) -> Crop:
+        axes, radius = crop_axes(config), radius or config.crop_radius
         rows = _rows_around(self.buckets, centre, radius, config)
         centre = centre * axes
         points = self.xyz.take(rows, axis=0) - centre
@@ -119,13 +125,13 @@ class Cells:
             centre = np.array([centre[0], centre[1], centre[2] + points[:, 2].mean()])
             points[:, 2] -= points[:, 2].mean()
         channels, labels = self.channels.take(rows, axis=0), self.labels[rows]
-        context = self._context(centre, config) if len(self.context_xyz) else None
+        context = self._context(centre, radius, config) if len(self.context_xyz) else None
         release(self.xyz, self.channels, self.labels, self.context_xyz, self.context_channels)
         closeness = (1 - spread[inside]) ** 2
         return Crop(cloud, rows, centre, points, channels, labels, closeness, context)
 
-    def _context(self, centre: np.ndarray, config: Config) -> Context:
-        reach = config.crop_radius + pyramid_spec(config).reach()[1]
+    def _context(self, centre: np.ndarray, radius: float, config: Config) -> Context:
+        reach = radius + _FELT_REACH * pyramid_spec(config).reach()[1]
         rows = _rows_around(self.context_buckets, centre, reach, config)
         points = self.context_xyz.take(rows, axis=0) - centre
         near = np.square(points * crop_axes(config)).sum(axis=1) <= reach**2

@@ -1,6 +1,8 @@
 """Arrays that may be larger than memory."""
 
+import math
 import mmap
+import os
 import tempfile
 from collections.abc import Iterator
 
@@ -34,7 +36,12 @@ class GrowingArray:
 
 
 def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike) -> np.ndarray:
-    # Really written, so that a full disk is an error now and not a crash later.
+    # The space is really taken, so that a full disk is an error now and not a crash later.
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if value == 0 and size > _MOST_BYTES_IN_MEMORY and hasattr(os, "posix_fallocate"):
+        with tempfile.TemporaryFile() as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), size))
     array = GrowingArray()
     for rows in row_slices(shape[0]):
         array.append(np.full((rows.stop - rows.start, *shape[1:]), value, dtype))

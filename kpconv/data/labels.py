@@ -10,6 +10,7 @@ from kpconv.config import Config
 from kpconv.errors import DataError
 from kpconv.io.columns import unnamed_hint
 
+LAS_OVERLAP = 12  # It says where a point lies, and not what it is.
 LAS_CLASS_NAMES = {
     0: "never_classified",
     1: "unclassified",
@@ -21,7 +22,7 @@ LAS_CLASS_NAMES = {
     9: "water",
     10: "rail",
     11: "road_surface",
-    12: "overlap",
+    LAS_OVERLAP: "overlap",
     13: "wire_guard",
     14: "wire_conductor",
     15: "transmission_tower",
@@ -53,6 +54,7 @@ def read_codes(cloud: Cloud, config: Config) -> np.ndarray:
     if codes.ndim != 1 or codes.dtype.kind not in "biuf":
         raise DataError(f"{cloud.name}: the label field {name!r} must hold one number a point.")
     if codes.dtype.kind == "f":
+        codes = np.where(np.isnan(codes), IGNORED, codes)
         whole = (np.abs(codes) < 2**31) & (codes == np.round(codes))
         if not whole.all():
             raise DataError(
@@ -62,15 +64,23 @@ def read_codes(cloud: Cloud, config: Config) -> np.ndarray:
     return codes.astype(np.int64)
 
 
+def holds_predictions(cloud: Cloud, config: Config) -> bool:
+    """Whether kpconv wrote the label field. Naming it in the settings says that it was checked."""
+    is_ours = find_label_field(cloud, config) in (*cloud._overwritten, *cloud.predicted_fields)
+    return is_ours and config.label_field is None
+
+
 def count_codes(cloud: Cloud, config: Config) -> Counter[int]:
     codes, counts = np.unique(read_codes(cloud, config), return_counts=True)
     return Counter(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
 
 
 def usable_points(cloud: Cloud, config: Config) -> np.ndarray:
-    """False for withheld points, and for noise unless a class lists its code."""
+    """False for withheld points, for those at NaN, and for noise unless a class lists its code."""
     withheld = cloud.find("withheld")
     usable = np.ones(len(cloud), bool) if withheld is None else withheld == 0
+    if np.isnan(cloud.xyz.sum()):  # A depth camera keeps the pixels that saw nothing.
+        usable &= ~np.isnan(cloud.xyz).any(axis=1)
     if cloud.las_codes and "classification" in cloud.fields:
         is_label = find_label_field(cloud, config) == "classification"
         listed = {code for codes in config.classes.values() for code in codes if is_label}
@@ -79,12 +89,49 @@ def usable_points(cloud: Cloud, config: Config) -> np.ndarray:
     return usable
 
 
+def _classes_by_code(config: Config) -> dict[int, tuple[int, ...]]:
+    found: dict[int, tuple[int, ...]] = {}
+    for place, codes in enumerate(config.classes.values()):
+        found |= {code: (*found.get(code, ()), place) for code in set(codes)}
+    return found
+
+
+def _label_sets(config: Config) -> list[tuple[int, ...]]:
+    partial = {places for places in _classes_by_code(config).values() if len(places) > 1}
+    return [(place,) for place in range(len(config.classes))] + sorted(partial)
+
+
+def allowed_classes(config: Config) -> np.ndarray:
+    """(labels, classes) bool. The first labels are the classes themselves.
+
+    The rest are partial: a code that several classes list means "one of these".
+    """
+    sets = _label_sets(config)
+    allowed = np.zeros((len(sets), len(config.classes)), bool)
+    for row, places in zip(allowed, sets, strict=True):
+        row[list(places)] = True
+    return allowed
+
+
 def classes_of(codes: np.ndarray, config: Config) -> np.ndarray:
-    """The class of each code, or IGNORED: int16."""
-    pairs = sorted((code, i) for i, group in enumerate(config.classes.values()) for code in group)
+    """The label of each code, as a row of `allowed_classes`, or IGNORED: int16."""
+    labels = {places: label for label, places in enumerate(_label_sets(config))}
+    pairs = sorted((code, labels[places]) for code, places in _classes_by_code(config).items())
     known, classes = np.array(pairs).T
     places = np.searchsorted(known, codes).clip(max=len(known) - 1)
     return np.where(known[places] == codes, classes[places], IGNORED).astype(np.int16)
+
+
+def label_codes(config: Config) -> np.ndarray:
+    """A code for each label, int32. Indexed by IGNORED, the last entry is IGNORED too."""
+    codes = {places: code for code, places in _classes_by_code(config).items()}
+    partial = [codes[places] for places in _label_sets(config)[len(config.classes) :]]
+    return np.array([*class_codes(config), *partial, IGNORED], np.int32)
+
+
+def label_names(config: Config) -> list[str]:
+    names = list(config.classes)
+    return [" or ".join(names[place] for place in places) for places in _label_sets(config)]
 
 
 def class_codes(config: Config) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Epochs of random crops."""
+"""Batches for a network: epochs of random crops, or whole clouds."""
 
 import copy
 import functools
@@ -8,13 +8,17 @@ import numpy as np
 import torch
 
 from kpconv.batch import Batch
-from kpconv.config import Config
+from kpconv.cloud import Cloud
+from kpconv.config import Config, has_context
 from kpconv.data.augmentation import Augmentation, distort
-from kpconv.data.batches import make_batch, prefetch, to_device
+from kpconv.data.batches import prefetch, stack_crops, to_device
 from kpconv.data.cache import CloudSet
-from kpconv.data.crops import Crop
+from kpconv.data.cells import subsample_source
+from kpconv.data.crops import Context, Crop
+from kpconv.data.labels import find_label_field
 from kpconv.data.sampling import Potentials, Sampler, fill_batch, make_sampler
 from kpconv.data.source import Source
+from kpconv.errors import DataError
 
 _CPU = torch.device("cpu")
 
@@ -81,4 +85,33 @@ class Loader:
         if self.training:
             crops = [distort(crop, rng, self.config) for crop in crops]
         augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]
-        return to_device(make_batch(crops, augmentations, self.config), device)
+        return to_device(stack_crops(crops, augmentations, self.config), device)
+
+
+def make_batch(clouds: Sequence[Cloud], config: Config) -> Batch:
+    """Stack whole clouds into a batch, with the features and the pyramid that a network needs.
+
+    Args:
+        clouds: Each is subsampled to cells of `config.cell_size`, and centred on their mean.
+        config: The network's settings.
+
+    Returns:
+        A batch with a row for each cell. A cloud without a label field has the label -1.
+
+    Raises:
+        DataError: A cloud has no points, or lacks a field that a feature reads.
+    """
+    crops = []
+    for number, cloud in enumerate(clouds):
+        labelled = bool(config.classes and find_label_field(cloud, config))
+        cells, _ = subsample_source(Source.of_cloud(cloud), config, labelled)
+        if len(cells) == 0:
+            raise DataError(f"{cloud.name} has no points to put in a batch.")
+        centre = cells.xyz.mean(axis=0)
+        context = Context(cells.context_xyz - centre, cells.context_channels)
+        arrays = cells.xyz - centre, cells.channels, cells.labels, np.ones(len(cells))
+        around = context if has_context(config) else None
+        crops.append(Crop(number, np.arange(len(cells)), centre, *arrays, around))
+    if not crops:
+        raise DataError("A batch needs at least one cloud.")
+    return stack_crops(crops, [Augmentation()] * len(crops), config)

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from kpconv.batch import IGNORED
 from kpconv.cloud import match_field
 from kpconv.config import Config, has_context
 from kpconv.data.augmentation import Augmentation
-from kpconv.data.batches import make_batch
+from kpconv.data.batches import stack_crops
 from kpconv.data.cache import CloudSet
 from kpconv.data.crops import Crop, crop_axes
-from kpconv.data.labels import LAS_CLASS_NAMES
+from kpconv.data.labels import LAS_CLASS_NAMES, LAS_OVERLAP
 from kpconv.data.sampling import make_sampler
 from kpconv.data.statistics import Statistics, pool_moments
 from kpconv.errors import DataError
@@ -61,12 +62,15 @@ def _round(size: float) -> float:
 
 def _classes(measured: Sequence[Statistics]) -> dict[str, list[int]]:
     counts = sum((Counter(dict(statistics.codes)) for statistics in measured), Counter[int]())
+    is_las, commonest = all(s.las_codes for s in measured), counts.most_common(1)[0][0]
+    for code in (IGNORED, *[LAS_OVERLAP] * is_las):
+        del counts[code]
     if len(counts) < 2:
         raise DataError(
-            f"Every training point has the label {next(iter(counts))}, so there is nothing to "
-            "learn. If the labels are in another field, name it with --label-field."
+            f"Every training point has the label {next(iter(counts), commonest)}, so there is "
+            "nothing to learn. If the labels are in another field, name it with --label-field."
         )
-    names = LAS_CLASS_NAMES if all(statistics.las_codes for statistics in measured) else {}
+    names = LAS_CLASS_NAMES if is_las else {}
     return {names.get(code, f"class_{code}"): [code] for code in sorted(counts)}
 
 
@@ -148,7 +152,7 @@ def neighbor_limits(crops: Sequence[Crop], config: Config) -> list[int]:
     rng = np.random.default_rng(0)
     for crop in crops:
         unchanged = Augmentation(grid=Augmentation.draw(rng, 0, config).grid)
-        for level, table in enumerate(make_batch([crop], [unchanged], config).neighbors):
+        for level, table in enumerate(stack_crops([crop], [unchanged], config).neighbors):
             counts[level].append((table.numpy() < len(table)).sum(axis=1))
     return [
         int(np.quantile(np.concatenate(level), _WHOLE_NEIGHBORHOODS, method="inverted_cdf"))

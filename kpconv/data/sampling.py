@@ -4,13 +4,15 @@ from typing import Protocol
 
 import numpy as np
 
-from kpconv.config import Config
+from kpconv.config import Config, has_context
 from kpconv.data.cache import CloudSet
-from kpconv.data.crops import Crop, crop_axes
+from kpconv.data.crops import Cells, Crop, crop_axes
 from kpconv.data.disk import release, row_slices
 from kpconv.geometry import grid_subsample
+from kpconv.specs import BUCKET_IN_CELLS
 
 _MOST_CROPS_IN_A_BATCH = 16  # times crops_per_batch; lone points would never fill the budget
+_MOST_WIDENING = 4  # of a crop in a sparse cloud, which would otherwise hold a few points
 
 Potentials = dict[int, np.ndarray]
 
@@ -25,8 +27,8 @@ class Sampler(Protocol):
 
 
 def make_sampler(clouds: CloudSet, config: Config) -> Sampler:
-    kind = BalancedSampler if config.sampling == "balanced" else PotentialSampler
-    return kind(clouds, config)
+    kinds = {"tempered": TemperedSampler, "balanced": BalancedSampler}
+    return kinds.get(config.sampling, PotentialSampler)(clouds, config)
 
 
 def fill_batch(sampler: Sampler, rng: np.random.Generator, config: Config) -> list[Crop]:
@@ -44,12 +46,17 @@ def fill_batch(sampler: Sampler, rng: np.random.Generator, config: Config) -> li
 
 
 def _crop_near(
-    clouds: CloudSet, cloud: int, row: int, rng: np.random.Generator, config: Config
+    clouds: CloudSet,
+    cloud: int,
+    row: int,
+    rng: np.random.Generator,
+    config: Config,
+    widening: float = 1,
 ) -> Crop:
     """The jitter is clipped so that the point stays inside: no crop is empty."""
-    cells, radius = clouds[cloud], config.crop_radius
+    cells, radius = clouds[cloud], config.crop_radius * widening
     jitter = np.clip(rng.normal(scale=radius / 10, size=3), -radius / 2, radius / 2)
-    return cells.crop(cloud, cells.xyz[row] + jitter, config)
+    return cells.crop(cloud, cells.xyz[row] + jitter, config, radius)
 
 
 def _pick(weights: np.ndarray, rng: np.random.Generator) -> int:
@@ -70,13 +77,32 @@ class BalancedSampler:
         weights = self._clouds.class_cells[:, label]
         # Whole shapes count alike, whatever their size.
         cloud = _pick(weights if crop_axes(self._config).any() else weights > 0, rng)
-        cells = self._clouds[cloud]
-        _, _, start, end = cells.buckets[_pick(cells.bucket_counts[:, label], rng)]
-        row = start + rng.choice(np.flatnonzero(cells.labels[start:end] == label))
+        row = _cell_with(self._clouds[cloud], label, rng)
         return _crop_near(self._clouds, cloud, row, rng, self._config)
 
     def accept(self, crop: Crop) -> None:
         pass
+
+
+class TemperedSampler(BalancedSampler):
+    """For unlike surveys. A file's label is drawn by the square root of its cells, so that neither
+    a large file nor a common class drowns the rest.
+    """
+
+    def draw(self, rng: np.random.Generator) -> Crop:
+        counts = self._clouds.class_cells
+        cloud, label = divmod(_pick(np.sqrt(counts).astype(int).ravel(), rng), counts.shape[1])
+        cells, widening = self._clouds[cloud], 1.0
+        if has_context(self._config):  # Its results do not depend on the size of the crop.
+            covered = len(cells) / (len(cells.buckets) * BUCKET_IN_CELLS**2)
+            widening = float(np.clip((2 * covered) ** -0.4, 1, _MOST_WIDENING))
+        row = _cell_with(cells, label, rng)
+        return _crop_near(self._clouds, cloud, row, rng, self._config, widening)
+
+
+def _cell_with(cells: Cells, label: int, rng: np.random.Generator) -> int:
+    _, _, start, end = cells.buckets[_pick(cells.bucket_counts[:, label], rng)]
+    return start + rng.choice(np.flatnonzero(cells.labels[start:end] == label))
 
 
 class PotentialSampler:

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.config import Config
-from kpconv.errors import DataError
+from kpconv.features.table import find_feature
 from kpconv.io.formats import read_chunks
 
 
@@ -21,6 +21,7 @@ class Footprint:
     points: int
     neighbors: tuple["Source", ...]  # the files that lend it a halo
     overlaps: bool  # whether another file covers the same land, as a separate scene
+    system: object  # equal for files whose coordinates compare
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,12 @@ class Source:
             name or path.stem, (path,), lambda: read_chunks(path, columns), ",".join(columns)
         )
 
+    def for_labelling(self, config: Config) -> "Source":
+        """Of one file: a copy that decodes only what the model reads."""
+        needed = [field for name in config.features for field in find_feature(name).fields]
+        needed += ["classification", "withheld"]
+        return replace(self, read=lambda: read_chunks(self.files[0], config.columns, needed))
+
     @classmethod
     def of_cloud(cls, cloud: Cloud) -> "Source":
         return cls(cloud.name, (), lambda: [cloud], cached=False)
@@ -59,31 +66,3 @@ def sources_of_files(paths: Sequence[Path], columns: Sequence[str]) -> list[Sour
         )
         for number, path in enumerate(paths)
     ]
-
-
-_METRES = {
-    "metre": 1.0,
-    "foot": 0.3048,
-    "us_survey_foot": 1200 / 3937,
-    "centimetre": 0.01,
-    "millimetre": 0.001,
-}
-_FARTHEST = 1e9  # metres; a larger coordinate is damage, or a marker for "no data"
-
-
-def in_metres(cloud: Cloud, config: Config) -> np.ndarray:
-    units = np.array(cloud.units or [_METRES[config.unit]] * 3)
-    if np.isnan(units).any():
-        raise DataError(
-            f"{cloud.name} has its coordinates in degrees. Reproject it to a system in metres or "
-            "feet, such as its UTM zone."
-        )
-    xyz = cloud.xyz if (units == 1).all() else cloud.xyz * units
-    if not max(xyz.max(initial=0), -xyz.min(initial=0)) < _FARTHEST:
-        bad = ~(np.abs(xyz) < _FARTHEST)
-        axes = ", ".join(axis for axis, column in zip("xyz", bad.T, strict=True) if column.any())
-        raise DataError(
-            f"{cloud.name}: {bad.any(axis=1).sum():,} points have a coordinate ({axes}) that is "
-            f"not finite or is beyond {_FARTHEST:g} m. Remove those points."
-        )
-    return xyz

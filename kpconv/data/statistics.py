@@ -8,8 +8,9 @@ import numpy as np
 from kpconv.cloud import Cloud
 from kpconv.config import MOST_CLASSES, READING, Config
 from kpconv.data.cache import ensure_entry, entry_path
+from kpconv.data.frame import in_metres
 from kpconv.data.labels import count_codes, find_label_field, usable_points
-from kpconv.data.source import Source, in_metres
+from kpconv.data.source import Source
 from kpconv.errors import DataError
 from kpconv.geometry import nearest_neighbors
 
@@ -76,9 +77,10 @@ def _measure(source: Source, config: Config) -> Statistics:
 def _moments(cloud: Cloud) -> dict[str, tuple[float, float]]:
     with np.errstate(invalid="ignore", over="ignore"):
         return {
-            name: (float(values.mean(dtype=np.float64)), float(values.var(dtype=np.float64)))
+            name: (float(known.mean(dtype=np.float64)), float(known.var(dtype=np.float64)))
             for name, values in cloud.fields.items()
             if values.ndim == 1 and values.dtype.kind in "biuf"
+            for known in [values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)]
         }
 
 

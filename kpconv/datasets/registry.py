@@ -12,7 +12,7 @@ from kpconv.datasets.s3dis import LARGE_RECIPE, S3DIS
 from kpconv.datasets.semantic_kitti import SEMANTIC_KITTI
 from kpconv.datasets.shapes import MODELNET40, SHAPENET_PART
 from kpconv.datasets.user import UserFiles, UserShapeClasses, UserShapes
-from kpconv.errors import SettingsError
+from kpconv.errors import DataError, SettingsError
 
 BENCHMARKS = {
     benchmark.name: benchmark
@@ -74,3 +74,9 @@ def find_sources(
     if paths:
         return dataset.at(paths, config), ", ".join(paths)
     return dataset.sources(config, split), dataset.describe(config, split)
+
+
+def check_still_there(config: Config, remedy: str) -> None:
+    """A run records where its data was, and projects get moved."""
+    if gone := [path for path in config.val_data or config.train_data if not Path(path).exists()]:
+        raise DataError(f"The run's data was at {gone[0]}, which does not exist now. {remedy}")

@@ -11,9 +11,10 @@ import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.config import Config
+from kpconv.data.frame import in_metres
 from kpconv.data.labels import usable_points
 from kpconv.data.proposal import propose, propose_shape_cell
-from kpconv.data.source import Source, in_metres, sources_of_files
+from kpconv.data.source import Source, sources_of_files
 from kpconv.data.statistics import Statistics, measure_source
 from kpconv.datasets.dataset import Split
 from kpconv.errors import DataError

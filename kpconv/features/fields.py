@@ -30,7 +30,7 @@ class ChannelReader:
                     # Before float32, which would flatten a field such as GPS time.
                     column = (column.astype(np.float64) - scaling[0]) / scaling[1]
                 channels[:, own.start + number] = column
-        return channels
+        return np.nan_to_num(channels, copy=False) if np.isnan(channels.sum()) else channels
 
     def measure(self, channels: np.ndarray) -> None:
         for gain, own in self._gains:
@@ -64,6 +64,9 @@ def _read_field(cloud: Cloud, name: str) -> np.ndarray:
     values = cloud.find(name)
     if values is None or values.ndim != 1 or values.dtype.kind not in "biuf":
         raise DataError(f"{cloud.name}: the field {name!r} must hold one number a point.")
-    if values.dtype.kind == "f" and (bad := np.count_nonzero(~(np.abs(values) < 1e30))):
+    # NaN marks a missing value. A field of nothing else is a mistake.
+    if values.dtype.kind == "f" and (
+        bad := np.count_nonzero(np.abs(values) >= 1e30) or len(values) * np.isnan(values).all()
+    ):
         raise DataError(f"{cloud.name}: the field {name!r} has {bad:,} values that are not finite.")
     return values

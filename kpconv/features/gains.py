@@ -1,4 +1,4 @@
-"""Factors that bring a whole file's colours or intensities to the scale of every other file."""
+"""Factors that bring a whole file's values to the scale of every other file, or set them aside."""
 
 import logging
 from typing import Protocol
@@ -43,3 +43,23 @@ class GeometricMean:
 
     def factor(self, file_name: str) -> float:
         return float(np.exp(-self._log_sum / max(self._count, 1)))
+
+
+class PossibleReturns:
+    """Every pulse has a first return and a last. Numbers that deny it are worse than none."""
+
+    _points, _not_last, _not_first = 0, 0, 0
+
+    def add(self, values: np.ndarray) -> None:
+        self._points += len(values)
+        self._not_last += int(np.count_nonzero(values[:, 0]))
+        self._not_first += int(np.count_nonzero(values[:, 1]))
+
+    def factor(self, file_name: str) -> float:
+        if self._points < 100 or max(self._not_last, self._not_first) < 0.97 * self._points:
+            return 1
+        _log.warning(
+            "%s has almost no last returns, or no first ones. Its return numbers are set aside.",
+            file_name,
+        )
+        return 0

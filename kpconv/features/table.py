@@ -84,6 +84,7 @@ _TABLE = [
         3,
         ("return_number", "number_of_returns"),
         _returns,
+        gain=gains.PossibleReturns,
         drop_setting="augment_returns_drop",
         optional=True,
         proposed=True,

@@ -2,7 +2,8 @@
 
 Seen from above, each patch of 2 by 2 cells keeps its lowest point. A morphological opening shaves
 from that surface whatever is narrower than its window, and leaves slopes as they are. Wide windows
-work on buckets of 8 by 8 patches instead.
+work on buckets of 8 by 8 patches instead. A wide opening shaves hills as well as roofs, so a last
+height tells them apart: one can walk down from a hill.
 """
 
 from collections.abc import Sequence
@@ -16,8 +17,9 @@ _FINE_WINDOWS = (3, 7, 15)  # in patches
 _WIDE_WINDOWS = (5, 11, 47)  # in buckets
 _FLOOR_QUANTILE = 0.08  # of a bucket's patches
 _PIT_DEPTH, _PIT_RING = 3, 4  # in cells, and in patches
+_STEP, _VIEW = 5, 65  # the cells that a walk can climb from bucket to bucket; a window in buckets
 
-HEIGHTS = len(_FINE_WINDOWS) + len(_WIDE_WINDOWS)
+HEIGHTS = len(_FINE_WINDOWS) + len(_WIDE_WINDOWS) + 1
 # How many buckets away a point can change a height: through its patch, and through its floor.
 FINE_REACH, WIDE_REACH = 3, _WIDE_WINDOWS[-1] + 1
 
@@ -85,7 +87,9 @@ def surfaces(lows: np.ndarray, floors: np.ndarray, cell_size: float) -> np.ndarr
     # bucket wider, a wide surface takes over from the fine one only where something is shaved off.
     floors = _raise_lone_floors(floors)
     wide = [_spread(_inner(_opening(floors, w, w + 2), WIDE_REACH)) for w in _WIDE_WINDOWS]
-    return np.stack(fine + [np.minimum(fine[-1], surface) for surface in wide], axis=2)
+    walled_off = _spread(_inner(_drop_beyond_walls(floors, _STEP * cell_size), WIDE_REACH))
+    wide = [np.minimum(fine[-1], surface) for surface in wide]
+    return np.stack([*fine, *wide, fine[-1] - walled_off], axis=2)
 
 
 def heights_above(
@@ -123,6 +127,21 @@ def _lowest(raster: np.ndarray, window: int) -> np.ndarray:
 def _opening(raster: np.ndarray, erosion: int, dilation: int) -> np.ndarray:
     eroded = _lowest(raster, erosion)
     return -_lowest(np.where(eroded < np.inf, -eroded, np.inf), dilation)
+
+
+def _drop_beyond_walls(floors: np.ndarray, step: float) -> np.ndarray:
+    """How far the lowest floor in view lies below the lowest that can be walked to."""
+    lowest, known = floors.copy(), np.where(floors < np.inf, floors, np.nan)
+    walls = [
+        np.where(np.abs(np.diff(side, axis=0)) < step, np.float32(0), np.float32(np.inf))
+        for side in (known, known.T)
+    ]
+    for _ in range(WIDE_REACH - 1):
+        for side, wall in zip((lowest, lowest.T), walls, strict=True):
+            forward, back = side[:-1] + wall, side[1:] + wall
+            np.minimum(side[1:], forward, out=side[1:])
+            np.minimum(side[:-1], back, out=side[:-1])
+    return np.fmax(np.where(floors < np.inf, lowest, np.nan) - _lowest(floors, _VIEW), 0)
 
 
 def _fill_pits(patches: np.ndarray, depth: float) -> np.ndarray:

@@ -52,6 +52,14 @@ def radius_neighbors(
     )
 
 
+def own_neighbors(
+    points: np.ndarray, lengths: np.ndarray, radius: float, limit: int | None, ordered: bool
+) -> np.ndarray:
+    """`radius_neighbors` within one stack, on one thread. Ordering rows is much of the work."""
+    stacks = _check_stacks(points, points, lengths, lengths, radius)
+    return extension().within_radius(*stacks, radius, limit or NO_LIMIT, 1, ordered)
+
+
 def nearest_neighbors(
     queries: Array,
     supports: Array,

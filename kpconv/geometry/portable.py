@@ -45,6 +45,7 @@ def within_radius(
     radius: float,
     limit: int,
     threads: int,
+    ordered: bool = True,
 ) -> np.ndarray:
     stacks = queries, query_lengths, supports, support_lengths
     return _search(*stacks, lambda tree, chunk: radius, radius * radius, limit)

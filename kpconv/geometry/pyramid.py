@@ -18,7 +18,7 @@ from kpconv.geometry.arguments import (
     to_numpy,
 )
 from kpconv.geometry.extension import extension
-from kpconv.geometry.neighbors import nearest_neighbors, radius_neighbors
+from kpconv.geometry.neighbors import nearest_neighbors, own_neighbors, radius_neighbors
 from kpconv.geometry.sampling import farthest_points, grid_subsample
 from kpconv.runtime import thread_count
 from kpconv.specs import PyramidSpec, links_of
@@ -111,15 +111,20 @@ def _radii(name: str, value: float | Sequence[float], cells: list[float]) -> lis
 
 
 def pyramid_for(
-    points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec, context: Stack | None = None
+    points: np.ndarray,
+    lengths: np.ndarray,
+    spec: PyramidSpec,
+    context: Stack | None = None,
+    ordered: bool = True,
 ) -> Pyramid:
     """The pyramid that a network's blocks need, on one thread: batches are built on several.
 
-    `context` takes the place of the level that a context block starts.
+    `context` takes the place of the level that a context block starts. Our own networks do not need
+    their neighbours `ordered`.
     """
     (link,) = links_of(spec.blocks) or ["balls"]
     if link == "cells":
-        return _linked_by_cells(points, lengths, spec, context)
+        return _linked_by_cells(points, lengths, spec, context, ordered)
     return (_linked_by_balls if link == "balls" else _linked_by_samples)(points, lengths, spec)
 
 
@@ -143,7 +148,7 @@ def _linked_by_balls(points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec)
 
 
 def _linked_by_cells(
-    points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec, context: Stack | None
+    points: np.ndarray, lengths: np.ndarray, spec: PyramidSpec, context: Stack | None, ordered: bool
 ) -> Pyramid:
     """A point is pooled into its own cell, and gets that cell's features back."""
     pyramid = Pyramid([points], [lengths.astype(np.int32)], [], [], [])
@@ -161,7 +166,7 @@ def _linked_by_cells(
     for level, (xyz, sizes) in enumerate(zip(pyramid.points, pyramid.lengths, strict=True)):
         radius = spec.conv_radius * spec.cells[level]
         limit = spec.limits[level] if spec.limits else None
-        pyramid.neighbors.append(radius_neighbors(xyz, xyz, radius, limit, sizes, sizes, threads=1))
+        pyramid.neighbors.append(own_neighbors(xyz, sizes, radius, limit, ordered))
     return pyramid
 
 

@@ -4,13 +4,14 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from kpconv.batch import Batch
-from kpconv.config import Config
+from kpconv.config import MOST_VOTES, Config
 from kpconv.data.batches import prefetch
 from kpconv.data.cells import Subsampler
 from kpconv.data.crops import Cells
@@ -47,6 +48,14 @@ def passing_failure(on_error: OnError | None, *sources: Source) -> Iterator[None
             on_error(source, error)
 
 
+class Mosaic(NamedTuple):
+    """Sources that were labelled as one cloud."""
+
+    parts: list[tuple[Source, Labelling]]
+    # The files around them. Only the points within the margin have a confidence above zero.
+    margins: list[tuple[Source, Labelling]]
+
+
 class Engine:
     def __init__(self, net: nn.Module, config: Config, device: torch.device) -> None:
         self.net, self.config, self.device = net.to(device), config, device
@@ -59,42 +68,60 @@ class Engine:
         return labelling
 
     def label_all(
+        self, sources: Sequence[Source], votes: int, labelled: bool = False
+    ) -> Iterator[tuple[Source, Labelling]]:
+        for mosaic in self.label_mosaics(sources, votes, labelled):
+            yield from mosaic.parts
+
+    def label_mosaics(
         self,
         sources: Sequence[Source],
         votes: int,
         labelled: bool = False,
         on_error: OnError | None = None,
-    ) -> Iterator[tuple[Source, Labelling]]:
+        margin: float = 0,
+    ) -> Iterator[Mosaic]:
         """Adjoining files come together, whatever their order. `on_error` takes any failure."""
-        if votes < 1:
-            raise SettingsError(f"votes must be at least 1, got {votes}.")
-        for mosaic in plan_mosaics(sources):
-            subsampler, added = (
-                Subsampler(self.config, labelled and all(s.labelled for s in mosaic)),
-                [],
+        if not 1 <= votes <= MOST_VOTES:
+            raise SettingsError(
+                f"votes must be at least 1 and at most {MOST_VOTES:,}, got {votes}."
             )
-            for source in mosaic:
+        for group in plan_mosaics(sources):
+            subsampler = Subsampler(self.config, labelled and all(s.labelled for s in group))
+            added, parts, mosaic = [], [], Mosaic([], [])
+            for source in group:
                 with passing_failure(on_error, source):
                     added.append((source, subsampler.add(source)))
-            parts = []
+            if not added:
+                continue
             with passing_failure(on_error, *(source for source, _ in added)):
-                parts = self._label_mosaic(subsampler, added, votes) if added else []
-            for source, labelling in parts:
-                if len(labelling) == 0 or labelling.counts.density:
-                    yield source, labelling
-                    continue
+                around = subsampler.borrow(self.task.halo_width if margin else None)
+                parts = self._label_together(subsampler, added, around, votes)
+            mosaic.margins.extend(parts[len(added) :])
+            for source, labelling in parts[: len(added)]:
                 with passing_failure(on_error, source):
-                    raise DataError(
-                        f"{source.name}: every point is withheld or noise; none can be labelled."
-                    )
+                    if len(labelling) and not labelling.counts.density:
+                        raise DataError(
+                            f"{source.name}: every point is withheld, noise or without a position; "
+                            "none can be labelled."
+                        )
+                    mosaic.parts.append((source, labelling))
+            if mosaic.parts:
+                yield mosaic
 
-    def _label_mosaic(
-        self, subsampler: Subsampler, added: list[tuple[Source, slice]], votes: int
+    def _label_together(
+        self,
+        subsampler: Subsampler,
+        added: list[tuple[Source, slice]],
+        around: list[tuple[Source, slice]],
+        votes: int,
     ) -> list[tuple[Source, Labelling]]:
         cells, all_counts = subsampler.finish()
         sums, parts = filled((len(cells), len(self.config.classes)), 0, np.float32), []
-        for (source, points), counts in zip(added, all_counts, strict=True):
+        for (source, _), counts in zip(added, all_counts, strict=True):
             _check_density(source.name, counts.density, self.config)
+        all_counts += all_counts[:1] * len(around)
+        for (source, points), counts in zip(added + around, all_counts, strict=True):
             own = replace(cells, inverse=cells.inverse[points], truth=cells.truth[points])
             parts.append((source, Labelling(self.task, own, counts, sums)))
         name = added[0][0].name + (f" and {len(added) - 1:,} more" if len(added) > 1 else "")
@@ -107,6 +134,7 @@ class Engine:
                 torch.from_numpy(sums).index_add_(0, batch.cells.cpu(), torch.from_numpy(weighted))
                 release(sums)
                 report(done, "")
+                del batch, weighted  # Or they would outlive the building of the next.
         return parts
 
     def _pieces(self, name: str, cells: Cells, votes: int) -> Iterator[Piece]:

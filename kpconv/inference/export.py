@@ -8,7 +8,7 @@ import numpy as np
 
 from kpconv.batch import Batch
 from kpconv.data.augmentation import Augmentation
-from kpconv.data.batches import make_batch
+from kpconv.data.batches import stack_crops
 from kpconv.data.cells import subsample_source
 from kpconv.data.source import Source
 from kpconv.datasets.registry import find_sources
@@ -74,7 +74,7 @@ def _calibration_batches(checkpoint: Checkpoint, data: Sequence[Path]) -> list[B
         cells, _ = subsample_source(sources[number], config, labelled=False)
         for window in _spread(plan_windows(cells, 1, config), each):
             batches.append(
-                make_batch([cells.crop(0, window.centre, config)], [Augmentation()], config)
+                stack_crops([cells.crop(0, window.centre, config)], [Augmentation()], config)
             )
         if len(batches) >= _WINDOWS:
             break

@@ -1,26 +1,48 @@
 """Predicting many files: each once, whichever process or attempt gets to it."""
 
 import contextlib
-import glob
 import hashlib
 import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
+from kpconv.config import Config
 from kpconv.data.source import Source, sources_of_files
 from kpconv.errors import DataError, SettingsError
-from kpconv.inference.engine import Engine, passing_failure
+from kpconv.inference.engine import Engine, Mosaic, passing_failure
+from kpconv.inference.labelling import Labelling
 from kpconv.inference.mosaics import with_footprints
-from kpconv.inference.output import CodeChanges, Output
+from kpconv.inference.output import CodeChanges
+from kpconv.io.files import remove_remains
 from kpconv.io.formats import find_clouds, writable_name
 
 _log = logging.getLogger(__name__)
 
 MANIFEST = ".kpconv-manifest.jsonl"
+
+
+Writer = Callable[[Labelling, Path, Path], CodeChanges]  # takes an input and its output
+
+
+class Product(Protocol):
+    """What is made of each file. Its text form must change with whatever changes the result."""
+
+    @property
+    def margin(self) -> float:
+        """How many metres of the adjoining files it needs labelled too."""
+
+    def check(self, path: Path, out: Path, config: Config) -> None:
+        """Refuse, before any work, what could not be written."""
+
+    def files(self, out: Path) -> list[Path]:
+        """All that is written for one input, `out` last."""
+
+    def writer(self, mosaic: Mosaic) -> Writer: ...
 
 
 @dataclass
@@ -35,7 +57,9 @@ def names_one_file(paths: Sequence[Path], out: Path) -> bool:
     return len(paths) == 1 and not paths[0].is_dir() and bool(out.suffix) and not out.is_dir()
 
 
-def pair_outputs(paths: Sequence[Path], out: Path) -> dict[Path, Path]:
+def pair_outputs(
+    paths: Sequence[Path], out: Path, rename: Callable[[Path], Path] = Path
+) -> dict[Path, Path]:
     """The output of each input file. A folder's files keep their layout."""
     if out.is_file() or (not out.exists() and out.suffix and writable_name(out) == out):
         raise DataError(f"{out} names a file, but several inputs need a folder.")
@@ -45,7 +69,7 @@ def pair_outputs(paths: Sequence[Path], out: Path) -> dict[Path, Path]:
         for file in find_clouds([path]):
             if not (holds_out and out.resolve() in file.resolve().parents):  # an earlier run's
                 name = file.relative_to(path) if path.is_dir() else Path(file.name)
-                outputs[file] = out / writable_name(name)
+                outputs[file] = out / rename(writable_name(name))
 
     inputs = {file.resolve() for file in outputs}
     written: dict[Path, Path] = {}
@@ -58,19 +82,31 @@ def pair_outputs(paths: Sequence[Path], out: Path) -> dict[Path, Path]:
 
 
 def choose_shard(text: str | None) -> tuple[int, int]:
-    """From I/N, or else from torchrun or a Slurm array. I counts from 0."""
+    """From I/N, or else from torchrun, or from Slurm's array and ranks. I counts from 0."""
     env = os.environ
     if text is None and "RANK" in env and "WORLD_SIZE" in env:
         text = f"{env['RANK']}/{env['WORLD_SIZE']}"
-    elif text is None and "SLURM_ARRAY_TASK_ID" in env and "SLURM_ARRAY_TASK_COUNT" in env:
-        offset = int(env["SLURM_ARRAY_TASK_ID"]) - int(env.get("SLURM_ARRAY_TASK_MIN", 0))
-        text = (
-            f"{offset // int(env.get('SLURM_ARRAY_TASK_STEP', 1))}/{env['SLURM_ARRAY_TASK_COUNT']}"
-        )
-    index, _, count = (text or "0/1").partition("/")
+    if text is None:
+        return _slurm_shard()
+    index, _, count = text.partition("/")
     if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
         raise SettingsError(f"--shard needs the form I/N, with I from 0 to N - 1, got {text!r}.")
     return int(index), int(count)
+
+
+def _slurm_shard() -> tuple[int, int]:
+    def number(name: str, default: int) -> int:
+        return int(os.environ.get(f"SLURM_{name}", default))
+
+    first, step = number("ARRAY_TASK_MIN", 0), number("ARRAY_TASK_STEP", 1)
+    task, tasks = (number("ARRAY_TASK_ID", first) - first) // step, number("ARRAY_TASK_COUNT", 1)
+    if task >= tasks or number("ARRAY_TASK_MAX", first) > first + step * (tasks - 1):
+        raise SettingsError(
+            "This Slurm array has gaps, so its tasks cannot divide the files among themselves. "
+            "Use a range such as --array=0-9, or give each task its --shard I/N."
+        )
+    ranks = number("STEP_NUM_TASKS", 1)  # Only srun sets it; a batch script alone is one process.
+    return task * ranks + number("PROCID", 0) % ranks, tasks * ranks
 
 
 def label_folder(
@@ -78,15 +114,20 @@ def label_folder(
     outputs: dict[Path, Path],
     out: Path,
     votes: int,
-    output: Output,
+    product: Product,
     shard: tuple[int, int],
 ) -> FolderResult:
     config, result = engine.config, FolderResult()
-    sources = with_footprints(sources_of_files(list(outputs), config.columns), config)
-    manifest = _Manifest(out, engine, f"{votes} {output}")
+    sources = [s.for_labelling(config) for s in sources_of_files(list(outputs), config.columns)]
+    sources = with_footprints(sources, config, product.margin)
+    manifest = _Manifest(out, engine, votes, product)
     mine = sources[shard[0] :: shard[1]]
     if shard[1] > 1:  # It may have come from the environment, unasked.
-        _log.info("Shard %d/%d takes %d of the %d files.", *shard, len(mine), len(sources))
+        _log.log(
+            logging.INFO if mine else logging.WARNING,
+            "Shard %d/%d takes %d of the %d files. If each task names its own, add --shard 0/1.",
+            *(*shard, len(mine), len(sources)),
+        )
 
     def fail(source: Source, error: Exception) -> None:
         _log.warning("%s", error)
@@ -98,26 +139,30 @@ def label_folder(
             if manifest.has(source, outputs[source.files[0]]):
                 result.skipped += 1
             else:
-                output.check(source.files[0], outputs[source.files[0]], config)
+                product.check(source.files[0], outputs[source.files[0]], config)
                 wanted.append(source)
-    for source, labelling in engine.label_all(wanted, votes, on_error=fail):
-        path, target = source.files[0], outputs[source.files[0]]
-        with passing_failure(fail, source):
-            for remains in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
-                remains.unlink(missing_ok=True)
-            result.changes += output.write(labelling, path, target)
-            manifest.record(source, target)
-            result.written += 1
-            _log.info("File %d of %d: %s", result.written, len(wanted), path)
+    for mosaic in engine.label_mosaics(wanted, votes, on_error=fail, margin=product.margin):
+        with passing_failure(fail, *(source for source, _ in mosaic.parts)):
+            write = product.writer(mosaic)
+            for source, labelling in mosaic.parts:
+                path, target = source.files[0], outputs[source.files[0]]
+                with passing_failure(fail, source):
+                    for file in product.files(target):
+                        remove_remains(file)
+                    result.changes += write(labelling, path, target)
+                    manifest.record(source, target)
+                    result.written += 1
+                    _log.info("File %d of %d: %s", result.written, len(wanted), path)
     return result
 
 
 class _Manifest:
     """A line for each finished output. Lines are only appended, so processes can share the file."""
 
-    def __init__(self, folder: Path, engine: Engine, options: str) -> None:
-        self._folder, self._path = folder, folder / MANIFEST
-        self._settings = hashlib.sha256((options + engine.config.model_dump_json()).encode())
+    def __init__(self, folder: Path, engine: Engine, votes: int, product: Product) -> None:
+        self._folder, self._path, self._product = folder, folder / MANIFEST, product
+        options = f"{votes} {product}{engine.config.model_dump_json()}"
+        self._settings = hashlib.sha256(options.encode())
         for weights in engine.net.state_dict().values():
             self._settings.update(weights.cpu().numpy().tobytes())
         self._lines = set(self._path.read_bytes().splitlines()) if self._path.exists() else set()
@@ -132,7 +177,7 @@ class _Manifest:
 
     def _line(self, source: Source, output: Path) -> bytes:
         digest = self._settings.copy()
-        for file in (*source.files, output):
+        for file in (*source.files, *self._product.files(output)):
             with contextlib.suppress(FileNotFoundError):
                 digest.update(
                     f"{file.name} {file.stat().st_size} {file.stat().st_mtime_ns}".encode(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kpconv.data.cells import CellCounts
-from kpconv.data.crops import Cells
+from kpconv.data.crops import NOWHERE, Cells
 from kpconv.data.disk import release
 from kpconv.data.labels import class_codes
 from kpconv.tasks.task import Tally, Task
@@ -16,6 +16,7 @@ class Prediction:
     """What a model says of each of a cloud's N points, in the cloud's order.
 
     Noise and withheld points have the class of a point nearby, and probabilities of zero.
+    A point at NaN has the code 0, or 255 if that is a class.
 
     Args:
         labels: (N,) the first code of each point's class.
@@ -60,4 +61,9 @@ class Labelling:
     def prediction(self, points: slice) -> Prediction:
         classes, probabilities = self.at(points)
         confidence = probabilities[np.arange(len(classes)), classes]
-        return Prediction(class_codes(self.task.config)[classes], confidence, probabilities)
+        codes = class_codes(self.task.config)
+        labels = codes[classes]
+        labels[self.cells.inverse[points] == NOWHERE] = next(
+            (code for code in (0, *range(255, 0, -1)) if code not in codes), 0
+        )
+        return Prediction(labels, confidence, probabilities)

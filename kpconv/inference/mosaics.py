@@ -3,15 +3,20 @@
 A survey is cut into mosaics of a bounded size. Each borrows a halo from the files around it.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from kpconv.config import Config
-from kpconv.data.source import Footprint, Source, in_metres
+from kpconv.data.frame import frame_of, horizontal_system
+from kpconv.data.source import Footprint, Source
 from kpconv.errors import KPConvError
 from kpconv.io.formats import read_extent
+from kpconv.progress import warn_once
 from kpconv.tasks import task_for
 
 # Files that overlap more are other scans of one place, or have local coordinates.
@@ -20,44 +25,78 @@ _MOST_OVERLAP = 0.25
 _MOST_POINTS = 50_000_000
 
 
-def with_footprints(sources: Sequence[Source], config: Config) -> list[Source]:
+class _Extent(NamedTuple):
+    box: np.ndarray  # (2, 2) in metres: the lowest and the highest x and y
+    points: int
+    system: tuple | None  # what must be the same for two files' coordinates to compare
+
+
+def with_footprints(sources: Sequence[Source], config: Config, margin: float = 0) -> list[Source]:
     """Each source must be one whole file. Its `files` gain those of its neighbours."""
-    width = task_for(config).halo_width
+    width = task_for(config).halo_width + margin
     if len(sources) < 2 or not width:
         return list(sources)
-    corners, points = zip(*(_extent(source, config) for source in sources), strict=True)
-    boxes = np.array(corners)  # (files, low and high, xy)
-    areas, placed = np.prod(boxes[:, 1] - boxes[:, 0], axis=1), []
-    for number, (source, (low, high)) in enumerate(zip(sources, boxes, strict=True)):
-        shared = np.minimum(boxes[:, 1], high) - np.maximum(boxes[:, 0], low)
-        near = (shared > -width).all(axis=1) & (np.arange(len(boxes)) != number)
-        apart = np.prod(shared.clip(min=0), axis=1) <= _MOST_OVERLAP * np.minimum(
-            areas, areas[number]
-        )
-        others = tuple(sources[other] for other in np.flatnonzero(near & apart).tolist())
-        footprint = Footprint(
-            np.array([low - width, high + width]),
-            points[number],
-            others,
-            bool((near & ~apart).any()),
-        )
+    extents = [_extent(source, config, trust_header=True) for source in sources]
+    # A header may have the box of the survey that its file was cut from, or of a stray point.
+    for number, (_, overlapping) in enumerate(list(_relations(extents, width))):
+        if overlapping.any():
+            extents[number] = _extent(sources[number], config, trust_header=False)
+
+    placed, separate = [], []
+    for source, extent, (adjoining, overlapping) in zip(
+        sources, extents, _relations(extents, width), strict=True
+    ):
+        others = tuple(sources[other] for other in np.flatnonzero(adjoining).tolist())
+        box = extent.box + np.array([[-width], [width]])
+        footprint = Footprint(box, extent.points, others, bool(overlapping.any()), extent.system)
         files = source.files + tuple(other.files[0] for other in others)
         placed.append(replace(source, files=files, footprint=footprint if others else None))
+        separate += [source.name] * footprint.overlaps
+    if separate:
+        warn_once(
+            f"{len(separate):,} files, such as {separate[0]}, overlap another by more than a "
+            "quarter. Such files are labelled as separate scenes, without each other's points."
+        )
+    if len({extent.system for extent in extents} - {None}) > 1:
+        warn_once(
+            "The files are in several coordinate systems. Only those in the same one lend each "
+            "other a halo, so the others may differ along their edges."
+        )
     return placed
 
 
-def _extent(source: Source, config: Config) -> tuple[np.ndarray, int]:
+def _relations(extents: list[_Extent], width: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each file, which of the others adjoin it, and which cover the same land."""
+    boxes, kinds = np.array([extent.box for extent in extents]), list({e.system for e in extents})
+    systems = np.array([kinds.index(extent.system) for extent in extents])
+    areas = np.prod(boxes[:, 1] - boxes[:, 0], axis=1)
+    for number, (low, high) in enumerate(boxes):
+        shared = np.minimum(boxes[:, 1], high) - np.maximum(boxes[:, 0], low)
+        near = (shared > -width).all(axis=1) & (systems == systems[number])
+        near[number] = False
+        most = _MOST_OVERLAP * np.minimum(areas, areas[number])
+        apart = np.prod(shared.clip(min=0), axis=1) <= most
+        yield near & apart, near & ~apart
+
+
+def _extent(source: Source, config: Config, trust_header: bool) -> _Extent:
     try:
-        corners, points = read_extent(source.files[0], config.columns)
-        return in_metres(corners, config)[:, :2], points
+        cloud, corners, points = read_extent(source.files[0], config.columns, trust_header)
+        frame = frame_of(cloud, config)
     except (KPConvError, OSError):  # It is reported when its own turn comes.
-        return np.full((2, 2), np.nan), 0
+        return _Extent(np.full((2, 2), np.nan), 0, None)
+    xy = frame.in_metres(np.array(list(itertools.product(*corners.T))))[:, :2]
+    system = frame, horizontal_system(cloud.crs)
+    return _Extent(np.array([xy.min(axis=0), xy.max(axis=0)]), points, system)
 
 
 def plan_mosaics(sources: Sequence[Source]) -> Iterator[list[Source]]:
     """Compact groups of adjoining files, and then each other source alone."""
-    joinable = [(s, s.footprint) for s in sources if s.footprint and not s.footprint.overlaps]
-    if joinable:
+    by_system = defaultdict(list)
+    for source in sources:
+        if source.footprint and not source.footprint.overlaps:
+            by_system[source.footprint.system].append((source, source.footprint))
+    for joinable in by_system.values():
         yield from _halve(joinable)
     yield from ([s] for s in sources if s.footprint is None or s.footprint.overlaps)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +11,13 @@ import numpy as np
 from kpconv.config import Config
 from kpconv.data.labels import class_codes
 from kpconv.errors import DataError, SettingsError
+from kpconv.inference.engine import Mosaic
 from kpconv.inference.labelling import Labelling
 from kpconv.io.additions import Additions
 from kpconv.io.formats import check_into, check_output, write_with_additions
 
 _EXTRAS = ("preds", "confidence", "probabilities")
-_UNCLASSIFIED = (0, 1)
+_UNCLASSIFIED, _NOISE_CLASSES = (0, 1), ("low_noise", "high_noise")
 
 CodeChanges = Counter[tuple[int, int]]  # the points that went from each old code to each new one
 
@@ -26,6 +27,7 @@ class Output:
     extra: Sequence[str] = _EXTRAS[:2]
     into: str | None = None
     keep: Sequence[int] | None = None
+    margin = 0
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.extra if name not in _EXTRAS]:
@@ -44,6 +46,12 @@ class Output:
         check_output(out)
         if self.into is not None:
             check_into(path, out, self.into, class_codes(config))
+
+    def files(self, out: Path) -> list[Path]:
+        return [out]
+
+    def writer(self, mosaic: Mosaic) -> Callable[[Labelling, Path, Path], CodeChanges]:
+        return self.write
 
     def write(self, labelling: Labelling, path: Path, out: Path) -> CodeChanges:
         changes: CodeChanges = Counter()
@@ -71,24 +79,28 @@ class Output:
             prediction = labelling.prediction(points)
             if old is None:
                 return prediction.labels
-            new = np.where(
-                self._kept(old, config) | (prediction.confidence == 0), old, prediction.labels
-            )
-            pairs, counts = np.unique(
-                np.nan_to_num(old) + 1j * np.nan_to_num(new), return_counts=True
-            )
-            changes.update(
-                {(int(p.real), int(p.imag)): int(n) for p, n in zip(pairs, counts, strict=True)}
-            )
+            is_kept = kept_codes(old, config, self.keep) | (prediction.confidence == 0)
+            new = np.where(is_kept, old, prediction.labels)
+            changes.update(count_changes(old, new))
             return new
 
         return Additions(fields, config.classes, self.into, merge)
 
-    def _kept(self, codes: np.ndarray, config: Config) -> np.ndarray:
-        if self.keep is not None:
-            return np.isin(codes, self.keep)
-        covered = [code for group in config.classes.values() for code in group]
-        return ~np.isin(codes, [*covered, *_UNCLASSIFIED])
+
+def kept_codes(codes: np.ndarray, config: Config, keep: Sequence[int] | None) -> np.ndarray:
+    """By default, those that the model does not cover, and the noise that a supplier has found."""
+    if keep is not None:
+        return np.isin(codes, keep)
+    covered = [c for name, own in config.classes.items() for c in own if name not in _NOISE_CLASSES]
+    return ~np.isin(codes, [*covered, *_UNCLASSIFIED])
+
+
+def count_changes(old: np.ndarray, new: np.ndarray) -> CodeChanges:
+    if old.dtype == new.dtype == np.uint8:  # As in LAS. Counting is much faster than sorting.
+        counts = np.bincount(old.astype(np.intp) * 256 + new)
+        return Counter({divmod(int(pair), 256): int(counts[pair]) for pair in counts.nonzero()[0]})
+    pairs, counts = np.unique(np.nan_to_num(old) + 1j * np.nan_to_num(new), return_counts=True)
+    return Counter({(int(p.real), int(p.imag)): int(n) for p, n in zip(pairs, counts, strict=True)})
 
 
 def _probability_names(config: Config) -> list[str]:

@@ -111,4 +111,6 @@ def label_file(
     engine: Engine, source: Source, out: Path, votes: int, output: Output
 ) -> CodeChanges:
     output.check(source.files[0], out, engine.config)
-    return output.write(engine.label(source, votes), source.files[0], out)
+    return output.write(
+        engine.label(source.for_labelling(engine.config), votes), source.files[0], out
+    )

@@ -1,7 +1,7 @@
 """Scores a trained network, and writes what viewers and the benchmarks' servers take."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.cache import report_unlisted
-from kpconv.data.labels import class_codes
+from kpconv.data.labels import label_codes
 from kpconv.data.loader import Loader
 from kpconv.data.source import Source
 from kpconv.datasets.dataset import Split
-from kpconv.datasets.registry import dataset_for, find_sources
+from kpconv.datasets.registry import check_still_there, dataset_for, find_sources
 from kpconv.errors import DataError, SettingsError
 from kpconv.inference.engine import Engine
 from kpconv.inference.labelling import Labelling
@@ -29,12 +28,15 @@ from kpconv.metrics import Scores
 from kpconv.model.checkpoint import CHECKPOINTS
 from kpconv.model.loading import (
     change_for_use,
+    check_settings_fit,
     load_checkpoint,
     load_weights,
     network_for,
 )
 from kpconv.progress import progress
 from kpconv.runtime import choose_device
+from kpconv.tasks import task_for
+from kpconv.tasks.task import Task
 
 
 class ModelTester:
@@ -62,6 +64,7 @@ class ModelTester:
         if chkp_path is not None:
             checkpoint = load_checkpoint(chkp_path)
             load_weights(net, checkpoint)
+            check_settings_fit(config, checkpoint)
             self._weights = checkpoint.describe()
         self._engine = Engine(net, config, choose_device(device))
 
@@ -82,19 +85,41 @@ class ModelTester:
         Raises:
             DataError: A cloud cannot be read, or has no labels.
         """
-        task, unlisted = self._engine.task, Counter[int]()
-        tally = task.tally_type(task.config)
+        return self._score(loader.sources, votes, Judge(self._engine.task), out, ply)
+
+    def _score(
+        self, sources: Sequence[Source], votes: int, judge: "Judge", out: PathLike | None, ply: bool
+    ) -> Scores:
         with progress("Testing") as report:
-            results = self._engine.label_all(loader.sources, votes, labelled=True)
+            results = self._engine.label_all(sources, votes, labelled=True)
             for done, (source, labelling) in enumerate(results, 1):
-                unlisted.update(dict(labelling.counts.unlisted))
-                labelling.add_to(tally)
+                if labelling.counts.is_predicted:
+                    raise DataError(
+                        f"The labels of {source.name} are predictions that kpconv wrote, so a "
+                        "score would mean nothing. If they have been corrected since, name their "
+                        "field, as in --set label_field=classification."
+                    )
+                judge.add(source, labelling)
                 if out is not None:
                     write_test_files(Path(out), source, labelling, ply)
-                report(done / len(loader.sources), "")
-        report_unlisted(unlisted, "test data")
+                report(done / len(sources), "")
+        report_unlisted(judge.unlisted, "test data")
         passes = "1 vote" if votes == 1 else f"{votes} votes"
-        return replace(tally.scores(), protocol=f"{self._weights}, {passes}")
+        return replace(judge.scores(), protocol=f"{self._weights}, {passes}")
+
+
+class Judge:
+    """Pools the points of labelled clouds into scores."""
+
+    def __init__(self, task: Task) -> None:
+        self.tally, self.unlisted = task.tally_type(task.config), Counter[int]()
+
+    def add(self, source: Source, labelling: Labelling) -> None:
+        self.unlisted.update(dict(labelling.counts.unlisted))
+        labelling.add_to(self.tally)
+
+    def scores(self) -> Scores:
+        return self.tally.scores()
 
 
 def write_test_files(folder: Path, source: Source, labelling: Labelling, ply: bool) -> None:
@@ -107,8 +132,7 @@ def write_test_files(folder: Path, source: Source, labelling: Labelling, ply: bo
     fields = {"preds": prediction.labels, "confidence": prediction.confidence}
     ours = tuple(fields)
     if source.labelled:
-        codes = np.append(class_codes(config).astype(np.int32), np.int32(IGNORED))
-        fields["class"] = codes[labelling.cells.truth]
+        fields["class"] = label_codes(config)[labelling.cells.truth]
     name = f"{source.name}.ply"
     write_cloud(
         folder / "predictions" / name,
@@ -127,13 +151,14 @@ def score_model(
     split: Split | None = None,
     out: Path | None = None,
     ply: bool = True,
+    judge_for: Callable[[Task], Judge] = Judge,
 ) -> Scores:
     """On `data`, or else on what the run held out. A benchmark's root stands for its `split`."""
     checkpoint = load_checkpoint(model)
-    config = change_for_use(checkpoint.config, changes)
+    config = change_for_use(checkpoint.config, changes, on_own_data=not data)
     sources, where = scored_sources(model, config, data, split)
     tester = ModelTester(network_for(checkpoint), config, model, device)
-    scores = tester.test(Loader(sources, config, training=False), votes, out=out, ply=ply)
+    scores = tester._score(sources, votes, judge_for(task_for(config)), out, ply)
     return replace(scores, protocol=f"{scores.protocol}, on {where}")
 
 
@@ -143,6 +168,8 @@ def scored_sources(
     """The clouds, with their halos, and what they are in words."""
     if not (data or config.train_data or config.dataset):
         raise DataError(f"{model} does not record its validation data. Name the data to score.")
+    if not data:
+        check_still_there(config, f"Name the data after it: kpconv test {model} PATH...")
     sources, where = find_sources(config, data, split)
     are_files = data and not dataset_for(config).is_root(list(map(str, data)), config)
     return with_footprints(sources, config) if are_files or config.val_data else sources, where

@@ -26,7 +26,7 @@ from kpconv.specs import BUCKET_IN_CELLS
 _log = logging.getLogger(__name__)
 
 # Without the halo. Plain torch needs thirty times the memory for a cell that the CPU kernels do.
-CELLS_IN_A_FUSED_TILE, CELLS_IN_A_PLAIN_TILE = 250_000, 30_000
+CELLS_IN_A_FUSED_TILE, CELLS_IN_A_PLAIN_TILE = 200_000, 30_000
 _WIDEST_TILE = 256  # buckets; float32 then places a point to a 4,000th of a cell
 
 
@@ -89,7 +89,9 @@ def tile_jobs(
         if vote:
             xyz, far_xyz = times(xyz, matrix), times(far_xyz, matrix)
         context = far_xyz, np.array([len(far_xyz)])
-        pyramid = pyramid_for(xyz, np.array([len(xyz)]), pyramid_spec(config), context)
+        pyramid = pyramid_for(
+            xyz, np.array([len(xyz)]), pyramid_spec(config), context, ordered=False
+        )
         centre = far_xyz.mean(axis=0)
         pyramid.points[:] = [(level - centre).astype(np.float32) for level in pyramid.points]
         features, far_features = (

@@ -18,7 +18,7 @@ import torch
 from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data.augmentation import Augmentation
-from kpconv.data.batches import make_batch, to_device
+from kpconv.data.batches import stack_crops, to_device
 from kpconv.data.crops import Cells, Crop, crop_axes
 from kpconv.data.disk import release, row_slices
 from kpconv.data.proposal import neighbor_limits
@@ -102,7 +102,7 @@ def window_jobs(
 
     def build(group: list[tuple[Window, Crop]], done: int) -> Piece:
         crops = [crop for _, crop in group]
-        batch = make_batch(crops, [w.augmentation(len(crop), config) for w, crop in group], config)
+        batch = stack_crops(crops, [w.augmentation(len(crop), config) for w, crop in group], config)
         weights = np.concatenate([crop.closeness for crop in crops], dtype=np.float32)
         return Piece(to_device(batch, device), weights, done / len(windows))
 

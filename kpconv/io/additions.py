@@ -22,6 +22,7 @@ class Additions:
     classes: dict[str, list[int]]
     into: str | None  # a field of the user's that takes the classes too
     merge: Callable[[np.ndarray | None, slice], np.ndarray]  # its new values, from its old ones
+    as_las_1_4: bool = False  # whether an older LAS file is brought up to it, with its CRS as WKT
 
     def changes(
         self, own: Mapping[str, np.ndarray], names: dict[str, str], points: slice
@@ -32,6 +33,12 @@ class Additions:
             name = match_field(self.into, own) or self.into
             changed[name] = self.merge(own.get(name), points)
         return changed | {names[ours]: values for ours, values in self.fields(points).items()}
+
+    def overwritten(self, names: Iterable[str], earlier: Iterable[str]) -> tuple[str, ...]:
+        """Which of an output's fields hold predictions, where a reader would look for the truth."""
+        return tuple(
+            sorted({*earlier, *filter(None, [self.into and match_field(self.into, names)])})
+        )
 
     def names_beside(self, taken: Iterable[str], source: str) -> dict[str, str]:
         """The name that each of our fields takes among the user's own."""

@@ -1,7 +1,5 @@
 """A cloud as named columns, which is how most formats hold one."""
 
-import functools
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,8 +7,7 @@ import numpy as np
 
 from kpconv.cloud import Cloud, match_field
 from kpconv.errors import DataError
-
-_log = logging.getLogger(__name__)
+from kpconv.progress import warn_once
 
 NAME_THEM = "Name them in order, as in --set columns=x,y,z,intensity,label."
 
@@ -45,13 +42,8 @@ def name_columns(path: Path, values: Sequence[np.ndarray], given: Sequence[str])
     first = values[0]
     if first.dtype.kind not in "iuf" or (len(first) > 2 and (np.diff(first) == 1).all()):
         raise DataError(f"{problem} The first seems to number the points. {NAME_THEM}")
-    _warn_once(f"{problem} The first three are taken as x, y and z. {NAME_THEM}")
+    warn_once(f"{problem} The first three are taken as x, y and z. {NAME_THEM}")
     return [*"xyz", *(f"column_{number}" for number in range(4, len(values) + 1))]
-
-
-@functools.lru_cache(64)  # A file is read more than once.
-def _warn_once(message: str) -> None:
-    _log.warning("%s", message)
 
 
 def unnamed_hint(cloud: Cloud) -> str:

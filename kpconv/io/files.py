@@ -1,13 +1,18 @@
 """What every format needs: outputs that are whole or absent, and one message for damage."""
 
 import contextlib
+import glob
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from kpconv.errors import DataError
+
+if sys.platform != "win32":
+    import fcntl
 
 
 @contextlib.contextmanager
@@ -19,10 +24,13 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("x+b") as stream:
+            _hold(stream)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        partial.replace(path)
+            if sys.platform == "win32":  # It cannot rename an open file.
+                stream.close()
+            partial.replace(path)
     except BaseException as error:
         partial.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
@@ -31,6 +39,26 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
         if isinstance(error, OSError) and error.filename in (None, str(partial)):
             error.filename = str(path)
         raise
+
+
+def _hold(stream: BinaryIO) -> bool:
+    """Lock a file until it is closed. False if another process has. Windows does so unasked."""
+    try:
+        if sys.platform != "win32":
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Some network file systems have no locks.
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def remove_remains(path: Path) -> None:
+    """Delete what killed processes left of `path`, and nothing that is still being written."""
+    for partial in path.parent.glob(f".{glob.escape(path.name[:100])}.*.partial"):
+        with contextlib.suppress(OSError):
+            with partial.open("r+b") as stream:
+                is_dead = _hold(stream)
+            if is_dead:
+                partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +16,13 @@ from kpconv.cloud import Cloud, join_clouds
 from kpconv.errors import DataError
 from kpconv.io.additions import Additions
 from kpconv.io.files import write_atomically
+from kpconv.progress import warn_once
 
 _log = logging.getLogger(__name__)
 
 # A module has `read`, which yields clouds. It may have `write`; `copy`, to keep what a Cloud cannot
-# hold, such as faces; `check_into`; `extent`; and `holds_a_table`, to tell data from notes.
+# hold, such as faces; `check_into`; `extent`; `read_only`; and `holds_a_table`, to tell data from
+# notes.
 _MODULES = {
     **dict.fromkeys([".las", ".laz"], "las"),
     ".ply": "ply",
@@ -28,6 +31,7 @@ _MODULES = {
     **dict.fromkeys([".npy", ".npz"], "npy"),
     **dict.fromkeys([".txt", ".xyz", ".csv", ".pts"], "text"),
 }
+_NOT_READ = (".e57", ".ptx", ".rcp", ".rcs", ".fls", ".zlas", ".bpf", ".pod", ".rdbx", ".rxp")
 
 PathLike = str | os.PathLike[str]
 
@@ -42,14 +46,30 @@ def _module(path: Path, verb: str) -> ModuleType:
     return load(path.suffix.lower())
 
 
-def read_chunks(path: Path, columns: Sequence[str] = ()) -> Iterator[Cloud]:
-    """The file's points in order, in at least one part; LAS and LAZ come a million at a time."""
+def read_chunks(
+    path: Path, columns: Sequence[str] = (), needed: Sequence[str] | None = None
+) -> Iterator[Cloud]:
+    """The file's points in order, in at least one part; LAS and LAZ come a million at a time.
+
+    If only some fields are `needed`, the values of the others must not be used.
+    """
     if not path.is_file():
         raise DataError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     module = _module(path, "read")
     if path.stat().st_size == 0:
         raise DataError(f"{path} is empty (0 bytes).")
-    return module.read(path, columns)
+    is_selective = hasattr(module, "read_only")
+    return _judged_alike(
+        module.read_only(path, needed) if is_selective else module.read(path, columns)
+    )
+
+
+def _judged_alike(chunks: Iterator[Cloud]) -> Iterator[Cloud]:
+    sample = None
+    for cloud in chunks:
+        if sample is None or len(sample) == 0:
+            sample = cloud._sampled()
+        yield replace(cloud, _sample=sample)
 
 
 def read_cloud(path: PathLike, columns: Sequence[str] = ()) -> Cloud:
@@ -65,20 +85,27 @@ def read_cloud(path: PathLike, columns: Sequence[str] = ()) -> Cloud:
     Raises:
         DataError: The file is missing, damaged, ambiguous or of an unknown format.
     """
-    return join_clouds(list(read_chunks(Path(path), columns)))
+    return replace(join_clouds(list(read_chunks(Path(path), columns))), _sample=None)
 
 
-def read_extent(path: Path, columns: Sequence[str]) -> tuple[Cloud, int]:
-    """The two corners of the file's box, and its number of points; from its header if it can."""
+def read_extent(
+    path: Path, columns: Sequence[str], trust_header: bool
+) -> tuple[Cloud, np.ndarray, int]:
+    """Some of the file's points, the corners (2, 3) of its box, and its number of points.
+
+    A box that is measured, and not taken from the header, leaves out points that stray far off.
+    """
     module = _module(path, "read")
-    if hasattr(module, "extent") and (stated := module.extent(path)):
+    if trust_header and hasattr(module, "extent") and (stated := module.extent(path)):
         return stated
-    ends, points = [], 0
-    for cloud in read_chunks(path, columns):
-        ends += [cloud.xyz.min(axis=0, initial=np.inf), cloud.xyz.max(axis=0, initial=-np.inf)]
-        points += len(cloud)
-    corners = np.array([np.min(ends[::2], axis=0), np.max(ends[1::2], axis=0)])
-    return replace(cloud, xyz=corners, fields={}), points
+    ends, points = [np.full(3, np.nan)], 0
+    for cloud in read_chunks(path, columns, needed=()):
+        points, xyz = points + len(cloud), cloud.xyz[np.isfinite(cloud.xyz).all(axis=1)]
+        if len(xyz):
+            low, high = np.quantile(xyz[:: 1 + len(xyz) // 20_000, :2], [0.01, 0.99], axis=0)
+            xyz = xyz[(np.abs(xyz[:, :2] - (low + high) / 2) <= 3 * max(high - low)).all(axis=1)]
+            ends += [xyz.min(axis=0), xyz.max(axis=0)]
+    return cloud[:0], np.array([np.fmin.reduce(ends), np.fmax.reduce(ends)]), points
 
 
 def writable_name(path: Path) -> Path:
@@ -151,6 +178,7 @@ def _add_fields(cloud: Cloud, additions: Additions) -> Cloud:
         fields=fields,
         predicted_fields=tuple(names.values()),
         predicted_classes=additions.classes,
+        _overwritten=additions.overwritten(fields, cloud._overwritten),
     )
 
 
@@ -162,7 +190,11 @@ def find_clouds(paths: Iterable[PathLike]) -> list[Path]:
             raise DataError(f"{path} does not exist.")
         files = [path]
         if path.is_dir():
-            files = [file for file in sorted(path.rglob("*")) if _is_cloud(file, path)]
+            every = sorted(_files_below(path))
+            files = list(filter(_is_cloud, every))
+            if unread := Counter(f.suffix.lower() for f in every if f.suffix.lower() in _NOT_READ):
+                counts = ", ".join(f"{count:,} {suffix}" for suffix, count in unread.items())
+                warn_once(f"Skipped in {path}: {counts}. Convert such files to LAZ or PLY.")
         if not files:
             raise DataError(f"{path} holds no point-cloud file ({', '.join(_MODULES)}).")
         for file in files:
@@ -170,9 +202,22 @@ def find_clouds(paths: Iterable[PathLike]) -> list[Path]:
     return list(found.values())
 
 
-def _is_cloud(file: Path, folder: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
-    if file.suffix.lower() not in _MODULES or hidden or file.is_dir():
+def _files_below(folder: Path) -> Iterator[Path]:
+    """Through links too, but into no folder twice. Hidden files and folders are passed over."""
+    seen = {folder.resolve()}
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        names, folders[:] = sorted(folders, key=lambda n: (Path(parent, n).is_symlink(), n)), []
+        for name in names:
+            real = Path(parent, name).resolve()
+            leads_up = Path(parent).resolve().is_relative_to(real)
+            if not (name.startswith((".", "__MACOSX")) or real in seen or leads_up):
+                seen.add(real)
+                folders.append(name)
+        yield from (Path(parent, name) for name in files if not name.startswith("."))
+
+
+def _is_cloud(file: Path) -> bool:
+    if file.suffix.lower() not in _MODULES:
         return False
     module = _module(file, "read")
     if hasattr(module, "holds_a_table") and (

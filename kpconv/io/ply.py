@@ -19,18 +19,21 @@ from kpconv.io.columns import cloud_from_columns, flat_fields
 from kpconv.io.files import explaining_damage
 
 _LONGEST_HEADER = 1 << 20
-_CLASSES = "kpconv classes "
+_CLASSES, _OVERWRITTEN = "kpconv classes ", "kpconv overwrote "
 
 
 def read(path: Path, given_columns: Sequence[str]) -> Iterator[Cloud]:
     ply = _open(path)
     vertices = _vertices(ply, path).data
-    columns = {name: vertices[name] for name in vertices.dtype.names}
+    columns = {_unescaped(name): vertices[name] for name in vertices.dtype.names or ()}
     classes = [text.removeprefix(_CLASSES) for text in ply.comments if text.startswith(_CLASSES)]
     yield replace(
         cloud_from_columns(path, columns),
-        predicted_fields=tuple(name for name in _predicted_fields(ply) if name in columns),
+        predicted_fields=tuple(
+            name for name in map(_unescaped, _marked(ply, MARK)) if name in columns
+        ),
         predicted_classes=decode_classes("".join(classes)),
+        _overwritten=_marked(ply, _OVERWRITTEN),
     )
 
 
@@ -39,6 +42,7 @@ def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
     for name, values in flat_fields(cloud).items():
         columns[_property_name(name, columns)] = _storable(values, name, cloud.name)
     marks = _marks([_property_name(n, {}) for n in cloud.predicted_fields], cloud.predicted_classes)
+    marks += [_OVERWRITTEN + _property_name(name, {}) for name in cloud._overwritten]
     vertices = plyfile.PlyElement.describe(_records(columns), "vertex")
     plyfile.PlyData([vertices], comments=marks).write(stream)
 
@@ -47,7 +51,7 @@ def copy(
     source: Path, given_columns: Sequence[str], stream: BinaryIO, additions: Additions, suffix: str
 ) -> None:
     ply = _open(source)
-    old, replaced = _vertices(ply, source), _predicted_fields(ply)
+    old, replaced = _vertices(ply, source), _marked(ply, MARK)
     kept = [prop for prop in old.properties if prop.name not in replaced]
     columns = {prop.name: old.data[prop.name] for prop in kept}
     names = additions.names_beside(columns, str(source))
@@ -62,8 +66,12 @@ def copy(
         comments=old.comments,
     )
     ply.elements = [new if element is old else element for element in ply.elements]
-    own_comments = [comment for comment in ply.comments if not comment.startswith((MARK, _CLASSES))]
-    ply.comments = own_comments + _marks(list(names.values()), additions.classes)
+    overwritten = additions.overwritten(columns, _marked(ply, _OVERWRITTEN))
+    ply.comments = [
+        *(text for text in ply.comments if not text.startswith((MARK, _CLASSES, _OVERWRITTEN))),
+        *_marks(list(names.values()), additions.classes),
+        *(_OVERWRITTEN + name for name in overwritten),
+    ]
     # plyfile writes rows that hold lists in the machine's byte order only.
     ply.text, ply.byte_order = False, "="
     ply.write(stream)
@@ -122,8 +130,14 @@ def _marks(fields: list[str], classes: dict[str, list[int]]) -> list[str]:
     return [f"{MARK} {name}" for name in fields] + [_CLASSES + piece for piece in pieces]
 
 
-def _predicted_fields(ply: plyfile.PlyData) -> list[str]:
-    return [text.removeprefix(MARK).strip() for text in ply.comments if text.startswith(MARK)]
+def _marked(ply: plyfile.PlyData, mark: str) -> tuple[str, ...]:
+    return tuple(text.removeprefix(mark).strip() for text in ply.comments if text.startswith(mark))
+
+
+def _unescaped(name: str) -> str:
+    """A header is ASCII, so other letters are stored as escapes."""
+    escape = r"\\(x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4}|U000[1-9a-f][0-9a-f]{4})"
+    return re.sub(escape, lambda found: chr(int(found[1][1:], 16)), name)
 
 
 def _property_name(name: str, taken: dict[str, np.ndarray]) -> str:

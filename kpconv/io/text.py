@@ -11,11 +11,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from kpconv.cloud import Cloud
+from kpconv.cloud import Cloud, match_field
 from kpconv.errors import DataError
 from kpconv.io.additions import Additions
 from kpconv.io.columns import NAME_THEM, cloud_from_columns, flat_fields, name_columns
 from kpconv.io.text_layout import SPACES, Layout, find_layout, holds_a_table
+from kpconv.specs import METRES_IN_UNIT
 
 __all__ = ["copy", "holds_a_table", "read", "write"]
 
@@ -23,11 +24,36 @@ _PTS_COLUMNS = {
     4: ["x", "y", "z", "intensity"],
     7: ["x", "y", "z", "intensity", "red", "green", "blue"],
 }
+_UNITS = {
+    **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], "metre"),
+    **dict.fromkeys(["ft", "foot", "feet"], "foot"),
+    **dict.fromkeys(["usft", "ftus", "sft"], "us_survey_foot"),
+    **{"cm": "centimetre", "mm": "millimetre"},
+}
 
 
 def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
-    table = _parse(path, find_layout(path), columns)
-    yield replace(cloud_from_columns(path, table), predicted_fields=_predicted_fields(list(table)))
+    table = _parse(path, layout := find_layout(path), columns)
+    cloud, ours = cloud_from_columns(path, table), _predicted_fields(list(table))
+    # Text has no place for a mark, but no real labels agree with a model on every point.
+    copies = [
+        name
+        for name, values in cloud.fields.items()
+        if ours and name not in ours and len(cloud) > 100 and np.array_equal(values, table[ours[0]])
+    ]
+    units = _stated_units(layout, list(table))
+    yield replace(cloud, units=units, predicted_fields=ours, _overwritten=tuple(copies))
+
+
+def _stated_units(layout: Layout, names: list[str]) -> tuple[float, float, float] | None:
+    """From a row of units, or from names such as `Easting (ft)`."""
+    places = [names.index(match_field(axis, names) or "") for axis in "xyz"]
+    for cells in [names, *map(layout.cells, layout.titles)]:
+        words = [re.sub(r"^.*[(\[]|[\W_]", "", cell.lower()) for cell in cells]
+        if len(words) > max(places) and all(words[place] in _UNITS for place in places):
+            x, y, z = (METRES_IN_UNIT[_UNITS[words[place]]] for place in places)
+            return x, y, z
+    return None
 
 
 def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
@@ -86,7 +112,7 @@ def _predicted_fields(names: list[str]) -> tuple[str, ...]:
 
 
 def _parse(path: Path, layout: Layout, columns: Sequence[str]) -> dict[str, np.ndarray]:
-    values = _plain_numbers(layout) or _mixed_columns(path, layout)
+    values = _plain_numbers(layout) or _mixed_columns(path, layout, columns)
     names = layout.header
     if names is None and layout.odd_header and len(columns) != len(values):
         raise DataError(
@@ -122,16 +148,19 @@ def _cell_columns(path: Path, layout: Layout) -> list[list[str]]:
     return [[row[column] for row in rows] for column in range(width)]
 
 
-def _mixed_columns(path: Path, layout: Layout) -> list[np.ndarray]:
-    columns = []
+def _mixed_columns(path: Path, layout: Layout, given: Sequence[str]) -> list[np.ndarray]:
+    """A word among the coordinates is damage. Any other column may be text."""
+    columns, names = [], list(layout.header or given)
+    axes = [names.index(name) for axis in "xyz" if (name := match_field(axis, names))] or range(3)
     marks: dict[str, str] = {}
-    for cells in _cell_columns(path, layout):
+    for place, cells in enumerate(_cell_columns(path, layout)):
         numbers = [_number(cell) for cell in cells]
         is_numeric = (
             sum(bool(re.fullmatch(r"[+-]?[\d., ']+", cell)) for cell in cells[:50])
             > len(cells[:50]) / 2
         )
-        if numbers.count(None) > len(numbers) / 2 and not is_numeric:
+        is_text = numbers.count(None) > len(numbers) / 2 and not is_numeric
+        if is_text or (None in numbers and place not in axes):
             columns.append(np.array(cells))
             continue
         for line, cell, number in zip(layout.line_numbers, cells, numbers, strict=True):

@@ -35,7 +35,9 @@ class Layout:
 def split(line: str, separator: str) -> list[str]:
     if '"' in line:
         line = " ".join(line.split()) if separator == SPACES else line
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        short = line[: csv.field_size_limit()]
+        cells = next(csv.reader([short], delimiter=separator, skipinitialspace=True), [])
+        cells = cells if short == line else [line]
     else:
         cells = line.split(None if separator == SPACES else separator)
     return [cell.strip() for cell in cells]
@@ -45,6 +47,19 @@ def decode(content: bytes) -> list[str]:
     """The lines. A byte-order mark decides the encoding, or else the first of these that fits."""
     text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup
     return io.StringIO(text, newline=None).read().rstrip("\x1a").split("\n")
+
+
+def _join_quoted(lines: list[str]) -> list[str]:
+    """A quoted cell can hold line breaks. The lines that it takes in are left empty."""
+    for number in [number for number, line in enumerate(lines) if '"' in line]:
+        # Only at the start of a cell does a quote open one: 12" is a length.
+        if lines[number].count('"') % 2 and re.search(r'(^|[,;\t|])"([^"]|"")*$', lines[number]):
+            for last in range(number + 1, min(number + _MOST_LINES_ABOVE, len(lines))):
+                if lines[last].count('"') % 2:
+                    joined = "\n".join(lines[number : last + 1])
+                    lines[number : last + 1] = [joined] + [""] * (last - number)
+                    break
+    return lines
 
 
 def _is_blank(line: str) -> bool:
@@ -76,7 +91,7 @@ def holds_a_table(path: Path) -> bool:
 
 
 def find_layout(path: Path) -> Layout:
-    lines = decode(path.read_bytes())
+    lines = _join_quoted(decode(path.read_bytes()))
     found = _first_row(lines)
     if found is None:
         return _layout_without_rows(path, lines)
@@ -85,22 +100,35 @@ def find_layout(path: Path) -> Layout:
     above = [line for line in lines[:first] if not _is_blank(line)]
     width = _width(lines[first], separator)
     header = _take_header(above, separator, width)
-    is_odd = header is None and above and _width(above[-1], separator) == width
 
+    model = split(lines[found[0]], separator), separator
+    while above and _is_named_row(above[-1], model):
+        first = lines.index(above.pop())
     rows, counts = {}, [count for count in map(_count, above) if count is not None]
     for number, line in enumerate(lines[first:], first + 1):
         if path.suffix.lower() == ".pts" and (count := _count(line)) is not None:
             counts.append(count)  # Each scan has its own.
-        elif not _is_blank(line) and not _COMMENT.match(line):
+        elif not _is_blank(line) and (not _COMMENT.match(line) or _is_named_row(line, model)):
             rows[number] = line
     if sum(counts) > len(rows):
         raise DataError(
             f"{path} is cut short: it promises {sum(counts):,} points and has {len(rows):,}."
         )
+    is_odd = header is None and above and _width(above[-1], separator) == width
     titles = [line for line in above if _count(line) is None and not line.startswith("sep=")]
     return Layout(
         separator, titles, header, list(rows.values()), list(rows), above[-1] if is_odd else None
     )
+
+
+def _is_named_row(line: str, model: tuple[list[str], str]) -> bool:
+    """Whether a line that looks like a comment is a point with a name such as #5."""
+    row, cells = model[0], split(line, model[1])
+    pairs = list(zip(cells, row, strict=False))[1:]
+    numbers = [bool(_NUMBER.fullmatch(cell)) for cell, other in pairs if _NUMBER.fullmatch(other)]
+    # With a decimal point, the first cell is the x of a point that was commented out.
+    is_name = re.fullmatch(r"#\w[\w-]*", cells[0]) is not None
+    return is_name and len(cells) == len(row) and len(numbers) >= 3 and all(numbers)
 
 
 def _width(line: str, separator: str) -> int:

@@ -1,6 +1,7 @@
 """Our checkpoint: one file with the weights and all that is needed to use them."""
 
 import io
+import zipfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -62,12 +63,12 @@ class Checkpoint:
             return cls(
                 Config(**content["config"]),
                 content["model_state_dict"],
-                content["epoch"],
-                content["score"],
+                int(content["epoch"]),
+                None if content["score"] is None else float(content["score"]),
                 _unpack(content["progress"]),
                 path,
             )
-        except (KeyError, TypeError, SettingsError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, SettingsError) as error:
             raise ModelError(f"{path} is not a whole checkpoint: {error}") from None
 
 
@@ -75,14 +76,19 @@ def read_content(path: Path) -> dict[str, Any]:
     """Tensors and plain values only, so that opening a model never runs code."""
     with path.open("rb") as stream:
         try:
+            # torch does not verify the checksums of the zip that it writes.
+            if zipfile.is_zipfile(stream) and zipfile.ZipFile(stream).testzip() is not None:
+                raise zipfile.BadZipFile
+            stream.seek(0)
             content = torch.load(stream, map_location="cpu", weights_only=True)
         except Exception:  # A damaged file fails in any of a dozen ways.
             content = None
-    if not isinstance(content, dict) or "model_state_dict" not in content:
+    weights = content.get("model_state_dict") if isinstance(content, dict) else None
+    if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
         raise ModelError(
             f"{path} is not a checkpoint, is damaged, or holds more than weights and settings."
         )
-    return content
+    return dict(content)
 
 
 def _pack(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kpconv.config import PREDICTION, Config, settings_that_shape
+from kpconv.config import NETWORK, PREDICTION, Config, settings_that_shape
 from kpconv.errors import ModelError, SettingsError
 from kpconv.io.formats import PathLike
 from kpconv.model import onnx
@@ -28,7 +28,9 @@ def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
     if str(model) in BUILT_IN and not (path.is_file() or (path / CHECKPOINTS).is_dir()):
         entry = BUILT_IN[str(model)]
         stored = _read(entry.weights)
-        return replace(stored, config=stored.config.replace(classes=entry.classes), card=entry.card)
+        classes = {"classes": entry.classes, "subclasses": entry.subclasses}
+        config = stored.config.replace(**classes, class_weights="none")
+        return replace(stored, config=config, card=entry.card)
     if not path.exists():
         raise ModelError(
             f"The model {path} does not exist. Give a run folder, a checkpoint or the name of a "
@@ -72,14 +74,32 @@ def _read(path: Path) -> Checkpoint:
     return translate(content, path)
 
 
-def change_for_use(config: Config, changes: dict[str, Any]) -> Config:
-    changed, free = config.replace(**changes), settings_that_shape(PREDICTION)
+def change_for_use(config: Config, changes: dict[str, Any], on_own_data: bool = False) -> Config:
+    """A unit that was forced on the run's own data says nothing of other files."""
+    forced = changes.get("unit", config.force_unit if on_own_data else None)
+    changed = config.replace(**{"force_unit": forced} | changes)
+    free = settings_that_shape(PREDICTION)
     if fixed := sorted(set(changes) - free):
         raise SettingsError(
             f"The model was trained with its {fixed[0]}, which cannot change now. "
             f"These can: {', '.join(sorted(free))}."
         )
     return changed
+
+
+def check_settings_fit(config: Config, checkpoint: Checkpoint) -> None:
+    """Weights can fit a network in shape, and still be wrong for its input or its classes."""
+    fixed = settings_that_shape(NETWORK) - {"network"} | {"cell_size", "features"}
+    pairs = {name: (getattr(checkpoint.config, name), getattr(config, name)) for name in fixed}
+    old, new = list(checkpoint.config.classes), list(config.classes)
+    if sorted(old) == sorted(new):
+        pairs["classes"] = old, new
+    for name, (stored, given) in sorted(pairs.items()):
+        if stored != given:
+            raise ModelError(
+                f"{checkpoint.path} was trained with {name}={stored!r}, not {given!r}. "
+                "Use its own settings, which are Predictor(model).config."
+            )
 
 
 def build_network(config: Config) -> nn.Module:

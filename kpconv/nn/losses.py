@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from kpconv import ops
 from kpconv.batch import IGNORED, Batch
@@ -19,32 +18,38 @@ _REPULSION_EXTENTS = 1.2
 class CrossEntropy:
     """It gives sums, which the optimiser divides by the totals of all the batches of a step."""
 
-    class_weights: Tensor
+    weights: Tensor  # (labels,)
+    allowed: Tensor  # (labels, classes): a partial label allows several
     targets: Callable[[Batch], Tensor]  # the label of each row of the logits
 
     def totals(self, batch: Batch) -> Tensor:
         """The weight of the batch's labels, and their number."""
-        labels, classes = self.targets(batch), len(self.class_weights)
-        if labels.is_cpu and len(wrong := labels[(labels < IGNORED) | (labels >= classes)]):
+        labels, count = self.targets(batch), len(self.weights)
+        if labels.is_cpu and len(wrong := labels[(labels < IGNORED) | (labels >= count)]):
             raise DataError(
-                f"A batch has the label {int(wrong[0])}, but labels run from 0 to {classes - 1}, "
+                f"A batch has the label {int(wrong[0])}, but labels run from 0 to {count - 1}, "
                 f"with {IGNORED} for ignored."
             )
         counted = labels != IGNORED
-        return torch.stack([(self.class_weights[labels] * counted).sum(), counted.sum()])
+        return torch.stack([(self.weights[labels] * counted).sum(), counted.sum()])
 
     def sums(self, logits: Tensor, batch: Batch) -> Tensor:
-        """The weighted loss, and the number of right answers."""
+        """The weighted loss, and the number of right answers.
+
+        A point's loss is minus the log of the probability of all the classes that its label allows.
+        """
         labels = self.targets(batch)
-        if logits.shape != (wanted := (len(labels), len(self.class_weights))):
+        if logits.shape != (wanted := (len(labels), self.allowed.shape[1])):
             raise ModelError(
                 f"The network gave logits of shape {tuple(logits.shape)}, "
                 f"but the task needs {wanted} for this batch."
             )
-        loss = functional.cross_entropy(
-            logits.float(), labels, self.class_weights, ignore_index=IGNORED, reduction="sum"
-        )
-        return torch.stack([loss, (logits.argmax(dim=1) == labels).sum()])
+        # By class and then by point, which is several times faster than along short rows.
+        every, counted = logits.float().T.contiguous(), labels != IGNORED
+        allowed = every.masked_fill(~self.allowed.T[:, labels] & counted, -torch.inf)
+        losses = every.logsumexp(dim=0) - allowed.logsumexp(dim=0)
+        right = (allowed.amax(dim=0) == every.amax(dim=0)) & counted
+        return torch.stack([(losses * (self.weights[labels] * counted)).sum(), right.sum()])
 
 
 def deformation_regularizer(net: nn.Module) -> Tensor:

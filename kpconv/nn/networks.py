@@ -1,22 +1,27 @@
 """KPFCNN, which labels points, and KPCNN, which labels whole items."""
 
 import itertools
+import logging
 import pkgutil
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kpconv.batch import Batch
-from kpconv.config import Config
+from kpconv.config import Config, head_rows
 from kpconv.errors import SettingsError
 from kpconv.features.table import input_width
 from kpconv.nn.blocks import Inverted
 from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Linear, Upsampled, can_chain
 from kpconv.ops.chain import Layer, run_chain
 from kpconv.ops.depthwise import Assignment
-from kpconv.specs import parse_blocks
+from kpconv.specs import links_of, parse_blocks
+
+_log = logging.getLogger(__name__)
 
 _CLASSIFIER_WIDTH = 1024
+LAST_LAYER = ("head.2.weight", "head.2.bias")  # the tensors with a row for each output
 
 
 class _BlockNetwork(nn.Module):
@@ -27,6 +32,7 @@ class _BlockNetwork(nn.Module):
         if not config.classes:
             raise SettingsError("The settings have no classes. Set them, or call kpconv.prepare.")
         self.names, self._specs = config.architecture, parse_blocks(*config.architecture)
+        self._is_unchecked = links_of(self._specs) == {"cells"}  # Only the first batch is.
         self.blocks = nn.ModuleList()
         channels, skipped = input_width(config.features), []
         for spec, following in itertools.pairwise([*self._specs, self._specs[-1]]):
@@ -44,8 +50,9 @@ class _BlockNetwork(nn.Module):
         self.head = nn.Sequential(
             Linear(channels, head_width),
             nn.LeakyReLU(SLOPE, inplace=True),
-            Linear(head_width, len(config.classes)),
+            Linear(head_width, sum(head_rows(config))),
         )
+        self._head_rows = head_rows(config)
 
     def _set_stochastic_depth(self, deepest: float) -> None:
         """The chance of being skipped rises evenly along the encoder."""
@@ -63,6 +70,9 @@ class _BlockNetwork(nn.Module):
         Returns:
             Logits: (N, classes) from a KPFCNN, and (B, classes) from a KPCNN.
         """
+        if self._is_unchecked and not torch.compiler.is_compiling():
+            self._is_unchecked = False
+            _check_pools_by_cell(batch)
         x, skips = batch.features, []
         assignments: dict[int, Assignment] = {}
         for spec, block in zip(self._specs, self.blocks, strict=True):
@@ -76,7 +86,12 @@ class _BlockNetwork(nn.Module):
                 x = block(x, batch, assignments[spec.level])
             else:
                 x = block(x, batch, skips.pop()) if spec.step < 0 else block(x, batch)
-        return self._run_head(x)
+        logits = self._run_head(x)
+        if max(self._head_rows) == 1:
+            return logits
+        # By class and then by point, which is several times faster than along short rows.
+        groups = logits.T.contiguous().split(self._head_rows)
+        return torch.stack([group.logsumexp(dim=0) for group in groups], dim=1)
 
     def _run_head(self, x: Tensor) -> Tensor:
         # A user may have replaced the head.
@@ -87,6 +102,17 @@ class _BlockNetwork(nn.Module):
         first, _, last = layers
         hidden = Layer(first.weight, first.bias, SLOPE)
         return run_chain(x, [hidden, Layer(last.weight, last.bias, NO_ACTIVATION)]).contiguous()
+
+
+def _check_pools_by_cell(batch: Batch) -> None:
+    """There, each point is pooled into the very cell that it gets its features back from."""
+    pools, parents = batch.pools[0].long(), batch.upsamples[0][:, 0]
+    rows = torch.arange(len(pools), device=pools.device)[:, None]
+    if ((parents[pools.clamp(max=len(parents) - 1)] != rows) & (pools < len(parents))).any():
+        _log.warning(
+            "This network pools by cell, but the batch's pyramid pools by radius, which costs "
+            "accuracy. Build the batch with kpconv.make_batch(clouds, config)."
+        )
 
 
 class KPFCNN(_BlockNetwork):

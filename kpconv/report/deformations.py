@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from kpconv.data.augmentation import Augmentation
-from kpconv.data.batches import make_batch
+from kpconv.data.batches import stack_crops
 from kpconv.data.cells import subsample_source
 from kpconv.data.source import Source
 from kpconv.errors import DataError, ModelError, SettingsError
@@ -41,7 +41,7 @@ def save_deformation(
     place = cells.xyz[cells.point_rows(slice(point, point + 1))[0]]
     crop = cells.crop(0, place, config)
     with evaluating(engine.net):
-        engine.net(make_batch([crop], [Augmentation()], config))
+        engine.net(stack_crops([crop], [Augmentation()], config))
 
     deformation = layers[layer].deformation
     assert deformation is not None, "the forward pass has just set it"

@@ -9,8 +9,8 @@ import numpy as np
 import pyproj
 
 from kpconv.config import Config
+from kpconv.data.frame import in_metres
 from kpconv.data.labels import usable_points
-from kpconv.data.source import in_metres
 from kpconv.datasets.registry import dataset_for
 from kpconv.errors import KPConvError
 from kpconv.geometry import grid_subsample

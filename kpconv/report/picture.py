@@ -1,6 +1,7 @@
 """Pictures of clouds, drawn without a screen, and the saving of pictures and pages."""
 
 import io
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from matplotlib.patches import Patch
 
 from kpconv.errors import DataError, SettingsError
 from kpconv.io.files import write_atomically
+from kpconv.progress import warn_once
 from kpconv.report.colors import Layer
 
 _PIXELS = 1100
@@ -104,7 +106,12 @@ def check_target(out: Path, *suffixes: str) -> None:
 
 def png_of(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=120, metadata={"Software": "kpconv"})
+    with warnings.catch_warnings(record=True, action="always") as raised:
+        figure.savefig(buffer, format="png", dpi=120, metadata={"Software": "kpconv"})
+    if any("Glyph" in str(warning.message) for warning in raised):
+        warn_once(
+            "The picture's font lacks some letters, which are drawn as boxes. A page has all."
+        )
     return buffer.getvalue()
 
 

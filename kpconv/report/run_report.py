@@ -1,17 +1,13 @@
 """One page about one run or several: their curves, and where each model goes wrong."""
 
-import base64
 import logging
-import string
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from kpconv.data.crops import Crop, crop_axes
 from kpconv.errors import KPConvError
@@ -23,7 +19,8 @@ from kpconv.metrics import Scores
 from kpconv.progress import duration
 from kpconv.report.colors import label_layers
 from kpconv.report.curves import History, draw_classes, draw_convergence, read_histories
-from kpconv.report.picture import check_target, draw_layers, png_of, save
+from kpconv.report.page import image, row, save_page, table
+from kpconv.report.picture import check_target, draw_layers
 from kpconv.report.tables import fraction
 
 _log = logging.getLogger(__name__)
@@ -38,33 +35,18 @@ def write_report(
     parts = [
         _overview(histories),
         "<h2>Training</h2>",
-        _image(draw_convergence(histories), "Curves"),
+        image(draw_convergence(histories), "Curves"),
     ]
     if by_class := draw_classes(histories):
-        parts += ["<h2>Validation IoU of each class</h2>", _image(by_class, "IoU by class")]
+        parts += ["<h2>Validation IoU of each class</h2>", image(by_class, "IoU by class")]
     for run, history in zip(runs, histories, strict=True) if scored else ():
         parts += [f"<h2>Mistakes of {escape(history.name)}</h2>", *_mistakes(run, data, device)]
-    page = string.Template((resources.files(__package__) / "report.html").read_text("utf-8"))
-    title = escape(", ".join(history.name for history in histories))
-    save(out, page.substitute(title=title, body="\n".join(parts)).encode(errors="replace"))
-
-
-def _image(figure: Figure, description: str) -> str:
-    data = base64.b64encode(png_of(figure)).decode()
-    return f'<img alt="{escape(description)}" src="data:image/png;base64,{data}">'
-
-
-def _row(cells: Sequence[str], tag: str = "td") -> str:
-    return "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
-
-
-def _table(rows: Sequence[str]) -> str:
-    return f"<div><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table></div>"
+    save_page(out, ", ".join(history.name for history in histories), parts)
 
 
 def _overview(runs: Sequence[History]) -> str:
     rows = [
-        _row(
+        row(
             ["Run", "Steps", "Time", "Steps a second", "Final loss", "Best mIoU", "Last mIoU"], "th"
         )
     ]
@@ -73,8 +55,8 @@ def _overview(runs: Sequence[History]) -> str:
         cells = [f"{steps:,}", duration(seconds), f"{steps / seconds:.1f}" if seconds else ""]
         cells.append(f"{run.losses[-50:].mean():.3f}" if steps else "")
         cells += [f"{mious.max():.3f}", f"{mious[-1]:.3f}"] if len(mious) else ["", ""]
-        rows.append(_row([run.name], "th") + _row(cells))
-    return _table(rows) + "<p>These scores are of the crops sampled after each epoch.</p>"
+        rows.append(row([run.name], "th") + row(cells))
+    return table(rows) + "<p>These scores are of the crops sampled after each epoch.</p>"
 
 
 def _mistakes(run: Path, data: list[Path], device: str | None) -> Iterator[str]:
@@ -93,11 +75,11 @@ def _mistakes(run: Path, data: list[Path], device: str | None) -> Iterator[str]:
         caption = f"{area.place}: {area.wrong:,} of {len(area.crop):,} cells are wrong"
         layers = label_layers(scores.names, area.predicted, area.crop.labels)
         yield f"<h3>{escape(caption)}</h3>"
-        yield _image(draw_layers(area.crop.points, layers, inches=3.7), caption)
+        yield image(draw_layers(area.crop.points, layers, inches=3.7), caption)
 
 
 def _confusion(scores: Scores) -> str:
-    rows = [_row(["", *scores.names, "IoU", "Count"], "th")]
+    rows = [row(["", *scores.names, "IoU", "Count"], "th")]
     for true, (name, iou) in enumerate(scores.iou.items()):
         counts, cells = scores.confusion[true], ""
         for predicted, count in enumerate(counts):
@@ -106,8 +88,8 @@ def _confusion(scores: Scores) -> str:
                 f"rgb({'46 140 90' if predicted == true else '224 17 43'} / {0.6 * share**0.6:.2f})"
             )
             cells += f'<td style="background: {color}" title="{count:,}">{share:.1%}</td>'
-        rows.append(_row([name], "th") + cells + _row([fraction(iou), f"{counts.sum():,}"]))
-    return _table(rows)
+        rows.append(row([name], "th") + cells + row([fraction(iou), f"{counts.sum():,}"]))
+    return table(rows)
 
 
 _AREAS = 3

@@ -11,16 +11,19 @@ from kpconv.cloud import Cloud, join_clouds
 from kpconv.config import MOST_CLASSES, Config
 from kpconv.data.labels import (
     LAS_CLASS_NAMES,
+    allowed_classes,
     classes_of,
     find_label_field,
+    holds_predictions,
     read_codes,
     usable_points,
 )
 from kpconv.io.formats import read_chunks
-from kpconv.metrics import Scores
+from kpconv.metrics import Scores, scores_of
+from kpconv.progress import warn_once
 
 NO_CODE = -(2**31)  # of a withheld or noise point, and of every point without such a field
-_UNCLASSIFIED = {NO_CODE, 0, 1}
+_UNCLASSIFIED, _ABOVE_GROUND = {NO_CODE, 0, 1}, {3, 4, 5, 6}
 
 
 def find_output(cloud: Cloud, name: str) -> np.ndarray | None:
@@ -31,7 +34,9 @@ def find_output(cloud: Cloud, name: str) -> np.ndarray | None:
 def stored_codes(cloud: Cloud, config: Config) -> tuple[np.ndarray, np.ndarray]:
     """Each point's true code and its predicted one."""
     truth = predicted = np.full(len(cloud), NO_CODE)
-    if config.label_field or find_label_field(cloud, config):
+    if config.label_field or (
+        find_label_field(cloud, config) and not holds_predictions(cloud, config)
+    ):
         truth = np.where(usable_points(cloud, config), read_codes(cloud, config), NO_CODE)
     if (values := find_output(cloud, "preds")) is not None:
         alone = Cloud(cloud.xyz, {"preds": values}, name=cloud.name)
@@ -62,6 +67,12 @@ class FileLabels:
         # An unclassified LAS file has the field too. So many codes number objects, not classes.
         if (is_las and truths <= _UNCLASSIFIED) or len(truths) > MOST_CLASSES:
             truths = set()
+        if is_las and 1 in truths and not truths & _ABOVE_GROUND and predictions & _ABOVE_GROUND:
+            warn_once(f"{cloud.name}: only its ground is classified. Code 1 is not scored.")
+            pairs = sum(
+                (Counter({(NO_CODE if t == 1 else t, p): n}) for (t, p), n in pairs.items()),
+                Counter[tuple[int, int]](),
+            )
         truths, predictions = truths - {NO_CODE}, predictions - {NO_CODE}
         # In a prediction, a negative code is a point without a vote or a label.
         codes = sorted(code for code in truths | predictions if code >= 0 or not predictions)
@@ -71,15 +82,16 @@ class FileLabels:
         return cls(classes, pairs, bool(truths and classes), bool(predictions and classes))
 
     def places(self, codes: Iterable[int] | np.ndarray) -> np.ndarray:
-        """The place of each code's class, or -1."""
-        return classes_of(np.asarray(codes), Config(classes=self.classes))
+        """The place of each code's class; -1 for a code of no class, or of several."""
+        labels = classes_of(np.asarray(codes), Config(classes=self.classes))
+        return np.where(labels < len(self.classes), labels, -1)
 
     def _table(self) -> np.ndarray:
-        """Truth by prediction, with a last row and column for the codes of no class."""
-        table = np.zeros((len(self.classes) + 1,) * 2, np.int64)
-        np.add.at(
-            table, tuple(map(self.places, zip(*self.pairs, strict=True))), list(self.pairs.values())
-        )
+        """Labels by predicted classes, with a last row and column for the codes of no class."""
+        config, (truths, predictions) = Config(classes=self.classes), zip(*self.pairs, strict=True)
+        table = np.zeros(np.add(allowed_classes(config).shape, 1), np.int64)
+        places = classes_of(np.array(truths), config), self.places(predictions)
+        np.add.at(table, places, list(self.pairs.values()))
         return table
 
     def counts(self, predicted: bool) -> dict[str, int]:
@@ -92,7 +104,8 @@ class FileLabels:
     def scores(self) -> Scores | None:
         if not (self.has_truth and self.has_prediction):
             return None
-        return Scores(list(self.classes), self._table()[:-1, :-1])
+        allowed = allowed_classes(Config(classes=self.classes))
+        return scores_of(list(self.classes), self._table()[:-1, :-1], allowed)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def fraction(value: float | None) -> str:
 
 
 def _title(key: str) -> str:
-    return key.replace("miou", "mIoU").replace("_", " ")
+    return key.replace("miou", "mIoU").replace("rmse", "RMSE, m").replace("_", " ")
 
 
 def format_spread(mean: dict[str, Any], deviation: dict[str, Any], runs: int) -> str:
@@ -44,7 +44,16 @@ def format_scores(scores: Scores) -> str:
         rows.append([name, fraction(iou), f"{count:,}"])
     rows.append([""] * 3)
     rows += [[_title(key), fraction(value), ""] for key, value in scores.totals.items()]
-    return "\n".join(filter(None, [format_table(rows), scores.protocol]))
+    files = _format_files(scores.details.get("files", []))
+    return "\n".join(filter(None, [files, format_table(rows), scores.protocol]))
+
+
+def _format_files(files: list[dict[str, Any]]) -> str:
+    if len(files) < 2:
+        return ""
+    keys = [key for key in ("miou", "accuracy", "ground_error", "terrain_rmse") if key in files[0]]
+    rows = [[file["path"], *(fraction(file[key]) for key in keys)] for file in files]
+    return format_table([["file", *map(_title, keys)], *rows]) + "\n"
 
 
 def format_changes(changes: Mapping[tuple[int, int], int]) -> str:

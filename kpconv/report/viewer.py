@@ -38,11 +38,12 @@ def view_file(path: Path, out: Path, config: Config, colors: list[str]) -> str:
         raise SettingsError(f"{path} can be coloured by {', '.join(layers)}; not {unknown[0]!r}.")
     chosen = [layers[name.lower()] for name in colors]
     origin, units = _frame(summary)
+    axes = {"x": [1, 2, 0], "y": [2, 0, 1], "z": [0, 1, 2]}[config.up]
     xyz = (summary.sample.xyz - origin) * units
     if out.suffix.lower() == ".png":
         by_class = [layer for layer in layers.values() if layer.kind == "classes"]
         shown = chosen or by_class or [[*layers.values()][-1]]
-        save(out, png_of(draw_layers(xyz, shown, f"{path.name}: {_caption(summary)}")))
+        save(out, png_of(draw_layers(xyz[:, axes], shown, f"{path.name}: {_caption(summary)}")))
     else:
         scene = _scene(xyz, chosen or list(layers.values()))
         scene |= {"origin": origin.tolist(), "units": units.tolist()}

@@ -9,30 +9,27 @@ from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
 from kpconv.config import Config, has_context, pyramid_spec
 from kpconv.data.crops import crop_axes
-from kpconv.data.labels import class_codes
+from kpconv.data.labels import class_codes, label_codes
 from kpconv.data.loader import Loader
 from kpconv.data.sampling import PotentialSampler
 from kpconv.features.table import frames_of
 from kpconv.features.terrain import WIDE_REACH
 from kpconv.io import write_cloud
 from kpconv.io.files import write_atomically
-from kpconv.metrics import Scores, confusion_matrix, rescale_rows
+from kpconv.metrics import Scores, rescale
 from kpconv.specs import BUCKET_IN_CELLS
-from kpconv.tasks.task import CropResult, Task, Validation, VotingValidation, iou_line
+from kpconv.tasks.task import CropResult, Tally, Task, Validation, VotingValidation, iou_line
 
 
 class _CloudValidation(VotingValidation):
     def conclude(self, scores: Scores) -> tuple[Scores, dict[str, str]]:
-        this_pass, voted = (
-            Scores(s.names, rescale_rows(s.confusion, self.loader.clouds.class_points))
-            for s in (scores, self.vote_scores())
-        )
+        counts = self.loader.clouds.class_points
+        this_pass, voted = rescale(scores, counts), rescale(self.vote_scores(), counts)
         lines = {"val_IoUs.txt": iou_line(this_pass.iou), "vote_IoUs.txt": iou_line(voted.iou)}
         return this_pass, lines
 
     def write_snapshot(self, epoch: int) -> None:
-        # Indexed by IGNORED, the last entry marks an ignored label or a cell without a vote.
-        codes = np.append(class_codes(self.task.config).astype(np.int32), np.int32(IGNORED))
+        codes = label_codes(self.task.config)
         sampler = self.loader.sampler
         for cloud, (rows, votes) in self.votes.results().items():
             source, cells = self.loader.sources[cloud], self.loader.clouds[cloud]
@@ -87,17 +84,20 @@ class _SlamValidation(Validation):
         cells, config = self.loader.clouds[crop.cloud], self.task.config
         predicted = crop.probabilities.argmax(axis=1)[cells.point_rows(slice(None))]
         self.tally.add(cells.truth, predicted)
-        self.frame_confusions[crop.cloud] = confusion_matrix(
-            cells.truth, predicted, len(config.classes)
-        )
+        frame = Tally(config)
+        frame.add(cells.truth, predicted)
+        self.frame_confusions[crop.cloud] = frame.confusion
         name = self.loader.sources[crop.cloud].name
         with write_atomically(self.folder / "val_preds" / f"{name}.npy") as stream:
             np.save(stream, class_codes(config)[predicted])
 
     def conclude(self, scores: Scores) -> tuple[Scores, dict[str, str]]:
-        rescaled = rescale_rows(scores.confusion, self.loader.clouds.class_points)
-        this_pass = Scores(scores.names, rescaled)
-        so_far = Scores(scores.names, np.sum(list(self.frame_confusions.values()), axis=0))
+        this_pass, frames = (
+            rescale(scores, self.loader.clouds.class_points),
+            Tally(self.task.config),
+        )
+        frames.confusion = np.sum(list(self.frame_confusions.values()), axis=0)
+        so_far = frames.scores()
         lines = {"subpart_IoUs.txt": iou_line(this_pass.iou), "val_IoUs.txt": iou_line(so_far.iou)}
         return this_pass, lines
 

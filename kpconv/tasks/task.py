@@ -13,8 +13,9 @@ from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data.cache import CloudSet
 from kpconv.data.disk import row_slices
+from kpconv.data.labels import allowed_classes
 from kpconv.data.loader import Loader
-from kpconv.metrics import RunningVotes, Scores, confusion_matrix
+from kpconv.metrics import RunningVotes, Scores, confusion_matrix, scores_of
 from kpconv.nn import KPFCNN
 from kpconv.nn.losses import CrossEntropy
 
@@ -24,13 +25,14 @@ class Tally:
 
     def __init__(self, config: Config) -> None:
         self.config, self.names = config, list(config.classes)
-        self.confusion = np.zeros((len(self.names), len(self.names)), np.int64)
+        self._allowed = allowed_classes(config)
+        self.confusion = np.zeros(self._allowed.shape, np.int64)  # a row for each label
 
     def add(self, truth: np.ndarray, predicted: np.ndarray) -> None:
-        self.confusion += confusion_matrix(truth, predicted, len(self.names))
+        self.confusion += confusion_matrix(truth, predicted, len(self.names), len(self._allowed))
 
     def scores(self) -> Scores:
-        return Scores(self.names, self.confusion)
+        return scores_of(self.names, self.confusion, self._allowed)
 
 
 class CropResult(NamedTuple):
@@ -110,17 +112,27 @@ class Task:
 
     def loss(self, counts: np.ndarray, device: torch.device) -> CrossEntropy:
         """`counts` are the `target_counts` of the training data, which weigh the classes."""
-        weights = self.config.class_weights
-        if weights == "inverse_sqrt":
-            weights = np.sqrt(counts.sum() / np.where(counts > 0, counts, np.inf)).tolist()
-        values = weights if isinstance(weights, list) else [1] * len(counts)
-        return CrossEntropy(torch.tensor(values, dtype=torch.float32, device=device), self.targets)
+        setting, allowed = self.config.class_weights, allowed_classes(self.config)
+        # A partial label's points are shared among its classes, as their own labels are.
+        shares = allowed * (counts[: allowed.shape[1]] + 1e-3)
+        shares /= shares.sum(axis=1, keepdims=True)
+        counts = counts @ shares
+        if setting == "inverse_sqrt":
+            weights = np.sqrt(counts.sum() / np.where(counts > 0, counts, np.inf))
+        else:
+            weights = np.ones(len(counts)) if setting == "none" else np.array(setting)
+        return CrossEntropy(
+            torch.tensor(shares @ weights, dtype=torch.float32, device=device),
+            torch.tensor(allowed, device=device),
+            self.targets,
+        )
 
     def target_counts(self, clouds: CloudSet) -> np.ndarray:
         return clouds.class_points
 
     def point_probabilities(self, logits: Tensor, batch: Batch) -> Tensor:
-        return logits.float().softmax(dim=1)
+        # By class and then by point, which is several times faster than along short rows.
+        return logits.float().T.contiguous().softmax(dim=0).T.contiguous()
 
     def decide(self, probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
         return probabilities.argmax(axis=1)

@@ -3,13 +3,15 @@
 import logging
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
-from kpconv.config import INPUT, NETWORK, Config, settings_that_shape
+from kpconv.config import INPUT, NETWORK, Config, head_rows, settings_that_shape
 from kpconv.datasets.registry import dataset_for
 from kpconv.errors import ModelError
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import fitting_weights
+from kpconv.nn.networks import LAST_LAYER
 from kpconv.specs import overlay
 
 _log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
     # Kernel points are stored in metres, and must follow a new cell size.
     stretch = (config.cell_size * config.conv_radius) / (old.cell_size * old.conv_radius)
     weights |= {n: w * stretch for n, w in weights.items() if n.endswith("kernel_points")}
+    weights |= _head_by_class(net, config, checkpoint)
     new = net.load_state_dict(weights, strict=False).missing_keys
     named = ", ".join(new[:6]) + (", ..." if len(new) > 6 else "")
     _log.info(
@@ -50,3 +53,27 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
         len(new),
         f" ({named})" if new else "",
     )
+
+
+def _head_by_class(net: nn.Module, config: Config, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """A class keeps the outputs of the old one with its name, or else with its first code."""
+    old, fresh = checkpoint.config, net.state_dict()
+    starts = dict(zip(old.classes, np.cumsum([0, *head_rows(old)]).tolist(), strict=False))
+    by_code = {codes[0]: name for name, codes in old.classes.items() if name not in config.classes}
+    pairs, row = [], 0
+    for (name, codes), rows in zip(config.classes.items(), head_rows(config), strict=True):
+        if (match := name if name in starts else by_code.get(codes[0])) is not None:
+            shared = min(rows, old.subclasses.get(match, 1))
+            pairs += [(row + number, starts[match] + number) for number in range(shared)]
+        row += rows
+    head = {}
+    for name in LAST_LAYER:
+        new, stored = fresh.get(name), checkpoint.weights.get(name)
+        if new is None or stored is None or new.shape[1:] != stored.shape[1:]:
+            return {}
+        if (len(new), len(stored)) != (row, sum(head_rows(old))):  # a head of the user's own
+            return {}
+        head[name] = new.clone()
+        for to, source in pairs:
+            head[name][to] = stored[source]
+    return head

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kpconv.config import Config
 from kpconv.data.cache import CloudSet, report_unlisted
+from kpconv.data.labels import allowed_classes, label_names
 from kpconv.data.loader import Loader
 from kpconv.data.proposal import calibrate
 from kpconv.datasets.registry import dataset_for
@@ -73,14 +74,14 @@ def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> N
         )
     if not validation.class_points.any():
         raise DataError("No validation point has a listed class. Check --val and --class.")
-    counts = zip(config.classes, training.class_points, strict=True)
+    counts = zip(config.classes, training.class_points @ allowed_classes(config), strict=True)
     if absent := [name for name, count in counts if count == 0]:
         _log.warning("No training point is of the class: %s.", ", ".join(absent))
 
 
 def _describe(config: Config, training: CloudSet, validation: CloudSet, held_out: str) -> str:
     total = training.class_points.sum()
-    shares = zip(config.classes, training.class_points / total, strict=True)
+    shares = zip(label_names(config), training.class_points / total, strict=True)
     lines = [
         f"Training on {total:,} points in {len(training):,} clouds: "
         + ", ".join(f"{name} {share:.1%}" for name, share in shares),

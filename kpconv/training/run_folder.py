@@ -12,6 +12,7 @@ import filelock
 
 from kpconv.errors import ModelError
 from kpconv.model.checkpoint import CHECKPOINTS, CURRENT
+from kpconv.model.settings_file import read_settings
 
 SETTINGS, TRAINING_LOG = "settings.yaml", "training.txt"
 TRAINING_HEADER = "epochs steps out_loss offset_loss train_accuracy time"
@@ -24,6 +25,7 @@ _LOGS = (
     "vote_confs.txt",
 )
 _PID_FILE, _LOCK = "running_PID.txt", ".lock"
+_EXTRAS = ("tensorboard", "kernel_points")
 
 
 def new_folder_name(prefix: str) -> Path:
@@ -32,8 +34,44 @@ def new_folder_name(prefix: str) -> Path:
     return next(name for name in names if not name.exists())
 
 
+def run_of(checkpoint: Path) -> Path:
+    return (checkpoint if len(checkpoint.parts) > 2 else checkpoint.absolute()).parent.parent
+
+
+def _has_our_log(folder: Path) -> bool:
+    log = folder / TRAINING_LOG
+    return log.is_file() and log.read_bytes().startswith(TRAINING_HEADER.encode())
+
+
+def check_is_run(checkpoint: Path) -> None:
+    """Resuming writes two folders above the checkpoint, which must be proven ours."""
+    folder = run_of(checkpoint)
+    is_in_place = checkpoint.absolute().parts[-2:] == (CHECKPOINTS, CURRENT)
+    # Logs that were deleted are no loss, but files of those names that are not ours would be.
+    is_bare = not any((folder / name).exists() for name in (SETTINGS, *_LOGS))
+    if not (is_in_place and (_has_our_log(folder) or is_bare)):
+        raise ModelError(
+            f"{checkpoint} is not in a run's folder as {CHECKPOINTS}/{CURRENT}, so there is no run "
+            f"to continue. Resume the run's own folder, or use --finetune {checkpoint}."
+        )
+    if (folder / SETTINGS).exists():
+        read_settings(folder / SETTINGS)  # One of a later version must not be written over.
+
+
+def _remains(folder: Path) -> list[Path] | None:
+    """The files of a run that died before it saved, or None if anything else is there."""
+    files = [file for file in folder.rglob("*") if not file.is_dir() and file.name != _LOCK]
+    is_ours = _has_our_log(folder) or (folder / _PID_FILE).exists()
+    for file in files:
+        name = file.relative_to(folder).parts[0]
+        is_unfinished = file.name.startswith(".") and file.suffix == ".partial"
+        if not (is_ours and (name in (SETTINGS, _PID_FILE, *_LOGS, *_EXTRAS) or is_unfinished)):
+            return None
+    return files
+
+
 def check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(f.name != _LOCK for f in folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or _remains(folder) is None):
         is_run = (folder / CHECKPOINTS / CURRENT).exists()
         other_way = f", or continue that run with `kpconv train --resume {folder}`" * is_run
         raise ModelError(f"{folder} already exists. Choose another folder{other_way}.")
@@ -62,6 +100,8 @@ class RunFolder:
         except filelock.Timeout:
             raise ModelError(f"Another process is training in {self.path}.") from None
         try:
+            for file in (_remains(self.path) or []) if is_new else []:
+                file.unlink()
             (self.path / _PID_FILE).write_text(
                 f"{os.getpid()}\nDelete this file to stop the run.\n"
             )

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from kpconv.config import Config
-from kpconv.datasets.registry import recipe_settings
+from kpconv.datasets.registry import check_still_there, recipe_settings
 from kpconv.model.loading import build_network, load_checkpoint
 from kpconv.runtime import choose_device
 from kpconv.specs import overlay
@@ -37,5 +37,8 @@ def start_run(
 def resume_run(run: Path, changes: dict[str, Any], device: str | None, out: Path | None) -> Path:
     config = load_checkpoint(run, last=True).config.replace(**changes)
     trainer = ModelTrainer(build_network(config), config, run, device=device, out=out)
+    remedy = f"Name it again: kpconv train PATH... [--val PATH] --resume {run}"
+    for part in (config, config.replace(val_data=[])):
+        check_still_there(part, remedy)
     trainer.train(*prepare(config)[1:])
     return trainer.out

@@ -39,7 +39,9 @@ from kpconv.training.run_folder import (
     TRAINING_HEADER,
     TRAINING_LOG,
     RunFolder,
+    check_is_run,
     new_folder_name,
+    run_of,
 )
 from kpconv.training.schedule import Schedule
 from kpconv.training.validation import ValidationPass
@@ -87,7 +89,7 @@ class ModelTrainer:
             self._resumed = load_checkpoint(chkp_path, last=True)
             _check_resumable(self._resumed, config, out)
             load_weights(net, self._resumed)
-            out = self._resumed.path.parent.parent
+            out = run_of(self._resumed.path)
         self._config, self._task = config, task_for(config)
         self._device = choose_device(device)
         self._ranks = Ranks(self._device)
@@ -135,6 +137,9 @@ class ModelTrainer:
         """False if asked to stop first."""
         config, schedule = self._config, self._schedule
         self._net.train()
+        # A few crops are a poor sample of a survey. So a run can end with its norms fixed, and the
+        # weights then settle on the very statistics that prediction will use.
+        norms = [part for part in self._net.modules() if isinstance(part, nn.BatchNorm1d)]
         self._epoch_start, self._seconds_waiting = time.monotonic(), 0.0
         epoch = self._training.epoch(
             schedule.epoch, schedule.step * config.accumulate, self._ranks.rank, self._device
@@ -145,6 +150,8 @@ class ModelTrainer:
                     return False
                 if config.report_memory and schedule.epoch == schedule.step == 0:
                     report_memory(self._net, batches[0])
+                for norm in norms if schedule.done > 1 - config.frozen_norms else ():
+                    norm.eval()
                 result = self._optimizer.step(batches, schedule.learning_rate())
                 if result.failed:
                     when = f"step {schedule.step} of epoch {schedule.epoch}"
@@ -180,6 +187,8 @@ class ModelTrainer:
         is_best = self._best_score is None or (self._score or 0) >= self._best_score
         if is_best:
             self._best_score = self._score or 0
+            if schedule.epoch == 1:  # A run must never have weights and no way to continue.
+                self._save_progress(self._training.copy_potentials())
             self._save_weights(BEST)
         if schedule.epoch % self._config.checkpoint_every == 0 and self._ranks.is_first:
             self._save_weights(f"chkp_{schedule.epoch:04d}.tar")
@@ -206,16 +215,13 @@ class ModelTrainer:
             torch.manual_seed(self._config.seed + self._ranks.rank)
             self._run.append(TRAINING_LOG, TRAINING_HEADER)
         else:
-            saved = self._resumed.progress
-            self._schedule = Schedule(self._config, self._resumed.epoch, *saved["step_and_seconds"])
-            self._score, self._best_score = self._resumed.score, saved["best_score"]
-            self._optimizer.restore(saved["optimizer"])
-            self._validation.memory.restore(saved["validation"])
-            own = saved["ranks"][self._ranks.rank % len(saved["ranks"])]
-            self._training.sampler.potentials = own["training_potentials"]
-            self._validation.loader.sampler.potentials = own["validation_potentials"]
-            torch.set_rng_state(own["random_state"])
-            self._run.rewind_logs(saved["log_sizes"])
+            try:
+                self._restore(self._resumed, self._resumed.progress)
+            except (LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
+                raise ModelError(
+                    f"{self._resumed.path} lacks part of its run's state ({error!r}). "
+                    "Fine-tune from it instead."
+                ) from None
             if self._schedule.done == 1 and self._schedule.step == 0:
                 _log.info(
                     "%s has finished. Give more --epochs or --minutes to extend it.", self.out
@@ -224,6 +230,17 @@ class ModelTrainer:
             write_settings(self.out / SETTINGS, self._config)
             if self._config.save_kernel_points:
                 save_kernel_points(self._net, self.out / "kernel_points")
+
+    def _restore(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
+        self._schedule = Schedule(self._config, checkpoint.epoch, *saved["step_and_seconds"])
+        self._score, self._best_score = checkpoint.score, saved["best_score"]
+        self._optimizer.restore(saved["optimizer"])
+        self._validation.memory.restore(saved["validation"])
+        own = saved["ranks"][self._ranks.rank % len(saved["ranks"])]
+        self._training.sampler.potentials = own["training_potentials"]
+        self._validation.loader.sampler.potentials = own["validation_potentials"]
+        torch.set_rng_state(own["random_state"])
+        self._run.rewind_logs(saved["log_sizes"])
 
     def _save_progress(self, potentials_at_epoch_start: Potentials | None) -> None:
         own = {
@@ -255,7 +272,8 @@ def _check_resumable(checkpoint: Checkpoint, config: Config, out: PathLike | Non
             f"{checkpoint.path} holds weights but not the state of a run. "
             f"Resume from a run's {CURRENT}, or fine-tune from this one."
         )
-    if out is not None and Path(out).resolve() != checkpoint.path.parent.parent.resolve():
+    check_is_run(checkpoint.path)
+    if out is not None and Path(out).resolve() != run_of(checkpoint.path).resolve():
         raise ModelError(f"A run continues in its own folder, not in {out}.")
     free = settings_that_shape(RUN)
     for name, value in config:

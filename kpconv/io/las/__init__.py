@@ -1,6 +1,6 @@
-"""LAS 1.1 to 1.4, LAZ and COPC."""
+"""LAS 1.0 to 1.4, LAZ and COPC."""
 
-from kpconv.io.las.reader import extent, read
+from kpconv.io.las.reader import extent, read, read_only
 from kpconv.io.las.writer import check_into, copy, write
 
-__all__ = ["check_into", "copy", "extent", "read", "write"]
+__all__ = ["check_into", "copy", "extent", "read", "read_only", "write"]

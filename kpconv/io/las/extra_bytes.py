@@ -1,25 +1,26 @@
-"""The fields after a LAS point's standard ones.
+"""The fields after a LAS point's standard ones. Their descriptions and values pass as bytes."""
 
-laspy reads only the first record that describes them, and forgets parts of it when it writes. So
-the descriptions are carried over as they are, and the values as plain bytes.
-"""
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from dataclasses import dataclass
-
-import laspy
 import numpy as np
 from laspy.extradims import get_id_for_extra_dim_type
-from laspy.vlrs.known import ExtraBytesStruct, ExtraBytesVlr
+from laspy.vlrs.known import ExtraBytesStruct
 
+from kpconv.errors import DataError
 from kpconv.io.additions import MARK
+from kpconv.io.las.container import LONGEST_VLR, Container, Record
+from kpconv.progress import warn_once
 
-_LONGEST_NAME = 32
-_MOST_UNTYPED_BYTES = 255
+_EXTRA_BYTES = (b"LASF_Spec", 4)
+_DESCRIPTION_SIZE, _LONGEST_NAME, _MOST_UNTYPED_BYTES, _LAST_TYPE = 192, 32, 255, 30
+_HAS_NO_DATA = 1  # a bit of the options
 
 
 @dataclass(frozen=True)
 class ExtraField:
     description: ExtraBytesStruct
+    name: str  # unlike the description's, it is unique
     start: int = 0  # in the point record that it was read from
 
     @classmethod
@@ -28,11 +29,7 @@ class ExtraField:
         note = MARK.encode() if is_ours else b""
         description = ExtraBytesStruct(short_name, get_id_for_extra_dim_type(dtype), note)
         description.options = 0  # No minimum or maximum is recorded.
-        return cls(description)
-
-    @property
-    def name(self) -> str:
-        return self.description.name.decode(errors="replace")
+        return cls(description, name)
 
     @property
     def is_ours(self) -> bool:
@@ -42,18 +39,22 @@ class ExtraField:
     def size(self) -> int:
         return self.description.dtype().itemsize
 
-    def bytes_in(self, records: np.ndarray) -> np.ndarray:
-        return records[:, self.start : self.start + self.size]
+    def bytes_in(self, points: np.ndarray) -> np.ndarray:
+        return points[:, self.start : self.start + self.size]
 
-    def values_in(self, records: np.ndarray) -> np.ndarray:
-        dtype = self.description.dtype()
-        values = self.bytes_in(records).copy().view(dtype.base).reshape(-1, *dtype.shape)
-        if self.description.data_type == 0:
-            return values
-        scale, offset = self.description.scale, self.description.offset
-        if scale is not None:
-            values = values * np.array(scale)
-        return values if offset is None else values + np.array(offset)
+    def values_in(self, points: np.ndarray) -> np.ndarray:
+        """NaN where a point has the value that stands for no data."""
+        description, dtype = self.description, self.description.dtype()
+        stored = self.bytes_in(points).copy().view(dtype.base).reshape(len(points), *dtype.shape)
+        if description.data_type == 0:
+            return stored
+        values = stored if description.scale is None else stored * np.array(description.scale)
+        values = values if description.offset is None else values + np.array(description.offset)
+        if description.options & _HAS_NO_DATA:
+            marks = np.frombuffer(bytes(description), f"<{dtype.base.kind}8", 3, offset=40)
+            missing = stored == marks[: dtype.itemsize // dtype.base.itemsize].astype(dtype.base)
+            values = np.where(missing, np.nan, values) if missing.any() else values
+        return values
 
 
 def as_bytes(values: np.ndarray) -> np.ndarray:
@@ -61,37 +62,50 @@ def as_bytes(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(values).view(np.uint8).reshape(len(values), values.itemsize)
 
 
-def standard_size(header: laspy.LasHeader) -> int:
-    return laspy.PointFormat(header.point_format.id).size
-
-
-def extra_fields(header: laspy.LasHeader) -> list[ExtraField]:
+def extra_fields(container: Container, path: Path) -> list[ExtraField]:
     """Fields that together cover every byte after the standard ones."""
-    records = [*header.vlrs, *(header.evlrs or [])]
-    fields, start, end = [], standard_size(header), header.point_format.size
-    for record in records:
-        for description in record.extra_bytes_structs if isinstance(record, ExtraBytesVlr) else []:
-            field = ExtraField(description, start)
-            if start + field.size <= end:
-                fields.append(field)
-                start += field.size
-    for first in range(start, end, _MOST_UNTYPED_BYTES):
-        name = "ExtraBytes" if first == start else f"ExtraBytes{first}"
-        size = min(end - first, _MOST_UNTYPED_BYTES)
-        fields.append(ExtraField(ExtraBytesStruct(name.encode(), (0, size)), first))
+    fields: list[ExtraField] = []
+    start, end = container.point_format.size, container["point_size"]
+    taken = set(container.point_format.standard_dimension_names)
+
+    def add(description: ExtraBytesStruct) -> int:
+        name = stated = description.name.decode(errors="replace")
+        while name in taken:
+            name += "_"
+        if name != stated:
+            warn_once(f"{path} has two fields named {stated!r}. The second is read as {name!r}.")
+        taken.add(name)
+        fields.append(ExtraField(description, name, start))
+        return fields[-1].size
+
+    content = b"".join(r.content for r in container.records if r.kind == _EXTRA_BYTES)
+    for first in range(0, len(content) - _DESCRIPTION_SIZE + 1, _DESCRIPTION_SIZE):
+        description = ExtraBytesStruct.from_buffer_copy(content, first)
+        if (
+            description.data_type > _LAST_TYPE
+            or not 0 < description.dtype().itemsize <= end - start
+        ):
+            warn_once(f"{path} describes extra fields that its points do not hold.")
+            break
+        start += add(description)
+    while start < end:
+        name = f"ExtraBytes{start}" if "ExtraBytes" in taken else "ExtraBytes"
+        start += add(ExtraBytesStruct(name.encode(), (0, min(end - start, _MOST_UNTYPED_BYTES))))
     return fields
 
 
-def set_extra_fields(header: laspy.LasHeader, fields: list[ExtraField]) -> None:
-    """Make `header` describe exactly these fields, in one record."""
-    point_format = laspy.PointFormat(header.point_format.id)
-    for number, field in enumerate(fields):
-        point_format.add_extra_dimension(
-            laspy.ExtraBytesParams(f"field{number}", field.description.dtype())
-        )
-    header.point_format = point_format
-    for records in (header.vlrs, header.evlrs or []):
-        records[:] = [record for record in records if not isinstance(record, ExtraBytesVlr)]
-    if fields:
-        content = b"".join(bytes(field.description) for field in fields)
-        header.vlrs.append(laspy.VLR("LASF_Spec", 4, "Extra Bytes Record", content))
+def with_extra_fields(container: Container, fields: list[ExtraField]) -> Container:
+    """A copy that describes exactly these fields, in one record."""
+    content, header = (
+        b"".join(bytes(field.description) for field in fields),
+        container.header.copy(),
+    )
+    size = container.point_format.size + sum(field.size for field in fields)
+    if len(content) > LONGEST_VLR or size > LONGEST_VLR:
+        raise DataError(f"LAS holds {LONGEST_VLR // _DESCRIPTION_SIZE} extra fields at most.")
+    header["point_size"] = size
+    old = [record for record in container.records if record.kind == _EXTRA_BYTES]
+    record = old[0] if old else Record(*_EXTRA_BYTES, b"Extra Bytes Record", b"")
+    vlrs, evlrs = ([r for r in part if r not in old] for part in (container.vlrs, container.evlrs))
+    vlrs += [record._replace(content=content)] * bool(fields)
+    return replace(container, header=header, vlrs=vlrs, evlrs=evlrs)

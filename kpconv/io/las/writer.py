@@ -1,51 +1,48 @@
 """Writes LAS: a copy of a user's file with fields added, or a new file from a cloud."""
 
-import copy as copying
+import datetime
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 import laspy
 import numpy as np
-import pyproj
 
 from kpconv.cloud import Cloud, match_field
 from kpconv.errors import DataError
 from kpconv.io.additions import Additions, encode_classes
 from kpconv.io.columns import flat_fields
-from kpconv.io.las.extra_bytes import (
-    ExtraField,
-    as_bytes,
-    extra_fields,
-    set_extra_fields,
-    standard_size,
-)
-from kpconv.io.las.reader import OUR_RECORDS, laz_backend, open_las, point_chunks
+from kpconv.io.las.container import HEADER, LONGEST_VLR, WAVEFORMS, Container, Record
+from kpconv.io.las.crs import read_crs, with_wkt
+from kpconv.io.las.extra_bytes import ExtraField, as_bytes, extra_fields, with_extra_fields
+from kpconv.io.las.points import open_las, write_las
+from kpconv.io.las.reader import CLASSES, OVERWRITTEN, note
+from kpconv.progress import warn_once
 
 _log = logging.getLogger(__name__)
 
-_WAVEFORM_DATA = ("LASF_Spec", 65535)
-_LONGEST_RECORD = 65535
-_FINEST_SCALE = 1e-7
+_HAS_WAVEFORMS = 0b110  # bits of the header's encoding
+_NEWER_FORMATS = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}
+_FINEST_SCALE, _DEGREES_IN_A_STEP, _OVERLAP = 1e-7, 0.006, 12
+_COLORS = ("red", "green", "blue")
 
 
 def check_into(source: Path, field: str, codes: np.ndarray) -> None:
     """A code must never wrap around in a field that is too small for it."""
-    with open_las(source) as reader:
-        header = reader.header
-    dimensions = {
-        dimension.name: dimension for dimension in header.point_format.standard_dimensions
-    }
+    container = open_las(source).container
+    dimensions = {each.name: each for each in container.point_format.standard_dimensions}
     name = match_field(field, dimensions)
     if name is not None and not _fits(codes, dimensions[name]):
         raise DataError(
-            f"{source} has point format {header.point_format.id}, whose {name} holds "
+            f"{source} has point format {container.point_format.id}, whose {name} holds "
             f"{dimensions[name].min} to {dimensions[name].max}, but the model's codes run from "
             f"{codes.min()} to {codes.max()}. Convert it to LAS 1.4, or do without --into."
         )
-    if name is None and match_field(field, [extra.name for extra in extra_fields(header)]):
+    own = [extra.name for extra in extra_fields(container, source) if not extra.is_ours]
+    if name is None and match_field(field, own):
         raise DataError(
             f"{source}: --into takes a standard LAS field or a new name, not {field!r}."
         )
@@ -54,117 +51,150 @@ def check_into(source: Path, field: str, codes: np.ndarray) -> None:
 def copy(
     source: Path, columns: Sequence[str], stream: BinaryIO, additions: Additions, suffix: str
 ) -> None:
-    with open_las(source) as reader:
-        kept = [field for field in extra_fields(reader.header) if not field.is_ours]
-        standard = list(reader.header.point_format.standard_dimension_names)
-        names = additions.names_beside([*standard, *(field.name for field in kept)], str(source))
-        into = match_field(additions.into, standard) if additions.into else None
-        added = additions.changes({into: np.empty(0, np.uint8)} if into else {}, names, slice(0, 0))
-        added.pop(into or "", None)
-        header = _plain_header(reader.header, source)
-        set_extra_fields(
-            header, kept + [ExtraField.new(n, v.dtype, True) for n, v in added.items()]
+    file = open_las(source)
+    old, new = file.container, _without_places(file.container, source)
+    if additions.as_las_1_4:
+        new = _as_version_1_4(new, source)
+    kept = [field for field in extra_fields(old, source) if not field.is_ours]
+    standard = list(new.point_format.standard_dimension_names)
+    names = additions.names_beside([*standard, *(field.name for field in kept)], str(source))
+    into = match_field(additions.into, standard) if additions.into else None
+    added = additions.changes({into: np.empty(0, np.uint8)} if into else {}, names, slice(0, 0))
+    added.pop(into or "", None)
+    new = with_extra_fields(
+        new, kept + [ExtraField.new(n, v.dtype, True) for n, v in added.items()]
+    )
+    overwritten = {*note(old, OVERWRITTEN).split(), *filter(None, [into])}
+    if added and new["minor"] < 4 and into is None:
+        warn_once(
+            "In a file older than LAS 1.4, PDAL shows the added fields only with its option "
+            "use_eb_vlr. To have the classes where every program looks, add --into classification."
         )
 
-        with _open_writer(stream, header, suffix, additions.classes) as writer:
-            rows = slice(0, 0)
-            for points in point_chunks(reader, source):
-                rows = slice(rows.stop, rows.stop + len(points))
-                changes = additions.changes(
-                    {into: np.array(points[into])} if into else {}, names, rows
-                )
-                if into is not None:
-                    points[into] = changes.pop(into)
-                records = as_bytes(points.array)
-                parts = [records[:, : standard_size(header)], *(f.bytes_in(records) for f in kept)]
-                writer.write_points(_joined([*parts, *map(as_bytes, changes.values())], header))
-            if header.evlrs:
-                writer.write_evlrs(header.evlrs)
+    def chunks() -> Iterator[np.ndarray]:
+        rows = slice(0, 0)
+        for points in file.chunks():
+            rows, converted = slice(rows.stop, rows.stop + len(points)), _convert(points, old, new)
+            fields = new.standard_fields(converted)
+            changes = additions.changes({into: np.array(fields[into])} if into else {}, names, rows)
+            if into is not None:
+                fields[into] = changes.pop(into)
+            own = [converted[:, : new.point_format.size], *(f.bytes_in(points) for f in kept)]
+            yield _side_by_side([*own, *map(as_bytes, changes.values())])
+
+    write_las(stream, _with_notes(new, additions.classes, overwritten), chunks(), suffix == ".laz")
 
 
 def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
     if not np.isfinite(cloud.xyz).all():
         raise DataError(f"{cloud.name} has coordinates that are not finite; LAS cannot hold them.")
-    header = _new_header(cloud)
-    points = laspy.PackedPointRecord.zeros(len(cloud), header.point_format)
-    for axis, name in enumerate("XYZ"):
-        points[name] = np.round((cloud.xyz[:, axis] - header.offsets[axis]) / header.scales[axis])
+    container = _new_container(cloud)
+    header, point_format = container.header, container.point_format
+    points = laspy.PackedPointRecord.zeros(len(cloud), point_format)
+    for name, steps in zip(
+        "XYZ", ((cloud.xyz - header["offsets"]) / header["scales"]).T, strict=True
+    ):
+        points[name] = np.round(steps)
     points["return_number"] = points["number_of_returns"] = np.ones(len(cloud), np.uint8)
 
-    extras = flat_fields(cloud)
-    for dimension in list(header.point_format.standard_dimensions)[3:]:
+    extras, overwritten = flat_fields(cloud), set()
+    colors = list(filter(None, (match_field(color, extras) for color in _COLORS)))
+    if not cloud.las_codes and all(_fits_a_byte(extras[name]) for name in colors):
+        extras |= {name: extras[name].astype(np.uint16) * 256 for name in colors}  # as LAS asks
+    for dimension in list(point_format.standard_dimensions)[3:]:
         found = match_field(dimension.name, extras)
         if found is None:
             continue
         if _fits(extras[found], dimension):
-            points[dimension.name] = extras.pop(found).astype(
-                np.asarray(points[dimension.name]).dtype
-            )
+            dtype = np.asarray(points[dimension.name]).dtype
+            points[dimension.name] = extras.pop(found).astype(dtype)
+            overwritten |= {dimension.name} if found in cloud._overwritten else set()
         elif found == dimension.name:
             _log.warning(
                 "The values of %r do not fit LAS's field; they are in %r.", found, found + "_"
             )
             extras[found + "_"] = extras.pop(found)
-    set_extra_fields(
-        header,
-        [ExtraField.new(n, v.dtype, n in cloud.predicted_fields) for n, v in extras.items()],
+    fields = [ExtraField.new(n, v.dtype, n in cloud.predicted_fields) for n, v in extras.items()]
+    container = _with_notes(
+        with_extra_fields(container, fields), cloud.predicted_classes, overwritten
     )
-    with _open_writer(stream, header, suffix, cloud.predicted_classes) as writer:
-        writer.write_points(_joined(list(map(as_bytes, [points.array, *extras.values()])), header))
+    rows = _side_by_side(list(map(as_bytes, [points.array, *extras.values()])))
+    write_las(stream, container, [rows], suffix == ".laz")
 
 
-def _open_writer(
-    stream: BinaryIO, header: laspy.LasHeader, suffix: str, classes: dict[str, list[int]]
-) -> laspy.LasWriter:
-    note = encode_classes(classes).encode() if classes else b""
-    for start in range(0, len(note), _LONGEST_RECORD):
-        piece = note[start : start + _LONGEST_RECORD]
-        header.vlrs.append(laspy.VLR(OUR_RECORDS, 1, "Classes of preds, as JSON", piece))
-    return laspy.LasWriter(
-        stream, header, suffix == ".laz", laz_backend(), closefd=False, encoding_errors="replace"
+def _as_version_1_4(old: Container, source: Path) -> Container:
+    header = old.header.copy()
+    header["format"] = _NEWER_FORMATS.get(old.point_format.id, old.point_format.id)
+    if old.point_format.id in _NEWER_FORMATS:  # The counts are stated anew as it is written.
+        header["minor"], header["count"], header["legacy_count"] = 4, 0, 0
+    return with_wkt(replace(old, header=header), read_crs(old, source)[0])
+
+
+def _convert(points: np.ndarray, old: Container, new: Container) -> np.ndarray:
+    """Rows of bytes that begin with the standard fields in the new format."""
+    if old.point_format.id == new.point_format.id:
+        return points
+    before = old.standard_fields(points)
+    after = laspy.PackedPointRecord.from_point_record(before, new.point_format)
+    after["scan_angle"] = np.rint(before["scan_angle_rank"] / _DEGREES_IN_A_STEP)
+    after["overlap"] = np.asarray(before["classification"]) == _OVERLAP
+    return as_bytes(after.array)
+
+
+def _side_by_side(parts: list[np.ndarray]) -> np.ndarray:
+    """As whole runs of bytes, which NumPy copies much faster than single ones."""
+    rows, start = np.empty((len(parts[0]), sum(part.shape[1] for part in parts)), np.uint8), 0
+    for part in parts:
+        run, end = f"V{part.shape[1]}", start + part.shape[1]
+        rows[:, start:end].view(run)[:], start = part.view(run), end
+    return rows
+
+
+def _with_notes(
+    container: Container, classes: dict[str, list[int]], overwritten: set[str]
+) -> Container:
+    text = encode_classes(classes).encode() if classes else b""
+    notes = [
+        Record(*CLASSES, b"Classes of preds, as JSON", text[start : start + LONGEST_VLR])
+        for start in range(0, len(text), LONGEST_VLR)
+    ]
+    if overwritten:
+        names = " ".join(sorted(overwritten)).encode()
+        notes.append(Record(*OVERWRITTEN, b"Fields that hold predictions", names))
+    return replace(container, vlrs=container.vlrs + notes)
+
+
+def _without_places(old: Container, source: Path) -> Container:
+    """A copy without our notes, or what points at byte positions: COPC's index and waveforms."""
+    vlrs, evlrs = (
+        [r for r in part if r.kind[0] not in (b"copc", CLASSES[0]) and r.kind != WAVEFORMS]
+        for part in (old.vlrs, old.evlrs)
     )
-
-
-def _joined(parts: list[np.ndarray], header: laspy.LasHeader) -> laspy.PackedPointRecord:
-    records = np.concatenate(parts, axis=1).reshape(-1).view(header.point_format.dtype())
-    return laspy.PackedPointRecord(records, header.point_format)
-
-
-def _plain_header(original: laspy.LasHeader, source: Path) -> laspy.LasHeader:
-    """A copy without what points at byte positions, which change: COPC's index and waveforms."""
-    header = copying.deepcopy(original)
-    for records in (header.vlrs, header.evlrs or []):
-        records[:] = [
-            record
-            for record in records
-            if record.user_id not in ("copc", OUR_RECORDS)
-            and (record.user_id, record.record_id) != _WAVEFORM_DATA
-        ]
-    encoding = header.global_encoding
-    if (
-        header.start_of_waveform_data_packet_record
-        or encoding.waveform_data_packets_internal
-        or encoding.waveform_data_packets_external
-    ):
+    header = old.header.copy()
+    if old["waveforms_start"] or (old["minor"] >= 3 and old["encoding"] & _HAS_WAVEFORMS):
         _log.warning("%s has waveform packets, which the output does not carry.", source)
-        header.start_of_waveform_data_packet_record = 0
-        encoding.waveform_data_packets_internal = encoding.waveform_data_packets_external = False
-    if header.version.minor == 0:
-        header.version = laspy.header.Version(1, 1)  # The same layout; laspy cannot write 1.0.
-    return header
+        header["waveforms_start"], header["encoding"] = 0, old["encoding"] & ~_HAS_WAVEFORMS
+    return replace(old, header=header, vlrs=vlrs, evlrs=evlrs)
 
 
-def _new_header(cloud: Cloud) -> laspy.LasHeader:
-    header = laspy.LasHeader(version="1.4", point_format=6 if cloud.find("red") is None else 7)
-    header.generating_software = "kpconv"
-    header.global_encoding.wkt = True
-    if cloud.crs is not None:
-        header.add_crs(pyproj.CRS(cloud.crs))
+def _new_container(cloud: Cloud) -> Container:
+    header, today = np.zeros((), HEADER), datetime.date.today().timetuple()
+    header["signature"], header["major"], header["minor"] = b"LASF", 1, 4
+    header["system"], header["software"] = b"OTHER", b"kpconv"
+    header["day"], header["year"] = today.tm_yday, today.tm_year
+    header["format"], header["scales"] = 6 if cloud.find("red") is None else 7, 0.01
     if len(cloud):
-        header.offsets = np.floor(cloud.xyz.min(axis=0))
-        span = max((cloud.xyz.max(axis=0) - header.offsets).max(), 1)
-        header.scales = np.full(3, max(10.0 ** math.ceil(math.log10(span / 2e9)), _FINEST_SCALE))
-    return header
+        header["offsets"] = np.floor(cloud.xyz.min(axis=0))
+        span = max((cloud.xyz.max(axis=0) - header["offsets"]).max(), 1)
+        header["scales"] = max(10.0 ** math.ceil(math.log10(span / 2e9)), _FINEST_SCALE)
+    crs = cloud.crs
+    if crs is None and cloud.units and cloud.units[0] == cloud.units[2] != 1:
+        crs = f'LOCAL_CS["unknown",UNIT["unknown",{cloud.units[0]!r}]]'
+    return with_wkt(Container(header, [], []), crs)
+
+
+def _fits_a_byte(values: np.ndarray) -> bool:
+    return bool(((values == np.round(values)) & (values >= 0) & (values <= 255)).all())
 
 
 def _fits(values: np.ndarray, dimension: laspy.DimensionInfo) -> bool:

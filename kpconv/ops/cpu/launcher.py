@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from numba.core import event
 from torch import Tensor
@@ -20,6 +21,7 @@ _caller = threading.local()  # numba keeps a thread count for each caller, and i
 if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
     numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
+_LARGE = 8 << 20  # floats
 
 # Decorates a kernel's helper. Such a helper cannot allocate, but it also leaves the arrays'
 # reference counts alone, for which the threads would otherwise contend.
@@ -80,7 +82,13 @@ class _CompileNotice(event.Listener):
 
 def new_floats(rows: int, columns: int) -> Tensor:
     """Uninitialised, whatever torch's default type and device are."""
-    return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
+    if (size := rows * columns) < _LARGE:
+        return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
+    # The allocator maps so large a block afresh each time. NumPy asks for it in huge pages, which
+    # are faulted in several times faster than torch's.
+    floats = np.empty(size + 16, np.float32)
+    start = -floats.ctypes.data % 64 // 4
+    return torch.from_numpy(floats[start : start + size].reshape(rows, columns))
 
 
 def as_table(table: Tensor) -> Tensor:

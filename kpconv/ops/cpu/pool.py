@@ -16,13 +16,17 @@ def _take_maxima(x: np.ndarray, pools: np.ndarray, out: np.ndarray, winners: np.
     for query in prange(len(pools)):
         for c in range(0, channels, LANES):
             best, winner = simd.splat(-np.inf), simd.splat(supports)
+            best_rank = best
             for column in range(pools.shape[1]):
                 support = pools[query, column]
                 values = simd.splat(0.0)
                 if support < supports:
                     values = simd.load(x, support * channels + c, LANES)
-                better = values > best
+                # NaN fails every comparison, but must win, as it does in torch.
+                rank = simd.where(values <= np.inf, values, simd.splat(np.inf))
+                better = rank > best_rank
                 best, winner = simd.where(better, values, best), simd.where(better, support, winner)
+                best_rank = simd.where(better, rank, best_rank)
             simd.store(out, query * channels + c, best)
             simd.store(winners, query * channels + c, winner)
 

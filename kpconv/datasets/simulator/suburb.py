@@ -1,4 +1,4 @@
-"""A simulated airborne survey: sloping terrain, houses, trees and cars, with LAS class codes."""
+"""A simulated suburb: sloping terrain, houses, trees and cars, with LAS class codes."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ import numpy as np
 import pyproj
 
 from kpconv.cloud import Cloud
+from kpconv.datasets.simulator.scene import BUILDING, GROUND, OTHER, VEGETATION
 
-OTHER, GROUND, VEGETATION, BUILDING = 1, 2, 5, 6
 CLASSES = {"ground": [GROUND], "vegetation": [VEGETATION], "building": [BUILDING], "car": [OTHER]}
 
 _UTM_31_NORTH = 32631

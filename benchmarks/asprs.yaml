@@ -1,0 +1,34 @@
+# The settings that made the built-in model. train_asprs.py reads them.
+format_version: 1
+# 70, 71 and 72 are partial labels. The classes that `aerial` merges stand together.
+classes:
+  ground: [2, 72]
+  water: [9, 72]
+  vegetation: [5, 3, 4, 70, 71]
+  building: [6, 70]
+  bridge: [17, 70]
+  other: [1, 64, 70, 71]
+  wire: [14, 70, 71]
+  pylon: [15, 70, 71]
+  low_noise: [7, 70]
+  high_noise: [18, 70]
+features: [one, returns, above_terrain]
+cell_size: 0.3
+crop_shape: cylinder
+crop_radius: 9
+sampling: tempered
+class_weights: [1, 0.7, 1, 1, 1, 2, 1.5, 1, 1, 1]
+crops_per_batch: 6
+batch_points: 16000
+neighbor_limits: [16, 24, 28, 28, 26]
+augment_scale: [0.85, 1.2]
+augment_noise: 0.01
+augment_returns_drop: 0.3
+batch_norm_momentum: 0.02
+learning_rate: 0.006
+weight_decay: 0.03
+warmup: 0.02
+steps_per_epoch: 500
+val_steps: 8
+epochs: 22
+checkpoint_every: 1000

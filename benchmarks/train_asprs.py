@@ -1,0 +1,167 @@
+"""Rebuilds the built-in model from the data. Run it again to resume. See docs/built-in.md."""
+
+import argparse
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from harness import aerial_data
+
+from kpconv import Cloud, read_cloud, write_cloud
+from kpconv.cloud import join_clouds
+from kpconv.datasets.simulator import rebuild, rescan, simulate_landscape
+from kpconv.datasets.simulator.landforms import (
+    add_cliff,
+    add_heap,
+    add_hills,
+    add_quarry,
+    add_terraces,
+    level,
+)
+from kpconv.datasets.simulator.scene import Scene
+from kpconv.datasets.simulator.structures import (
+    add_bridges,
+    add_house,
+    add_large_hall,
+    add_street_wires,
+)
+from kpconv.model.catalogue import BUILT_IN
+from kpconv.model.loading import load_checkpoint
+from kpconv.model.settings_file import read_settings
+from kpconv.training.runs import resume_run, start_run
+
+_REBUILT, _SIMULATED, _PULSES = 150, 24, 70_000  # tiles of each kind, and the pulses in one
+_FIELDS = ("return_number", "number_of_returns", "classification")
+_OTHER, _GROUND, _VEGETATION_OR_OTHER, _GROUND_OR_WATER = 1, 2, 71, 72
+_RIVER_AS_GROUND = "us_river_bluffs_town"
+_STEEP_OR_CLIPPED = ("mountain", "steep", "hills", "dry_forest", "school", "open_water")
+# What chance makes too seldom: the number of tiles, their edits, and their side in metres.
+_STAGED = [
+    (26, (add_large_hall, add_house, add_street_wires), 320),
+    (8, (level, add_large_hall), 300),
+    (8, (level, add_quarry), 150),
+    (8, (add_quarry, add_heap), 200),
+    (14, (add_cliff, add_house), 200),
+    (12, (add_bridges, add_street_wires, add_street_wires), 200),
+    (12, (add_house, add_house, add_house, add_hills, add_terraces), 240),
+]
+
+
+@cache
+def read_tile(path: Path) -> tuple[Cloud, float]:
+    """The tile and its pulses a square metre."""
+    cloud = read_cloud(path)
+    cloud = replace(cloud, fields={name: cloud.fields[name] for name in _FIELDS})
+    scene, codes = Scene(cloud, np.random.default_rng(0)), cloud.fields["classification"]
+    # IGN's "other" includes wires and poles.
+    other = np.flatnonzero(codes == _OTHER)
+    codes[other[scene.xyz[other, 2] > scene.terrain(scene.xy[other]) + 4.5]] = _VEGETATION_OR_OTHER
+    return cloud, scene.density
+
+
+def as_it_is(path: Path) -> Cloud:
+    cloud, _ = read_tile(path)
+    codes = cloud.fields["classification"].copy()
+    if path.stem == _RIVER_AS_GROUND:
+        codes[codes == _GROUND] = _GROUND_OR_WATER
+    return replace(cloud, fields=cloud.fields | {"classification": codes})
+
+
+def square_of(path: Path, side: float, density: float, rng: np.random.Generator) -> Cloud:
+    """A square of the tile, with about that density. A small tile is mirrored at its edges."""
+    cloud, own_density = read_tile(path)
+    xy = cloud.xyz[:, :2] - cloud.xyz[:, :2].min(axis=0)
+    extent, parts = xy.max(axis=0), []
+    corner = rng.uniform(0, np.maximum(extent - side, 1e-3))
+    for place in itertools.product(*(range(int(side // length) + 1) for length in extent)):
+        moved = np.where(np.array(place) % 2, extent - xy, xy) + place * extent - corner
+        kept = ((moved >= 0) & (moved < side)).all(axis=1)
+        kept &= rng.random(len(xy)) < density / own_density
+        parts.append(replace(cloud[kept], xyz=np.column_stack([moved[kept], cloud.xyz[kept, 2]])))
+    return join_clouds(parts)
+
+
+def rescanned(path: Path, seed: int, density: float) -> Cloud:
+    side = np.ptp(read_tile(path)[0].xyz[:, :2], axis=0).min()
+    side = np.clip(side, (0.4 * _PULSES / density) ** 0.5, (3 * _PULSES / density) ** 0.5)
+    square = square_of(path, min(side, 400), 6 * density, np.random.default_rng(seed))
+    return rescan(square, seed, density)
+
+
+def rebuilt(path: Path, seed: int) -> Cloud:
+    rng, own_density = np.random.default_rng(seed), read_tile(path)[1]
+    density = min(own_density, np.exp(rng.uniform(np.log(0.15), np.log(14))))
+    square = square_of(path, min((_PULSES / density) ** 0.5, 450), 6 * density, rng)
+    return rebuild(square, seed, density)
+
+
+def staged(path: Path, seed: int, edits: tuple, side: float) -> Cloud:
+    rng, own_density = np.random.default_rng(seed), read_tile(path)[1]
+    side *= rng.uniform(0.6, 1.2)
+    density = min(own_density, np.exp(rng.uniform(np.log(0.3), np.log(8))), 5 * _PULSES / side**2)
+    return rebuild(square_of(path, side, 6 * density, rng), seed, density, edits)
+
+
+def simulated(seed: int) -> Cloud:
+    density = np.exp(np.random.default_rng(seed).uniform(np.log(0.3), np.log(6)))
+    return simulate_landscape(seed, (1.5 * _PULSES / density) ** 0.5 // 1.2, density)
+
+
+def training_tiles(data: Path) -> Iterator[tuple[str, Callable[[], Cloud]]]:
+    """Each real tile as it is, then sparser, then with new land and objects; then simulations."""
+    rng, seeds = np.random.default_rng(0), itertools.count()
+    fully_labelled = sorted(data.glob("aerial/train/*.laz"))
+    paths = sorted(data.glob("surveys/train/*.laz")) + fully_labelled
+    for path in paths:
+        yield path.stem, partial(as_it_is, path)
+        if "sparse" not in path.stem:
+            density = np.exp(rng.uniform(np.log(0.2), np.log(3)))
+            yield f"{path.stem}_sparse", partial(rescanned, path, next(seeds), density)
+    # Only these have cars, fences and low growth labelled in a town.
+    for number, path in enumerate(fully_labelled * 3):
+        tile = read_tile(path)[0]
+        yield f"{path.stem}_again_{number}", partial(rescan, tile, next(seeds))
+    whole = [path for path in paths if path.stem != _RIVER_AS_GROUND]
+    for number in range(_REBUILT):
+        path = whole[number % len(whole)]
+        yield f"{path.stem}_rebuilt_{number}", partial(rebuilt, path, next(seeds))
+    for number in range(_SIMULATED):
+        yield f"simulated_{number}", partial(simulated, next(seeds))
+    flat = [path for path in whole if not any(word in path.stem for word in _STEEP_OR_CLIPPED)]
+    for number, (edits, side) in enumerate(s[1:] for s in _STAGED for _ in range(s[0])):
+        path = flat[number % len(flat)]
+        yield f"{path.stem}_staged_{number}", partial(staged, path, next(seeds), edits, side)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path, help="a folder for the training tiles and the run")
+    parser.add_argument("--install", action="store_true", help="make the result the built-in")
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    data, tiles, run = aerial_data().parent, arguments.work / "tiles", arguments.work / "run"
+
+    def write(name: str, make: Callable[[], Cloud]) -> None:
+        if not (tiles / f"{name}.laz").exists():
+            write_cloud(tiles / f"{name}.laz", make())
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(write, *zip(*training_tiles(data), strict=True)))
+    read_tile.cache_clear()
+    if run.exists():
+        resume_run(run, {}, None, None)
+    else:
+        folders = {"train_data": tiles, "val_data": [data / "surveys/val", data / "aerial/val"]}
+        start_run(read_settings(Path(__file__).with_name("asprs.yaml")) | folders, run)
+    if arguments.install:
+        load_checkpoint(run, last=True).without_paths().save(BUILT_IN["asprs"].weights)
+
+
+if __name__ == "__main__":
+    main()

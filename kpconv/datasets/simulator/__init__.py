@@ -1,0 +1,80 @@
+"""Simulated airborne surveys, and simulated land and objects put into real ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kpconv.cloud import Cloud
+from kpconv.datasets.simulator import landforms, sensors, structures
+from kpconv.datasets.simulator.scene import BRIDGE, PYLON, WATER, WIRE, Scene
+from kpconv.datasets.simulator.suburb import CLASSES, simulate_survey
+
+__all__ = ["CLASSES", "simulate_survey"]
+
+DEMO_CLASSES = CLASSES | {"water": [WATER], "bridge": [BRIDGE], "wire": [WIRE, PYLON]}
+
+# In this order, each with how often it comes in a square of 200 m.
+_ADDITIONS = [
+    (landforms.add_clearing, 0.3),
+    (landforms.add_hills, 0.45),
+    (landforms.add_terraces, 0.25),
+    (landforms.add_cliff, 0.35),
+    (landforms.add_quarry, 0.3),
+    (landforms.add_embankment, 0.5),
+    (landforms.add_heap, 0.4),
+    (landforms.add_water, 0.35),
+    (structures.add_bridges, 0.45),
+    (structures.add_hall, 1.5),
+    (structures.add_house, 2.5),
+    (structures.add_street_wires, 1.3),
+    (structures.add_power_line, 0.12),
+]
+
+
+def rebuild(
+    cloud: Cloud,
+    seed: int,
+    density: float = np.inf,
+    edits: Sequence[Callable[[Scene], None]] | None = None,
+) -> Cloud:
+    """Reshape a labelled tile, build on it, and `rescan` it. Its own labels stay true.
+
+    Without `edits`, they are drawn at random.
+    """
+    scene = Scene(cloud, np.random.default_rng(seed))
+    sensors.thin(scene, density)
+    for edit in _draw_edits(scene) if edits is None else edits:
+        edit(scene)
+    sensors.scan_again(scene)
+    return scene.as_cloud()
+
+
+def _draw_edits(scene: Scene) -> Iterator[Callable[[Scene], None]]:
+    if scene.chance(0.1):
+        yield landforms.level
+    busyness = scene.rng.uniform(0.3, 1.2) * max(scene.side / 200, 0.8)
+    for add, rate in _ADDITIONS:
+        yield from [add] * scene.rng.poisson(rate * busyness)
+
+
+def rescan(cloud: Cloud, seed: int, density: float = np.inf) -> Cloud:
+    """The same land from another sensor, with at most `density` pulses on a square metre."""
+    scene = Scene(cloud, np.random.default_rng(seed))
+    sensors.thin(scene, density)
+    sensors.scan_again(scene)
+    return scene.as_cloud()
+
+
+def simulate_landscape(seed: int, size: float = 200, density: float = 4) -> Cloud:
+    """A suburb, rebuilt at random."""
+    suburb = simulate_survey(seed, size, density)
+    return replace(rebuild(suburb, seed), crs=suburb.crs)
+
+
+def simulate_demo(seed: int) -> Cloud:
+    """A suburb with one of each thing that is hard to label. `DEMO_CLASSES` names its codes."""
+    land = landforms.add_hills, landforms.add_cliff, landforms.add_water
+    built = structures.add_bridges, structures.add_hall, *[structures.add_street_wires] * 2
+    suburb = simulate_survey(seed, size=130, density=4)
+    return replace(rebuild(suburb, seed, edits=land + built), crs=suburb.crs)

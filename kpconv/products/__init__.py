@@ -1,0 +1,1 @@
+"""What a survey delivers: classified points with their heights, rasters, and their accuracy."""

@@ -1,0 +1,101 @@
+"""Gathers classified points into pixels that lie on one grid for the whole survey.
+
+Pixel (i, j) covers x from i to i + 1 times its side, and y likewise. Sums are integers, so the
+order in which the points come changes nothing.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from kpconv.data.blocks import group
+
+BLOCK = 256  # pixels along a block. Only blocks that hold points exist.
+GROUND_CODES, VEGETATION_CODES, NOISE_CODES = (2, 9), (3, 4, 5), (7, 18)
+_STEPS = 1024  # in a pixel's side, and in a unit of height
+_EDGE = 1e-6  # of a pixel. Rounding must not move a point that lies on an edge.
+_EMPTY = np.iinfo(np.int64).min
+_SUMS = {"count": np.int32, "x": np.int32, "y": np.int32, "z": np.int64}
+
+
+class Pixels:
+    def __init__(self, side: float, metres: float) -> None:
+        """A pixel's side in the unit of the points, and in metres."""
+        self.side, self.metres = side, metres
+        self.blocks: dict[tuple[int, int], dict[str, np.ndarray]] = {}
+
+    def places(self, xy: np.ndarray) -> np.ndarray:
+        """(N, 2) in pixels, with fractions."""
+        return xy / self.side + _EDGE
+
+    def add(self, xyz: np.ndarray, codes: np.ndarray) -> None:
+        """Noise must have been left out."""
+        x, y = ((self.places(xyz[:, axis]) * _STEPS // 1).astype(np.int64) for axis in (0, 1))
+        z = np.rint(xyz[:, 2] * _STEPS).astype(np.int64)
+        is_ground, is_plant = np.isin(codes, GROUND_CODES), np.isin(codes, VEGETATION_CODES)
+        for key, rows in by_block(x // _STEPS, y // _STEPS):
+            if key not in self.blocks:
+                self.blocks[key] = {n: np.zeros((BLOCK, BLOCK), t) for n, t in _SUMS.items()}
+                self.blocks[key] |= {n: np.full((BLOCK, BLOCK), _EMPTY) for n in ("top", "canopy")}
+            block, bx, by, bz = self.blocks[key], x[rows], y[rows], z[rows]
+            pixel = bx // _STEPS % BLOCK * BLOCK + by // _STEPS % BLOCK
+            # The code rides in the last byte, so the highest point brings its own along.
+            np.maximum.at(block["top"].ravel(), pixel, bz * 256 + codes[rows])
+            plants, ground = np.flatnonzero(is_plant[rows]), np.flatnonzero(is_ground[rows])
+            np.maximum.at(block["canopy"].ravel(), pixel[plants], bz[plants] * 256)
+            terms = np.ones(len(ground)), bx[ground] % _STEPS, by[ground] % _STEPS, bz[ground]
+            for (name, dtype), values in zip(_SUMS.items(), terms, strict=True):
+                np.add.at(block[name].ravel(), pixel[ground], values.astype(dtype))
+
+    def ground(self, low: np.ndarray, high: np.ndarray, step: int = 1) -> np.ndarray:
+        """(3, X, Y): the mean x, y and z of the ground in squares of `step` pixels, or NaN.
+
+        The window runs from pixel `low` up to `high`. x and y count squares from its corner.
+        """
+        count = self._window("count", low, high, 0).astype(np.int64)
+        x, y, z = (self._window(name, low, high, 0) / _STEPS for name in "xyz")
+        if step > 1:
+            x += count * (np.arange(len(x)) % step)[:, None]
+            y += count * (np.arange(y.shape[1]) % step)
+            count, x, y, z = (
+                np.add.reduceat(
+                    np.add.reduceat(a, np.arange(0, len(a), step)),
+                    np.arange(0, a.shape[1], step),
+                    1,
+                )
+                for a in (count, x / step, y / step, z)
+            )
+        means = np.array([x, y, z]) / np.where(count > 0, count, np.nan)
+        means[:2] += np.indices(count.shape)
+        return means
+
+    def highest(
+        self, name: str, low: np.ndarray, high: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Of the "top" or the "canopy": each pixel's greatest z, or NaN, and that point's code."""
+        packed = self._window(name, low, high, _EMPTY)
+        return np.where(packed == _EMPTY, np.nan, (packed >> 8) / _STEPS), packed.astype(np.uint8)
+
+    def _window(self, name: str, low: np.ndarray, high: np.ndarray, empty: int) -> np.ndarray:
+        window = np.full(high - low, empty, _SUMS.get(name, np.int64))
+        for key, in_block, in_window in overlaps(low, high):
+            if key in self.blocks:
+                window[in_window] = self.blocks[key][name][in_block]
+        return window
+
+
+def by_block(i: np.ndarray, j: np.ndarray) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
+    """Each block that holds some of these pixels, and which."""
+    order, keys, bounds = group(np.array([i // BLOCK, j // BLOCK]).T)
+    for (x, y), (start, end) in zip(keys.tolist(), bounds, strict=True):
+        yield (x, y), order[start:end]
+
+
+def overlaps(low: np.ndarray, high: np.ndarray) -> Iterator[tuple[tuple, tuple, tuple]]:
+    """Each block that a window meets, and their common part as slices of the one and the other."""
+    for key in itertools.product(*map(range, low // BLOCK, (high - 1) // BLOCK + 1)):
+        corner = np.array(key) * BLOCK
+        first, end = np.maximum(low, corner), np.minimum(high, corner + BLOCK)
+        in_block, in_window = (tuple(map(slice, first - at, end - at)) for at in (corner, low))
+        yield key, in_block, in_window

@@ -1,0 +1,121 @@
+"""The terrain, the surface and the canopy, from pixels of classified points.
+
+They are computed in blocks that are fixed in the world, so they do not depend on how a survey is
+cut into files.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+from scipy.interpolate import LinearNDInterpolator
+from scipy.spatial import QhullError
+
+from kpconv.products.pixels import BLOCK, Pixels, by_block
+from kpconv.runtime import in_parallel
+
+REACH = 120  # metres, from which ground can shape the terrain under a roof
+_WIDEST_GAP = 30  # metres without any point, such as a canal, that the rasters still cover
+_COARSE, _RIM = 8, 24  # in pixels: a square of the coarse terrain, and the rim around a block
+_PIECE = 2  # blocks along the side of what is triangulated at once
+
+
+class Surfaces(NamedTuple):
+    """Of one block, as (BLOCK, BLOCK) float32 with NaN for no data."""
+
+    dtm: np.ndarray
+    dsm: np.ndarray
+    chm: np.ndarray
+    codes: np.ndarray  # uint8: of each pixel's highest point, or 0
+
+
+class Terrain:
+    def __init__(self, pixels: Pixels) -> None:
+        self.pixels = pixels
+        self._piece = functools.cache(self._interpolate)
+
+    def prepare(self) -> None:
+        """Compute on several threads what would otherwise be computed on first use."""
+        pieces = sorted({(i // _PIECE, j // _PIECE) for i, j in self.pixels.blocks})
+        list(in_parallel(self._piece, pieces))
+
+    def block(self, key: tuple[int, int]) -> np.ndarray:
+        """The heights of the pixels' centres, with one more pixel on each side."""
+        i, j = (place % _PIECE * BLOCK for place in key)
+        return self._piece((key[0] // _PIECE, key[1] // _PIECE))[
+            i : i + BLOCK + 2, j : j + BLOCK + 2
+        ]
+
+    def under(self, xy: np.ndarray) -> np.ndarray:
+        """Bilinear. NaN where there is no ground within reach."""
+        places, heights = self.pixels.places(xy), np.full(len(xy), np.nan)
+        for key, rows in by_block(*np.floor(places).astype(np.int64).T):
+            inside = places[rows] - np.multiply(key, BLOCK) + 0.5
+            heights[rows] = ndimage.map_coordinates(self.block(key), inside.T, np.float64, 1)
+        return heights
+
+    def surfaces(self, key: tuple[int, int]) -> Surfaces:
+        gap = 2 * math.ceil(max(_WIDEST_GAP / self.pixels.metres, 6) / 2)
+        low, high = np.multiply(key, BLOCK) - gap, np.add(key, 1) * BLOCK + gap
+        (top, codes), own = self.pixels.highest("top", low, high), (slice(gap, -gap),) * 2
+        is_empty = np.isnan(top)
+        covered = ndimage.minimum_filter(ndimage.maximum_filter(~is_empty, gap + 1), gap + 1)[own]
+        dtm = np.where(covered, self.block(key)[1:-1, 1:-1], np.nan)
+        # A pixel that no pulse hit is like the nearest that one did, if that is close.
+        near = (slice(gap - 3, 3 - gap),) * 2
+        distances, nearest = ndimage.distance_transform_edt(is_empty[near], return_indices=True)
+        canopy = self.pixels.highest("canopy", low, high)[0]
+        top, canopy, codes = (
+            np.where((distances <= 2) & ~is_empty[near].all(), a[near][tuple(nearest)], empty)[
+                3:-3, 3:-3
+            ]
+            for a, empty in ((top, np.nan), (canopy, np.nan), (codes, np.uint8(0)))
+        )
+        dsm = np.where(covered, np.fmax(top, dtm), np.nan)
+        chm = np.fmax(canopy - dtm, 0 * dtm)
+        dtm, dsm, chm = (heights.astype(np.float32) for heights in (dtm, dsm, chm))
+        return Surfaces(dtm, dsm, chm, codes * covered)
+
+    def _interpolate(self, piece: tuple[int, int]) -> np.ndarray:
+        """Wide gaps are first spanned on a coarse grid, so that the fine one needs a narrow rim."""
+        side = _PIECE * BLOCK
+        low, high = np.multiply(piece, side) - _RIM, np.add(piece, 1) * side + _RIM
+        ground = self.pixels.ground(low, high)
+        squares = np.isfinite(ground[2]).reshape(-1, _COARSE, len(ground[2]) // _COARSE, _COARSE)
+        i, j = np.nonzero(~squares.any(axis=(1, 3)))
+        if len(i):
+            far = math.ceil(min(REACH / self.pixels.metres, 1000) / _COARSE)
+            coarse = self.pixels.ground(low - far * _COARSE, high + far * _COARSE, _COARSE)
+            centres = i * _COARSE + _COARSE // 2, j * _COARSE + _COARSE // 2
+            # A little askew: a regular lattice has no one triangulation.
+            askew = np.sin(np.add(centres, low[:, None]).T @ [[12.9, 4.1], [78.2, 7.7]]).T / 50
+            z = _fill(coarse)[i + far, j + far]
+            ground[:, *centres] = np.where(np.isnan(z), np.nan, [*(centres + askew), z])
+        return _fill(ground)[_RIM - 1 : 1 - _RIM, _RIM - 1 : 1 - _RIM].astype(np.float32)
+
+
+def _fill(ground: np.ndarray) -> np.ndarray:
+    """The height at every pixel's centre, from the mean points (3, X, Y) of those that have any.
+
+    Only the pixels around the gaps need triangulating, which on open land are few.
+    """
+    if np.isnan(ground[2]).all():
+        return ground[2]
+    for axis in (1, 2):  # A gap of one pixel is halfway between its two sides.
+        lines = np.moveaxis(ground, axis, 1)
+        i, j = np.nonzero(np.isnan(lines[2, 1:-1]))
+        lines[:, i + 1, j] = (lines[:, i, j] + lines[:, i + 2, j]) / 2
+    gaps, z = np.isnan(ground[2]), ground[2].copy()
+    if gaps.any():
+        shore = ground[:, ndimage.binary_dilation(gaps) & ~gaps]
+        try:
+            z[gaps] = LinearNDInterpolator(shore[:2].T, shore[2])(np.argwhere(gaps) + 0.5)
+        except QhullError:  # Fewer than three points, or all in a line.
+            z[gaps] = np.nan
+    if (outside := np.isnan(z)).any():
+        z = z[tuple(ndimage.distance_transform_edt(outside, None, False, True))]
+    # On a slope, the mean of a pixel's points is higher or lower than its centre.
+    offsets = np.nan_to_num(np.indices(z.shape) + 0.5 - ground[:2])
+    return z + (np.array(np.gradient(z)) * offsets).sum(axis=0)
