@@ -64,43 +64,17 @@ def run(device: torch.device) -> Iterator[Result]:
         yield _data_share(Config(**data), device)
 
         yield race("kpconv --help", {OURS: functools.partial(kpconv, "--help")}, 5)
-        one_step = [
-            "--epochs",
-            1,
-            "--set",
-            "steps_per_epoch=1",
-            "--set",
-            "val_steps=1",
-            "--device",
-            device,
-        ]
-        seconds = []
-        for run_name in ("cold", "warm"):
-            start = time.perf_counter()
-            kpconv(
-                "train",
-                folder / "data",
-                "--out",
-                folder / run_name,
-                *one_step,
-                NUMBA_CACHE_DIR=f"{name}/kernels",
-            )
-            seconds.append(time.perf_counter() - start)
-        yield Result(
-            "The one-time kernel compile: a first training less a second",
-            {OURS: [-np.diff(seconds)[0]]},
-        )
-        predict = [
-            "predict",
-            folder / "warm",
-            folder / "tiny.laz",
-            "--out",
-            folder / "out.laz",
-            "--device",
-            device,
-        ]
-        yield race(
-            "kpconv predict on a tiny file, warm",
-            {OURS: functools.partial(kpconv, *predict, NUMBA_CACHE_DIR=f"{name}/kernels")},
-            3,
-        )
+        one_step = ["--epochs", 1, "--set", "steps_per_epoch=1", "--set", "val_steps=1"]
+        commands = {
+            "predict on a tiny file": ["predict", "asprs", folder / "tiny.laz"],
+            "train for one step": ["train", folder / "data", *one_step],
+        }
+        for number, (work, command) in enumerate(commands.items()):
+            seconds = []
+            for attempt in range(3):
+                out = ["--out", folder / f"out_{number}_{attempt}", "--device", device]
+                start = time.perf_counter()
+                kpconv(*command, *out, NUMBA_CACHE_DIR=f"{name}/kernels_{number}")
+                seconds.append(time.perf_counter() - start)
+            notes = {"seconds more to compile, the first time": seconds[0] - np.mean(seconds[1:])}
+            yield Result(f"kpconv {work}", {OURS: seconds[1:]}, notes=notes)

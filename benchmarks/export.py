@@ -9,11 +9,11 @@ from networks import read_folder, score
 
 import kpconv
 from kpconv.inference.export import export_model
-from kpconv.model.catalogue import BUILT_IN
+from kpconv.model.loading import load_checkpoint
 
 
 def main() -> None:
-    data, built_in = aerial_data(), BUILT_IN["aerial"].weights
+    data, built_in = aerial_data(), "aerial"
     val, first = read_folder(data / "val"), None
     with tempfile.TemporaryDirectory() as folder:
         models = {"fused": built_in} | {
@@ -27,8 +27,9 @@ def main() -> None:
                 lambda cloud, p=predictor: p.predict(cloud).labels, val, AERIAL_CLASSES
             )
             first = labels if first is None else first
+            size = load_checkpoint(model).path.stat().st_size
             print(
-                f"{name}: {model.stat().st_size / 1e6:.1f} MB, mIoU {scores.miou:.4f}, "
+                f"{name}: {size / 1e6:.1f} MB, mIoU {scores.miou:.4f}, "
                 f"{np.mean(labels == first):.4%} the same labels, {rate:,.0f} points/s",
                 flush=True,
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from harness import CELL, OURS, Result, race, require_close
-from network_cases import stack_crops, standard_config
+from network_cases import standard_batch, standard_config
 from torch_pointcloud.layers.kpconv_blocks import KPConv as PeerKPConv
 
 from kpconv import Batch, ops
@@ -41,6 +41,6 @@ def _race_layer(batch: Batch, level: int, channels: int) -> Result:
 
 
 def run(device: torch.device) -> Iterator[Result]:
-    batch = stack_crops(standard_config(deformable=False)).to(device)
+    batch = standard_batch(standard_config(deformable=False)).to(device)
     for level, channels in enumerate([32, 64, 128, 256]):
         yield _race_layer(batch, level, channels)

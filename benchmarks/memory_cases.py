@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from harness import OURS, Result, race
-from network_cases import BASELINE, make_step, stack_crops, standard_config
+from network_cases import BASELINE, make_step, standard_batch, standard_config
 
 from kpconv import ops
 
@@ -23,11 +23,11 @@ def _measure(
 ) -> tuple[float, list[float]]:
     """The MB that steps add, and their seconds. Linux only, on a CPU."""
     config = standard_config(deformable=False)
-    batch = stack_crops(config, copies)
+    batch = standard_batch(config, copies)
     with ops.use_backend(backend):
         _, step = make_step(config, batch, device)
         # A small step first brings in the kernels, the gradients and the optimizer's state.
-        step.func([stack_crops(config, points_each=50).to(device)], 0.0)
+        step.func([standard_batch(config, points_each=50).to(device)], 0.0)
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
             before, peak = (

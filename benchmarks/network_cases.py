@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kpconv import Batch, Config, ops
 from kpconv.data.augmentation import Augmentation
-from kpconv.data.batches import stack_crops as batch_of_crops
+from kpconv.data.batches import stack_crops
 from kpconv.data.crops import Crop
 from kpconv.data.proposal import neighbor_limits
 from kpconv.datasets.dataset import DECODER, DEFORMABLE_ENCODER, RIGID_ENCODER
@@ -58,9 +58,9 @@ def _crops(copies: int, points_each: int | None = None) -> list[Crop]:
     return crops
 
 
-def stack_crops(config: Config, copies: int = 1, points_each: int | None = None) -> Batch:
+def standard_batch(config: Config, copies: int = 1, points_each: int | None = None) -> Batch:
     crops = _crops(copies, points_each)
-    return batch_of_crops(crops, [Augmentation()] * len(crops), config)
+    return stack_crops(crops, [Augmentation()] * len(crops), config)
 
 
 def make_step(
@@ -74,7 +74,7 @@ def make_step(
 @functools.cache
 def _subject(deformable: bool, device: torch.device) -> tuple[torch.nn.Module, Callable, Batch]:
     config = standard_config(deformable)
-    batch = stack_crops(config)
+    batch = standard_batch(config)
     return *make_step(config, batch, device), batch.to(device)
 
 

@@ -11,12 +11,21 @@ import numpy as np
 from harness import AERIAL_CLASSES, aerial_data
 
 import kpconv
+from kpconv.cli.options import parse_overrides
 from kpconv.data.labels import class_codes, classes_of
 from kpconv.metrics import Scores, confusion_matrix
 from kpconv.model.loading import build_network
 
 FOREST = "forest"
-_ROWS = ["kpconv", "kpconv_deformable", "kpconvd", "kpconvx", "pointnet2", FOREST]
+_ROWS = [
+    "kpconvd_context",
+    "kpconv",
+    "kpconv_deformable",
+    "kpconvd",
+    "kpconvx",
+    "pointnet2",
+    FOREST,
+]
 
 Labeller = Callable[[kpconv.Cloud], np.ndarray]  # gives each point's code
 
@@ -67,6 +76,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=5)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--out", type=Path, help="a folder in which to keep the runs")
+    parser.add_argument("--set", nargs="+", metavar="KEY=VALUE", help="for every network")
     arguments = parser.parse_args()
     root = aerial_data()
     data = {"train_data": root / "train", "val_data": root / "val"}
@@ -82,7 +92,9 @@ def main() -> None:
             label, size = (
                 train_forest(config)
                 if name == FOREST
-                else train_network(config.replace(network=name), run)
+                else train_network(
+                    config.replace(network=name, **parse_overrides(arguments.set)), run
+                )
             )
             scores, rate, _ = score(label, read_folder(data["val_data"]), AERIAL_CLASSES)
             ious = " | ".join(f"{iou:.3f}" for iou in [scores.miou, *scores.iou.values()])

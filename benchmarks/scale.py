@@ -59,19 +59,20 @@ def write_survey(path: Path, points: int) -> float:
     return mean_points / _SIDE**2
 
 
-def predict(model: Path, millions: list[int], folder: Path) -> None:
+def label(verb: str, model: Path, millions: list[int], folder: Path) -> None:
     write_survey(folder / "in.laz", 10_000)
-    command = ["predict", model, folder / "in.laz", "--out", folder / "out.laz"]
+    options = [model] if verb == "predict" else ["--model", model]
+    command = [verb, *options, folder / "in.laz", "--out", folder / "out"]
     measure(*command, cache=folder)  # Compiles the kernels, if need be.
     for count in millions:
         density = write_survey(folder / "in.laz", count * 1_000_000)
         seconds, peak = measure(*command, cache=folder)
-        with laspy.open(folder / "out.laz") as reader:
+        with laspy.open(next(folder.glob("out/**/in.laz"))) as reader:
             if reader.header.point_count != count * 1_000_000:
                 raise SystemExit("The output lost points.")
         rate = count * 1e6 / seconds
         print(
-            f"predict {count} M points at {density:.1f}/m2: {seconds:.0f} s, "
+            f"{verb} {count} M points at {density:.1f}/m2: {seconds:.0f} s, "
             f"{rate:,.0f} points/s, peak {peak:,.0f} MB",
             flush=True,
         )
@@ -101,13 +102,14 @@ def train(counts: list[int], folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="aerial, or another model for airborne scans")
+    parser.add_argument("model", type=Path, help="asprs, or another model for airborne scans")
+    parser.add_argument("--command", choices=["predict", "deliver"], default="predict")
     parser.add_argument("--millions", type=int, nargs="*", default=[5, 50])
     parser.add_argument("--tiles", type=int, nargs="*", default=[10, 100])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.millions:
-            predict(arguments.model, arguments.millions, Path(folder))
+            label(arguments.command, arguments.model, arguments.millions, Path(folder))
         if arguments.tiles:
             train(arguments.tiles, Path(folder))
 

@@ -18,7 +18,8 @@ from kpconv import write_cloud
 from kpconv.datasets.simulator import simulate_survey
 
 _COPY = "import laspy, sys; laspy.read(sys.argv[1]).write(sys.argv[2])"
-_REPEATS, _TILES, _ROUNDS = (5, 4), 5, 3
+_REPEATS, _TILES = (5, 4), 5
+_ROUNDS = 1  # Each takes minutes.
 
 
 def write_survey(folder: Path) -> int:
@@ -64,6 +65,7 @@ def run(device: torch.device) -> Iterator[Result]:
         contenders = {
             OURS: lambda: label("predict", whole),
             "kpconv, in 25 files": lambda: label("predict", folder / "tiles"),
+            "kpconv deliver": lambda: label("deliver", whole),
             "laspy, read and write": lambda: call(
                 sys.executable, "-c", _COPY, whole, out / "a.laz"
             ),

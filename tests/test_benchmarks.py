@@ -48,6 +48,7 @@ def demo_run(cli, tmp_path_factory):
     return train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "score", "log", "columns"),
     [
@@ -78,6 +79,7 @@ def test_a_missing_data_set_gives_its_layout_and_its_home(cli, tmp_path, monkeyp
     assert f"Train on {name}" in python(ROOT / f"train_scripts/train_{name}.py", "--help").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "file", "read"),
     [
@@ -197,6 +199,7 @@ def test_the_built_in_kitti_classes_are_the_data_sets_own(real_data, tmp_path, f
     assert label_map(root, frames).classes == built_in.classes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "accuracy", "tolerance"),
     [("s3dis_rigid", 0.731, 0.03), ("s3dis_deformable", 0.635, 0.05)],

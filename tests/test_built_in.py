@@ -50,7 +50,7 @@ def test_a_steep_hillside_keeps_its_labels(aerial, tile):
     )
 
 
-@pytest.mark.parametrize(("size", "density"), [(200, 0.02), (12, 600)])
+@pytest.mark.parametrize(("size", "density"), [(12, 600), (6, 2000)])
 def test_a_density_far_from_the_training_datas_gets_a_warning(aerial, caplog, size, density):
     aerial.predict(simulate_survey(0, size, density))
     assert "points a square metre, but the model was trained on" in caplog.text

@@ -86,6 +86,7 @@ def test_a_run_without_val_is_tested_on_what_it_held_out(cli, survey, tmp_path):
     assert "a strip" in scores["protocol"]
 
 
+@pytest.mark.slow
 def test_the_demo_says_what_it_is_and_leaves_its_results(cli, tmp_path):
     said = cli("demo", "--out", tmp_path, "--minutes", 0.02)
     assert "simulated" in said.out

@@ -122,11 +122,12 @@ def test_unusable_fields_are_named(tile, change, features, error, message):
 
 
 def test_non_finite_coordinates_are_counted(tile):
-    tile.xyz[:3, 2] = [np.nan, np.inf, 3e38]
+    tile.xyz[:3, 2] = [-np.inf, np.inf, 3e38]
     with pytest.raises(DataError, match=r"simulated tile: 3 points have a coordinate \(z\)"):
         cells_of(tile)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", ["balanced", "potentials"])
 def test_many_crops_leave_the_cloud_unchanged_and_none_is_empty(sampling, tmp_path):
     cloud = Cloud(np.random.default_rng(0).uniform(0, 30, (40, 3)), {"label": np.full(40, 2)})

@@ -96,6 +96,7 @@ def test_the_report_has_maps_counts_and_the_control_points(delivery, land):
     assert rmse in delivery[1].out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 2])
 def test_four_tiles_give_the_rasters_of_their_union(cli, delivery, land, tmp_path, shards):
     quarter = (land.xyz[:, :2] > land.xyz[:, :2].mean(axis=0)) @ [1, 2]
@@ -114,6 +115,7 @@ def test_four_tiles_give_the_rasters_of_their_union(cli, delivery, land, tmp_pat
     assert "1 delivered, 3 already done" in cli(*command).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "point_format"), [("1.2", 1), ("1.4", 6)])
 @pytest.mark.parametrize(("code", "unit"), [(32631, 1), (2263, US_FOOT)])
 def test_pdal_and_gdal_open_every_output(

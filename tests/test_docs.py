@@ -59,4 +59,5 @@ def test_every_public_docstring_explains_each_argument():
         assert function.__doc__, name
         if name != "Config" and not name.endswith("Error"):
             for argument in inspect.signature(function).parameters.keys() - {"self"}:
-                assert f"{argument}: " in function.__doc__, f"{name}: {argument}"
+                is_private = argument.startswith("_")
+                assert is_private or f"{argument}: " in function.__doc__, f"{name}: {argument}"

@@ -147,6 +147,7 @@ def test_pyramid_matches_its_definition(either_engine, stack, pool_radius):
             )
 
 
+@pytest.mark.slow
 def test_threads_and_engines_agree_on_a_large_cloud(monkeypatch):
     points = np.random.default_rng(0).uniform(0, [40, 40, 2], (80_000, 3)).astype(np.float32)
 

@@ -195,6 +195,7 @@ def test_a_new_file_follows_the_specification(tmp_path):
     assert las.header.number_of_points_by_return[0] == 2 and list(las.header.maxs) == [1, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

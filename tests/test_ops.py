@@ -240,6 +240,7 @@ print("child", os.wait()[1])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layer", "threads"), [("omp", 1), ("workqueue", 5)])
 def test_kernels_survive_threads_and_forks(layer, threads):
     env = os.environ | {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "5"}

@@ -85,6 +85,7 @@ def test_votes_add_other_passes_and_repeat_exactly(predictor, tile):
     np.testing.assert_array_equal(thrice.probabilities, again.probabilities)
 
 
+@pytest.mark.slow
 def test_another_process_gives_the_same_labels(predictor, trained, survey, tmp_path):
     checkpoint = tmp_path / "alone.tar"
     checkpoint.write_bytes((trained / "checkpoints/best_chkp.tar").read_bytes())

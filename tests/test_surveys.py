@@ -111,6 +111,7 @@ def wait_for(condition, process):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_killed_folder_run_finishes_with_identical_outputs(cli, trained, quarters, tmp_path):
     straight, broken = tmp_path / "straight", tmp_path / "broken"
     command = ["predict", trained, quarters[1], "--votes", 6, "--out"]

@@ -54,7 +54,17 @@ def test_the_widest_window_finds_the_height_of_a_flat_roof(roof):
     xyz = plane(roof + 60, density=1)
     on_roof = (np.abs(xyz[:, :2] - 30 - roof / 2) < roof / 2).all(axis=1)
     xyz[on_roof, 2] += 8
-    np.testing.assert_allclose(heights_of(xyz)[:, -1], 8 * on_roof, atol=0.01)
+    np.testing.assert_allclose(heights_of(xyz)[:, -2], 8 * on_roof, atol=0.01)
+
+
+def test_a_roof_in_a_corner_is_walled_off_and_a_hill_is_not():
+    xyz = plane(300, density=0.5)
+    on_roof = (xyz[:, :2] < 120).all(axis=1)
+    hill = 30 * np.exp(-np.square((xyz[:, :2] - 220) / 40).sum(axis=1))
+    xyz[:, 2] += 8 * on_roof + hill
+    widest, walled = heights_of(xyz)[:, -2:].T
+    assert widest[on_roof].max() < 0.1 < 20 < widest[hill > 25].min()
+    assert np.abs(walled[on_roof] - 8).mean() < 0.1 and walled[hill > 1].max() < 2
 
 
 def test_a_hillside_is_terrain_for_every_window():

@@ -170,6 +170,7 @@ def test_a_stopped_run_resumes_exactly(survey, tmp_path, stop, at_pass, network,
         assert (broken / log).read_text() == (straight / log).read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_run_keeps_others_out_and_then_resumes(cli, survey, tmp_path):
     run = tmp_path / "run"
     options = [survey / "train", "--out", run, "--epochs", 9999, *CLASS_OPTIONS, *TINY_OPTIONS]

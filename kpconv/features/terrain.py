@@ -132,16 +132,21 @@ def _opening(raster: np.ndarray, erosion: int, dilation: int) -> np.ndarray:
 def _drop_beyond_walls(floors: np.ndarray, step: float) -> np.ndarray:
     """How far the lowest floor in view lies below the lowest that can be walked to."""
     lowest, known = floors.copy(), np.where(floors < np.inf, floors, np.nan)
-    walls = [
-        np.where(np.abs(np.diff(side, axis=0)) < step, np.float32(0), np.float32(np.inf))
-        for side in (known, known.T)
-    ]
-    for _ in range(WIDE_REACH - 1):
+    walls = _walls(known, step), _walls(known.T, step)
+    for _ in range(WIDE_REACH - 2):
         for side, wall in zip((lowest, lowest.T), walls, strict=True):
             forward, back = side[:-1] + wall, side[1:] + wall
             np.minimum(side[1:], forward, out=side[1:])
             np.minimum(side[:-1], back, out=side[:-1])
     return np.fmax(np.where(floors < np.inf, lowest, np.nan) - _lowest(floors, _VIEW), 0)
+
+
+def _walls(floors: np.ndarray, step: float) -> np.ndarray:
+    """Between each row and the next: infinite for a step that no steady slope explains, or 0."""
+    rises = np.diff(floors, axis=0)
+    padded = np.pad(rises, [(1, 1), (0, 0)], constant_values=np.nan)
+    slope = np.fmax(np.fmin(padded[:-2] * np.sign(rises), padded[2:] * np.sign(rises)), 0)
+    return np.where(np.abs(rises) - slope < step, np.float32(0), np.float32(np.inf))
 
 
 def _fill_pits(patches: np.ndarray, depth: float) -> np.ndarray:

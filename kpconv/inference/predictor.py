@@ -100,9 +100,10 @@ def load_engine(
     device: torch.device | str | None,
     changes: dict[str, Any],
     net: nn.Module | None = None,
+    on_own_data: bool = False,
 ) -> Engine:
     checkpoint = load_checkpoint(model)
-    config = change_for_use(checkpoint.config, changes)
+    config = change_for_use(checkpoint.config, changes, on_own_data)
     net = load_weights(network_for(checkpoint) if net is None else net, checkpoint)
     return Engine(net, config, choose_device(device))
 

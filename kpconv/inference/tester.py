@@ -93,12 +93,7 @@ class ModelTester:
         with progress("Testing") as report:
             results = self._engine.label_all(sources, votes, labelled=True)
             for done, (source, labelling) in enumerate(results, 1):
-                if labelling.counts.is_predicted:
-                    raise DataError(
-                        f"The labels of {source.name} are predictions that kpconv wrote, so a "
-                        "score would mean nothing. If they have been corrected since, name their "
-                        "field, as in --set label_field=classification."
-                    )
+                refuse_own_labels(source, labelling)
                 judge.add(source, labelling)
                 if out is not None:
                     write_test_files(Path(out), source, labelling, ply)
@@ -106,6 +101,15 @@ class ModelTester:
         report_unlisted(judge.unlisted, "test data")
         passes = "1 vote" if votes == 1 else f"{votes} votes"
         return replace(judge.scores(), protocol=f"{self._weights}, {passes}")
+
+
+def refuse_own_labels(source: Source, labelling: Labelling) -> None:
+    if labelling.counts.is_predicted:
+        raise DataError(
+            f"The labels of {source.name} are predictions that kpconv wrote, so a score would mean "
+            "nothing. If they have been corrected since, name their field, as in "
+            "--set label_field=classification."
+        )
 
 
 class Judge:
@@ -169,7 +173,7 @@ def scored_sources(
     if not (data or config.train_data or config.dataset):
         raise DataError(f"{model} does not record its validation data. Name the data to score.")
     if not data:
-        check_still_there(config, f"Name the data after it: kpconv test {model} PATH...")
+        check_still_there(config, "Name it again: as PATH... to test, or with --data to report.")
     sources, where = find_sources(config, data, split)
     are_files = data and not dataset_for(config).is_root(list(map(str, data)), config)
     return with_footprints(sources, config) if are_files or config.val_data else sources, where

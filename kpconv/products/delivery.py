@@ -45,11 +45,10 @@ _POINT = np.dtype([("xyz", "f8", 3), ("code", "u1"), ("is_kept", "?")])
 def ground_class(config: Config) -> int | None:
     """The place of the class named ground, or else of the one whose code is LAS's for it."""
     by_name = [place for place, name in enumerate(config.classes) if name.lower() == "ground"]
-    named_by_code = ("class_2", "2")
     by_code = [
         place
         for place, (name, codes) in enumerate(config.classes.items())
-        if codes[0] == _GROUND and (name in named_by_code or config.crop_shape == "cylinder")
+        if codes[0] == _GROUND and not name.startswith("class_")  # a label that is only a number
     ]
     is_survey = config.task == "cloud_segmentation"
     return next(iter(by_name + by_code * (config.dataset is None)), None) if is_survey else None
@@ -88,9 +87,9 @@ def deliver(
 
 @dataclass
 class _Tile:
-    """One file's points with their final codes, between reading them and writing them."""
+    """What is known of a file between reading it and writing it."""
 
-    points: np.ndarray
+    rows: slice  # among the points of its mosaic
     crs: str | None
     scales: tuple[float, float]  # the metres in a unit of the map, and of height
     box: np.ndarray  # (2, 2), without the noise
@@ -126,18 +125,24 @@ class Delivery:
     def writer(self, mosaic: Mosaic) -> Writer:
         """All of the mosaic's ground is needed before any of its files can be written."""
         pixels = Pixels(self.resolution, self.resolution)
-        tiles = {s.files[0]: self._classify(s, labelling, pixels) for s, labelling in mosaic.parts}
+        stored = GrowingArray()
+        tiles = {s.files[0]: self._classify(s, own, pixels, stored) for s, own in mosaic.parts}
         for source, labelling in mosaic.margins:
-            self._classify(source, labelling, pixels)
+            self._classify(source, labelling, pixels, GrowingArray())
         terrain = Terrain(pixels)
         terrain.prepare()
-        return functools.partial(self._write, tiles, terrain)
+        return functools.partial(self._write, tiles, stored.finish(), terrain)
 
-    def _classify(self, source: Source, labelling: Labelling, pixels: Pixels) -> _Tile:
-        config, stored, doubts = labelling.task.config, GrowingArray(), Counter[tuple[int, int]]()
+    def _classify(
+        self, source: Source, labelling: Labelling, pixels: Pixels, stored: GrowingArray
+    ) -> _Tile:
+        config, first, doubts = labelling.task.config, stored.rows, Counter[tuple[int, int]]()
         codes, corners = _las_codes(config), [np.full(2, np.nan)]
         for cloud in source.read():
-            scales, rows = map_scales(cloud, config), slice(stored.rows, stored.rows + len(cloud))
+            scales, rows = (
+                map_scales(cloud, config),
+                slice(stored.rows - first, stored.rows - first + len(cloud)),
+            )
             pixels.side = self.resolution / scales[0]  # A mosaic's files share their unit.
             classes, probabilities = labelling.at(rows)
             confidence = probabilities[np.arange(len(classes)), classes]
@@ -162,11 +167,14 @@ class Delivery:
             for place, count in zip(*np.unique(places, return_counts=True), strict=True):
                 doubts[int(place.real), int(place.imag)] += int(count)
         box = np.array([np.fmin.reduce(corners), np.fmax.reduce(corners)])
-        return _Tile(stored.finish(), cloud.crs, scales, box, doubts, labelling.counts.density)
+        return _Tile(
+            slice(first, stored.rows), cloud.crs, scales, box, doubts, labelling.counts.density
+        )
 
     def _write(
         self,
         tiles: dict[Path, _Tile],
+        points: np.ndarray,
         terrain: Terrain,
         labelling: Labelling,
         path: Path,
@@ -180,7 +188,10 @@ class Delivery:
             _log.warning("%s states no coordinate system, so its outputs state none.", path)
         bumps = write_rasters(rasters, terrain, *window, tile.crs)
         write_with_additions(
-            path, labelling.task.config.columns, out, self._additions(tile, terrain, changes)
+            path,
+            labelling.task.config.columns,
+            out,
+            self._additions(points[tile.rows], tile.scales[1], terrain, changes),
         )
         counts = sum((Counter({str(new): n}) for (_, new), n in changes.items()), Counter[str]())
         if not counts[str(_GROUND)]:
@@ -200,17 +211,19 @@ class Delivery:
         write_text(facts, json.dumps(content))
         return changes
 
-    def _additions(self, tile: _Tile, terrain: Terrain, changes: CodeChanges) -> Additions:
+    def _additions(
+        self, points: np.ndarray, metres_in_z: float, terrain: Terrain, changes: CodeChanges
+    ) -> Additions:
         @functools.lru_cache(1)  # Both the field and the bands need them.
         def heights(start: int, stop: int) -> np.ndarray:
-            xyz = np.ascontiguousarray(tile.points["xyz"][start:stop])
-            release(tile.points)
+            xyz = np.ascontiguousarray(points["xyz"][start:stop])
+            release(points)
             return (xyz[:, 2] - terrain.under(np.nan_to_num(xyz[:, :2]))).astype(np.float32)
 
         def merge(old: np.ndarray | None, rows: slice) -> np.ndarray:
-            codes, is_kept = tile.points["code"][rows].copy(), tile.points["is_kept"][rows]
+            codes, is_kept = points["code"][rows].copy(), points["is_kept"][rows]
             plants = np.flatnonzero(np.isin(codes, VEGETATION_CODES) & ~is_kept)
-            metres = heights(rows.start, rows.stop)[plants] * tile.scales[1]
+            metres = heights(rows.start, rows.stop)[plants] * metres_in_z
             codes[plants] = VEGETATION_CODES[0] + np.digitize(metres, self.bands)
             changes.update(count_changes(0 * codes if old is None else old, codes))
             return codes

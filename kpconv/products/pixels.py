@@ -10,20 +10,26 @@ from collections.abc import Iterator
 import numpy as np
 
 from kpconv.data.blocks import group
+from kpconv.data.disk import filled, release
 
 BLOCK = 256  # pixels along a block. Only blocks that hold points exist.
 GROUND_CODES, VEGETATION_CODES, NOISE_CODES = (2, 9), (3, 4, 5), (7, 18)
 _STEPS = 1024  # in a pixel's side, and in a unit of height
 _EDGE = 1e-6  # of a pixel. Rounding must not move a point that lies on an edge.
-_EMPTY = np.iinfo(np.int64).min
+_LIFT = 1 << 50  # makes every height positive, so that zero can mean no point
 _SUMS = {"count": np.int32, "x": np.int32, "y": np.int32, "z": np.int64}
+_LAYERS = np.dtype(
+    [(n, t, (BLOCK, BLOCK)) for n, t in (_SUMS | {"top": np.int64, "canopy": np.int64}).items()]
+)
+_BLOCKS_IN_A_FILE = 16
 
 
 class Pixels:
     def __init__(self, side: float, metres: float) -> None:
         """A pixel's side in the unit of the points, and in metres."""
         self.side, self.metres = side, metres
-        self.blocks: dict[tuple[int, int], dict[str, np.ndarray]] = {}
+        self.blocks: dict[tuple[int, int], np.ndarray] = {}
+        self._files: list[np.ndarray] = []  # The blocks of a large survey would not fit in memory.
 
     def places(self, xy: np.ndarray) -> np.ndarray:
         """(N, 2) in pixels, with fractions."""
@@ -35,26 +41,31 @@ class Pixels:
         z = np.rint(xyz[:, 2] * _STEPS).astype(np.int64)
         is_ground, is_plant = np.isin(codes, GROUND_CODES), np.isin(codes, VEGETATION_CODES)
         for key, rows in by_block(x // _STEPS, y // _STEPS):
-            if key not in self.blocks:
-                self.blocks[key] = {n: np.zeros((BLOCK, BLOCK), t) for n, t in _SUMS.items()}
-                self.blocks[key] |= {n: np.full((BLOCK, BLOCK), _EMPTY) for n in ("top", "canopy")}
-            block, bx, by, bz = self.blocks[key], x[rows], y[rows], z[rows]
+            block, bx, by, bz = self._block(key), x[rows], y[rows], z[rows]
             pixel = bx // _STEPS % BLOCK * BLOCK + by // _STEPS % BLOCK
             # The code rides in the last byte, so the highest point brings its own along.
-            np.maximum.at(block["top"].ravel(), pixel, bz * 256 + codes[rows])
+            np.maximum.at(block["top"].ravel(), pixel, (bz + _LIFT) * 256 + codes[rows])
             plants, ground = np.flatnonzero(is_plant[rows]), np.flatnonzero(is_ground[rows])
-            np.maximum.at(block["canopy"].ravel(), pixel[plants], bz[plants] * 256)
+            np.maximum.at(block["canopy"].ravel(), pixel[plants], (bz[plants] + _LIFT) * 256)
             terms = np.ones(len(ground)), bx[ground] % _STEPS, by[ground] % _STEPS, bz[ground]
             for (name, dtype), values in zip(_SUMS.items(), terms, strict=True):
                 np.add.at(block[name].ravel(), pixel[ground], values.astype(dtype))
+        release(*self._files)
+
+    def _block(self, key: tuple[int, int]) -> np.ndarray:
+        if key not in self.blocks:
+            if (place := len(self.blocks) % _BLOCKS_IN_A_FILE) == 0:
+                self._files.append(filled((_BLOCKS_IN_A_FILE,), 0, _LAYERS))
+            self.blocks[key] = self._files[-1][place, ...]
+        return self.blocks[key]
 
     def ground(self, low: np.ndarray, high: np.ndarray, step: int = 1) -> np.ndarray:
         """(3, X, Y): the mean x, y and z of the ground in squares of `step` pixels, or NaN.
 
         The window runs from pixel `low` up to `high`. x and y count squares from its corner.
         """
-        count = self._window("count", low, high, 0).astype(np.int64)
-        x, y, z = (self._window(name, low, high, 0) / _STEPS for name in "xyz")
+        count = self._window("count", low, high).astype(np.int64)
+        x, y, z = (self._window(name, low, high) / _STEPS for name in "xyz")
         if step > 1:
             x += count * (np.arange(len(x)) % step)[:, None]
             y += count * (np.arange(y.shape[1]) % step)
@@ -74,14 +85,16 @@ class Pixels:
         self, name: str, low: np.ndarray, high: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Of the "top" or the "canopy": each pixel's greatest z, or NaN, and that point's code."""
-        packed = self._window(name, low, high, _EMPTY)
-        return np.where(packed == _EMPTY, np.nan, (packed >> 8) / _STEPS), packed.astype(np.uint8)
+        packed = self._window(name, low, high)
+        return np.where(packed, ((packed >> 8) - _LIFT) / _STEPS, np.nan), packed.astype(np.uint8)
 
-    def _window(self, name: str, low: np.ndarray, high: np.ndarray, empty: int) -> np.ndarray:
-        window = np.full(high - low, empty, _SUMS.get(name, np.int64))
+    def _window(self, name: str, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        window = np.zeros(high - low, _LAYERS[name].base)
         for key, in_block, in_window in overlaps(low, high):
             if key in self.blocks:
                 window[in_window] = self.blocks[key][name][in_block]
+        if len(self._files) > 4:
+            release(*self._files)
         return window
 
 

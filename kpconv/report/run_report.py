@@ -3,18 +3,19 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
 
 import numpy as np
 
 from kpconv.data.crops import Crop, crop_axes
+from kpconv.data.labels import allowed_classes
 from kpconv.errors import KPConvError
 from kpconv.geometry import grid_subsample
 from kpconv.inference.labelling import Labelling
 from kpconv.inference.predictor import load_engine
-from kpconv.inference.tester import scored_sources
+from kpconv.inference.tester import refuse_own_labels, scored_sources
 from kpconv.metrics import Scores
 from kpconv.progress import duration
 from kpconv.report.colors import label_layers
@@ -109,22 +110,21 @@ class Area:
 
 def find_mistakes(model: Path, data: list[Path], device: str | None) -> tuple[Scores, list[Area]]:
     """Scores as `kpconv test` gives them, and the crops with the most wrong cells."""
-    engine = load_engine(model, device, {})
+    engine = load_engine(model, device, {}, on_own_data=not data)
     sources, where = scored_sources(model, engine.config, data)
     tally, start = engine.task.tally_type(engine.config), time.monotonic()
     areas: list[Area] = []
     done = 0
     for number in np.random.default_rng(0).permutation(len(sources)):
         labelling = engine.label(sources[number], votes=1, labelled=sources[number].labelled)
+        refuse_own_labels(sources[number], labelling)
         labelling.add_to(tally)
         areas += _worst_areas(labelling, sources[number].name)
         areas = sorted(areas, key=lambda area: -area.wrong)[:_AREAS]
         done += 1
         if time.monotonic() - start > _SECONDS:
             break
-    scores = tally.scores()
-    protocol = f"{done:,} of {len(sources):,} clouds: {where}"
-    return Scores(scores.names, scores.confusion, protocol, scores.details), areas
+    return replace(tally.scores(), protocol=f"{done:,} of {len(sources):,} clouds: {where}"), areas
 
 
 def _worst_areas(labelling: Labelling, name: str) -> list[Area]:
@@ -135,6 +135,12 @@ def _worst_areas(labelling: Labelling, name: str) -> list[Area]:
     predicted = np.concatenate(
         [labelling.task.decide(labelling.votes[s], cells.labels[s]) for s in groups]
     )
+    # A partial label is shown as the prediction if it allows that, or else as its first class.
+    allowed = allowed_classes(config)
+    truth = np.where(
+        allowed[cells.labels, predicted], predicted, allowed.argmax(axis=1)[cells.labels]
+    )
+    cells = replace(cells, labels=np.where(cells.labels >= 0, truth, cells.labels))
     wrong = cells.xyz[(cells.labels >= 0) & (cells.labels != predicted)]
     squares = grid_subsample(wrong, config.crop_radius)
     centres, weights = squares.points, np.bincount(squares.inverse)

@@ -39,12 +39,13 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
     fitting, old = fitting_weights(net, checkpoint), checkpoint.config
     if not fitting & dict(net.named_parameters()).keys():
         raise ModelError(f"No weight of {checkpoint.path} fits this network.")
+    fresh = {name: tensor.clone() for name, tensor in net.state_dict().items()}
     weights = {name: checkpoint.weights[name] for name in fitting}
     # Kernel points are stored in metres, and must follow a new cell size.
     stretch = (config.cell_size * config.conv_radius) / (old.cell_size * old.conv_radius)
     weights |= {n: w * stretch for n, w in weights.items() if n.endswith("kernel_points")}
-    weights |= _head_by_class(net, config, checkpoint)
     new = net.load_state_dict(weights, strict=False).missing_keys
+    net.load_state_dict(_head_by_class(fresh, config, checkpoint), strict=False)
     named = ", ".join(new[:6]) + (", ..." if len(new) > 6 else "")
     _log.info(
         "Fine-tuning %s: %d tensors loaded, %d new%s.",
@@ -55,9 +56,11 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
     )
 
 
-def _head_by_class(net: nn.Module, config: Config, checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _head_by_class(
+    fresh: dict[str, Tensor], config: Config, checkpoint: Checkpoint
+) -> dict[str, Tensor]:
     """A class keeps the outputs of the old one with its name, or else with its first code."""
-    old, fresh = checkpoint.config, net.state_dict()
+    old = checkpoint.config
     starts = dict(zip(old.classes, np.cumsum([0, *head_rows(old)]).tolist(), strict=False))
     by_code = {codes[0]: name for name, codes in old.classes.items() if name not in config.classes}
     pairs, row = [], 0
@@ -73,7 +76,8 @@ def _head_by_class(net: nn.Module, config: Config, checkpoint: Checkpoint) -> di
             return {}
         if (len(new), len(stored)) != (row, sum(head_rows(old))):  # a head of the user's own
             return {}
-        head[name] = new.clone()
+        # Classes that were only renamed and recoded keep their places.
+        head[name] = stored.clone() if not pairs and new.shape == stored.shape else new
         for to, source in pairs:
             head[name][to] = stored[source]
     return head

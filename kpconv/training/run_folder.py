@@ -47,9 +47,7 @@ def check_is_run(checkpoint: Path) -> None:
     """Resuming writes two folders above the checkpoint, which must be proven ours."""
     folder = run_of(checkpoint)
     is_in_place = checkpoint.absolute().parts[-2:] == (CHECKPOINTS, CURRENT)
-    # Logs that were deleted are no loss, but files of those names that are not ours would be.
-    is_bare = not any((folder / name).exists() for name in (SETTINGS, *_LOGS))
-    if not (is_in_place and (_has_our_log(folder) or is_bare)):
+    if not (is_in_place and _has_our_log(folder)):
         raise ModelError(
             f"{checkpoint} is not in a run's folder as {CHECKPOINTS}/{CURRENT}, so there is no run "
             f"to continue. Resume the run's own folder, or use --finetune {checkpoint}."
