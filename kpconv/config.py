@@ -120,9 +120,11 @@ class Config(pydantic.BaseModel):
     dataset: Annotated[str | None, TRAINING] = None
     train_data: Annotated[_Paths, RUN] = []
     val_data: Annotated[_Paths, RUN] = []
+    edits: Annotated[_Paths, RUN] = []
     held_out: Annotated[list[str], BeforeValidator(_as_names), TRAINING | PREDICTION] = []
     frames: Annotated[_Few, TRAINING] = 1
-    holdout: Annotated[float, Field(gt=0, lt=1), TRAINING] = 0.2
+    holdout: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.2
+    holdout_shape: Annotated[Literal["strip", "squares"], TRAINING] = "strip"
     classes: Annotated[dict[str, _Codes], BeforeValidator(_as_classes), READING] = {}
     categories: Annotated[dict[str, _Names], TRAINING] = {}
     label_field: Annotated[str | None, READING | PREDICTION] = None
@@ -194,6 +196,9 @@ class Config(pydantic.BaseModel):
     class_weights: Annotated[
         Literal["none", "inverse_sqrt"] | Annotated[list[_NonNegative], _Listed], TRAINING
     ] = "inverse_sqrt"
+    remember: Annotated[_NonNegative, TRAINING] = 0.0
+    rehearse: Annotated[bool, TRAINING] = False
+    freeze_encoder: Annotated[bool, TRAINING] = False
     deform_power: Annotated[_NonNegative, TRAINING] = 1.0
     deform_learning_factor: Annotated[_NonNegative, TRAINING] = 0.1
     checkpoint_every: Annotated[_Count, RUN] = 50

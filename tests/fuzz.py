@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pypcd4
+from test_correcting import save_edits
 from test_las_bytes import FEET, OWN_PROJECTION, describe, geo_keys, las_bytes, random_rows, record
 
 from kpconv import Cloud, Config, KPConvError, read_cloud, write_cloud
@@ -25,6 +26,7 @@ from kpconv.io.formats import writable_name, write_with_additions
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import build_network, load_checkpoint, load_weights
 from kpconv.model.settings_file import read_settings, write_settings
+from kpconv.products.corrections import apply_edits
 
 WORDS = [
     b"",
@@ -68,6 +70,8 @@ def write_samples(folder):
     )
     for encoding in (pypcd4.Encoding.ASCII, pypcd4.Encoding.BINARY_COMPRESSED):
         pypcd4.PointCloud.from_xyz_points(cloud.xyz).save(folder / f"{encoding.name}.pcd", encoding)
+    write_cloud(folder / "viewed.ply", Cloud(cloud.xyz, {"preds": np.full(9, 2)}))
+    save_edits(folder / "a.json", folder / "viewed.ply")
     config = Config(classes=["a", "b"], architecture="unary", width=4)
     write_settings(folder / "a.yaml", config)
     Checkpoint(config, build_network(config).state_dict()).save(folder / "a.tar")
@@ -105,6 +109,8 @@ def write_damaged(sample, path, rng):
 def use(path):
     if path.suffix == ".yaml":
         Config(**read_settings(path))
+    elif path.suffix == ".json":
+        apply_edits(path, path.with_name("viewed.ply"), path.with_name("edited.ply"), Config())
     elif path.suffix == ".tar":
         load_weights(build_network((checkpoint := load_checkpoint(path)).config), checkpoint)
     else:

@@ -17,7 +17,7 @@ EXAMPLE = re.compile(
     r"|^(?:    )?(?P<line>(?:kpconv [a-z]+|python \w+/)[^[`\n]*)$",
     re.MULTILINE,
 )
-NEEDS_REAL_DATA = ("benchmarks/", "$DATA")
+NEEDS_REAL_DATA = ("benchmarks/", "$DATA", "$EDITS")
 
 
 def examples_in(page):

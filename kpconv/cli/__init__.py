@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kpconv.cli.console import new_app, run
-from kpconv.cli.predict import deliver, export, predict, test
+from kpconv.cli.predict import apply, deliver, export, predict, test
 from kpconv.cli.show import cache, doctor, inspect, report, view
 from kpconv.cli.train import demo, train
 
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """
     app = new_app()
     app.info.help = "Point-cloud segmentation with kernel point convolution."
-    daily = (demo, inspect, train, test, predict, deliver, view, report)
+    daily = (demo, inspect, train, test, predict, deliver, view, apply, report)
     for command in (*daily, export, cache, doctor):
         app.command()(command)
     run(app, arguments)

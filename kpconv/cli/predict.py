@@ -1,4 +1,4 @@
-"""The commands that use a trained model: predict, deliver, test and export."""
+"""The commands that label and score: predict, deliver, apply, test and export."""
 
 import functools
 import os
@@ -111,6 +111,20 @@ def deliver(
     )
     lines = [f"In {out}: {result.written} delivered, {result.skipped} already done"]
     _conclude(result, "\n".join(lines + write_report(out, names, result.failures, surveyed)))
+
+
+def apply(
+    edits: Annotated[Path, Argument(metavar="EDITS.json", help="As the viewer saved them.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="The file that was viewed.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The corrected copy.")],
+    overrides: options.Overrides = None,
+) -> None:
+    """Write a file again with the viewer's corrections, on every point."""
+    from kpconv.inference.folders import FolderResult
+    from kpconv.products.corrections import apply_edits
+
+    changes = apply_edits(edits, file, out, options.reading_config(None, None, overrides))
+    _conclude(FolderResult(changes=changes), f"Wrote {out}: {changes.total():,} points changed")
 
 
 def _share(shard: str | None, paths: list[Path]) -> tuple[int, int]:

@@ -39,7 +39,8 @@ def view(
     color: Annotated[
         str,
         Option(
-            metavar="A,B", help="Only these: prediction, truth, error, confidence, height, rgb."
+            metavar="A,B",
+            help="Only these: prediction, truth, error, confidence, intensity, height, rgb.",
         ),
     ] = "",
     classes: options.Classes = None,

@@ -42,6 +42,10 @@ def train(
     config: Annotated[Path | None, Option(metavar="FILE", help="Settings, as YAML.")] = None,
     overrides: options.Overrides = None,
     finetune: options.Finetune = None,
+    edits: Annotated[
+        list[Path] | None,
+        Option(metavar="EDITS.json", help="Take the labels from the viewer's corrections."),
+    ] = None,
     resume: Annotated[Path | None, Option(metavar="RUN", help="Continue this run.")] = None,
 ) -> None:
     """Train a model on labelled point clouds; for 10 minutes unless told otherwise."""
@@ -53,6 +57,7 @@ def train(
     settings |= options.given(
         train_data=paths,
         val_data=val,
+        edits=edits,
         classes=options.parse_classes(classes or []),
         label_field=label_field,
         features=features,

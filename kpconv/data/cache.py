@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
+from kpconv.batch import IGNORED
 from kpconv.config import CELLS, READING, Config, Shapes, has_context, settings_that_shape
 from kpconv.data.blocks import Arrays
 from kpconv.data.cells import CellCounts, subsample_source
@@ -172,6 +173,6 @@ class CloudSet:
 
 
 def report_unlisted(unlisted: Counter[int], where: str) -> None:
-    if unlisted:
+    if unlisted := Counter({code: n for code, n in unlisted.items() if code != IGNORED}):
         counts = ", ".join(f"{code} ({count:,} points)" for code, count in sorted(unlisted.items()))
         _log.info("Ignored in the %s, since no class lists them: codes %s.", where, counts)

@@ -33,7 +33,7 @@ LAS_CLASS_NAMES = {
     21: "snow",
     22: "temporal_exclusion",
 }
-_LAS_NOISE = (7, 18)
+LAS_NOISE = (7, 18)
 
 
 def find_label_field(cloud: Cloud, config: Config) -> str | None:
@@ -84,7 +84,7 @@ def usable_points(cloud: Cloud, config: Config) -> np.ndarray:
     if cloud.las_codes and "classification" in cloud.fields:
         is_label = find_label_field(cloud, config) == "classification"
         listed = {code for codes in config.classes.values() for code in codes if is_label}
-        for code in set(_LAS_NOISE) - listed:
+        for code in set(LAS_NOISE) - listed:
             usable &= cloud.fields["classification"] != code
     return usable
 

@@ -3,11 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from kpconv.batch import Batch
+from kpconv.batch import IGNORED, Batch
 from kpconv.cloud import Cloud
 from kpconv.config import Config, has_context
 from kpconv.data.augmentation import Augmentation, distort
@@ -16,10 +17,11 @@ from kpconv.data.cache import CloudSet
 from kpconv.data.cells import subsample_source
 from kpconv.data.crops import Context, Crop
 from kpconv.data.labels import find_label_field
-from kpconv.data.sampling import Potentials, Sampler, fill_batch, make_sampler
+from kpconv.data.sampling import BalancedSampler, Potentials, Sampler, fill_batch, make_sampler
 from kpconv.data.source import Source
 from kpconv.errors import DataError
 
+REHEARSED = -1  # in place of a cloud's number, for a crop that is only there not to be forgotten
 _CPU = torch.device("cpu")
 
 
@@ -36,7 +38,9 @@ class Loader:
         config: Config,
         training: bool,
         clouds: CloudSet | None = None,
+        rehearsal: CloudSet | None = None,
     ) -> None:
+        self._rehearsal = rehearsal and BalancedSampler(rehearsal, config)
         self.sources, self.config, self.training = sources, config, training
         self._clouds = clouds
         self._epochs_iterated = 0
@@ -82,6 +86,9 @@ class Loader:
         self, crops: list[Crop] | None, rng: np.random.Generator, device: torch.device
     ) -> Batch:
         crops = crops or fill_batch(self.sampler, rng, self.config)
+        if self._rehearsal:
+            crop = self._rehearsal.draw(rng)
+            crops.append(replace(crop, cloud=REHEARSED, labels=np.full(len(crop), IGNORED)))
         if self.training:
             crops = [distort(crop, rng, self.config) for crop in crops]
         augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]

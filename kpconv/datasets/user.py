@@ -2,6 +2,7 @@
 
 import filecmp
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,10 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
 from kpconv.config import Config
+from kpconv.data.edits import read_edits, with_edits
 from kpconv.data.frame import in_metres
-from kpconv.data.labels import usable_points
+from kpconv.data.labels import find_label_field, read_codes, usable_points
 from kpconv.data.proposal import propose, propose_shape_cell
 from kpconv.data.source import Source, sources_of_files
 from kpconv.data.statistics import Statistics, measure_source
@@ -21,19 +24,29 @@ from kpconv.errors import DataError
 from kpconv.io.formats import find_clouds
 from kpconv.progress import progress
 
+_SPARSE = 0.25  # the share of labelled points below which a strip may hold none of them
+_SQUARE_IN_CELLS = 8
+
 
 class UserFiles:
     """Clouds with a label for each point."""
 
     def sources(self, config: Config, split: Split | None) -> list[Source]:
         training = split == "train"
-        if config.val_data:
-            return self.at(config.train_data if training else config.val_data, config)
-        sources = self.at(config.train_data, config)
+        if config.val_data and not training:
+            return self.at(config.val_data, config)
+        sources = self.labelled(config)
+        if config.val_data or config.holdout == 0:
+            return sources
+        if config.holdout_shape == "squares":
+            return [_squares(source, config, training) for source in sources]
         return [
             _strip(source, statistics, config, training)
             for source, statistics in zip(sources, measure_all(sources, config), strict=True)
         ]
+
+    def labelled(self, config: Config) -> list[Source]:
+        return with_edits(self.at(config.train_data, config), config.edits, config)
 
     def at(self, paths: list[str], config: Config) -> list[Source]:
         return sources_of_files(find_clouds(paths), config.columns)
@@ -42,10 +55,24 @@ class UserFiles:
         return False
 
     def propose(self, config: Config) -> Config:
-        return propose(measure_all(self.at(config.train_data, config), config), config)
+        if config.edits and not config.classes:
+            rounds = [read_edits(Path(path)).all_classes for path in config.edits]
+            config = config.replace(classes=functools.reduce(operator.or_, rounds))
+        measured = measure_all(self.labelled(config), config)
+        proposed = propose(measured, config)
+        listed = {code for codes in proposed.classes.values() for code in codes}
+        labels = sum(count for each in measured for code, count in each.codes if code in listed)
+        # A stored run has every setting, its budget among them, and must keep its split.
+        is_new = not {"holdout_shape", "batch_points"} & config.model_fields_set
+        is_sparse = labels < _SPARSE * sum(each.points for each in measured)
+        return proposed.replace(holdout_shape="squares") if is_new and is_sparse else proposed
 
     def describe(self, config: Config, split: Split | None) -> str:
-        return ", ".join(config.val_data) or (
+        if config.val_data or config.holdout == 0:
+            return ", ".join(config.val_data) or "none; the scores are of the training labels"
+        if config.holdout_shape == "squares":
+            return f"small squares, with about {config.holdout:.0%} of the labels"
+        return (
             f"a strip along one side of each training file, with {config.holdout:.0%} of its points"
         )
 
@@ -90,11 +117,29 @@ def _strip(source: Source, statistics: Statistics, config: Config, training: boo
     )
 
 
+def _squares(source: Source, config: Config, training: bool) -> Source:
+    """The whole source, with the labels of only one side of a scatter of squares."""
+
+    def read() -> Iterator[Cloud]:
+        for cloud in source.read():
+            cloud = cloud[usable_points(cloud, config)]
+            x, y = in_metres(cloud, config)[:, :2].T // (_SQUARE_IN_CELLS * config.cell_size)
+            # Steps by these irrational numbers spread evenly, so even a small patch is shared.
+            is_held = (0.7548776662 * x + 0.5698402910 * y) % 1 < config.holdout
+            codes = np.where(is_held != training, read_codes(cloud, config), IGNORED)
+            yield replace(
+                cloud, fields=cloud.fields | {find_label_field(cloud, config) or "": codes}
+            )
+
+    variant = f"{source.variant} squares {config.holdout} {config.cell_size} {training}"
+    return replace(source, read=read, variant=variant)
+
+
 class UserShapes(UserFiles):
     """Shapes with a label for each point. Whole files are held out."""
 
     def sources(self, config: Config, split: Split | None) -> list[Source]:
-        if config.val_data:
+        if config.val_data or config.holdout == 0:
             return super().sources(config, split)
         by_folder = defaultdict(list)
         for source in self.at(config.train_data, config):

@@ -23,6 +23,7 @@ class Additions:
     into: str | None  # a field of the user's that takes the classes too
     merge: Callable[[np.ndarray | None, slice], np.ndarray]  # its new values, from its old ones
     as_las_1_4: bool = False  # whether an older LAS file is brought up to it, with its CRS as WKT
+    by_hand: bool = False  # whether `into` takes a person's corrections, which do count as truth
 
     def changes(
         self, own: Mapping[str, np.ndarray], names: dict[str, str], points: slice
@@ -36,9 +37,8 @@ class Additions:
 
     def overwritten(self, names: Iterable[str], earlier: Iterable[str]) -> tuple[str, ...]:
         """Which of an output's fields hold predictions, where a reader would look for the truth."""
-        return tuple(
-            sorted({*earlier, *filter(None, [self.into and match_field(self.into, names)])})
-        )
+        name = match_field(self.into, names) if self.into and not self.by_hand else None
+        return tuple(sorted({*earlier, *filter(None, [name])}))
 
     def names_beside(self, taken: Iterable[str], source: str) -> dict[str, str]:
         """The name that each of our fields takes among the user's own."""

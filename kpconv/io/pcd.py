@@ -14,6 +14,7 @@ from kpconv.io.columns import cloud_from_columns
 from kpconv.io.files import explaining_damage
 
 _PADDING_PREFIX = "#$%&~~"  # how pypcd4 renames the fields called "_"
+_MOST_VALUES = 10_000
 _BEST_COMPRESSION = 100  # LZF cannot do better.
 
 
@@ -30,6 +31,8 @@ def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
         body = b"\n".join(b" ".join(line.split()) for line in body.splitlines())
     with explaining_damage(path, "PCD"):
         header = pypcd4.MetaData.parse_header(lines)
+        if sum(header.count) > _MOST_VALUES:
+            raise DataError(f"{path} has over {_MOST_VALUES:,} values a point, which is the limit.")
         cut_short = DataError(f"{path} is cut short: its header promises {header.points:,} points.")
         if header.points * header.build_dtype().itemsize > _BEST_COMPRESSION * len(body):
             raise cut_short

@@ -35,9 +35,10 @@ class Layout:
 def split(line: str, separator: str) -> list[str]:
     if '"' in line:
         line = " ".join(line.split()) if separator == SPACES else line
-        short = line[: csv.field_size_limit()]
-        cells = next(csv.reader([short], delimiter=separator, skipinitialspace=True), [])
-        cells = cells if short == line else [line]
+        try:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        except csv.Error:  # Its quotes are not those of a table with this separator.
+            cells = [line]
     else:
         cells = line.split(None if separator == SPACES else separator)
     return [cell.strip() for cell in cells]

@@ -16,6 +16,7 @@ from kpconv.io.files import write_atomically
 
 FORMAT_VERSION = 1
 CHECKPOINTS, CURRENT, BEST = "checkpoints", "current_chkp.tar", "best_chkp.tar"
+START = "start_chkp.tar"  # the model that a fine-tuning is held to
 _ARRAY = "numpy array"  # marks a tensor that is to be read back as a NumPy array
 
 
@@ -35,7 +36,9 @@ class Checkpoint:
 
     def without_paths(self) -> "Checkpoint":
         """A copy to give to others. It names none of the user's folders, and cannot be resumed."""
-        return replace(self, config=self.config.replace(train_data=[], val_data=[]), progress=None)
+        return replace(
+            self, config=self.config.replace(train_data=[], val_data=[], edits=[]), progress=None
+        )
 
     def description(self) -> dict[str, Any]:
         """Plain values: all but the weights and the progress."""

@@ -1,5 +1,6 @@
 """The ways in which a cloud can be coloured, for the viewer and the pictures alike."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,10 +20,10 @@ _BY_WORD = {
     "building": "#d1583b",
     "water": "#3f88c5",
     "bridge": "#b0489a",
-    "wire": "#111111",
+    "wire": "#5ce1e6",
     "pylon": "#e8b400",
     "low_noise": "#ff00ff",
-    "high_noise": "#00d5e0",
+    "high_noise": "#ffb3d9",
     "car": "#3f6fd1",
     "other": "#7a68c9",
     "unclassified": "#7a68c9",
@@ -51,15 +52,33 @@ def _as_bytes(colors: list | np.ndarray) -> np.ndarray:
     return np.round(255 * to_rgba_array(colors)[:, :3]).astype(np.uint8)
 
 
-def _class_layer(name: str, classes: list[str], places: np.ndarray) -> Layer:
+def distinct_colors(used: Sequence[np.ndarray], count: int) -> np.ndarray:
+    """(count, 3) bytes, each as unlike those before it as the palette allows."""
+    names = ("tab10", "Set1", "Set2", "Set3", "Dark2", "tab20b")
+    palette = _as_bytes(np.vstack([colormaps[name](range(colormaps[name].N)) for name in names]))
+    chosen = [*_as_bytes([_UNSCORED, "white", "black"]), *used]
+    for number in range(count):
+        gaps = np.linalg.norm(palette[:, None].astype(int) - chosen[:100], axis=2).min(axis=1)
+        chosen.append(palette[gaps.argmax() if gaps.max() else number % len(palette)])
+    return np.reshape(chosen[len(chosen) - count :], (count, 3)).astype(np.uint8)
+
+
+def class_layer(name: str, classes: list[str], places: np.ndarray) -> Layer:
     """A class has the colour that people expect where its name suggests one."""
-    palette = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
-    unused, colors = dict(_BY_WORD), []
-    for number, label in enumerate(classes):
-        word = next((word for word in unused if word in label.lower()), None)
-        colors.append(unused.pop(word) if word else palette[number % len(palette)])
+    unused, known = dict(_BY_WORD), {}
+    for label in classes:
+        if word := next((word for word in unused if word in label.lower()), None):
+            known[label] = _as_bytes([unused.pop(word)])[0]
+    spare = iter(distinct_colors(list(known.values()), len(classes) - len(known)))
+    colors = [known[label] if label in known else next(spare) for label in classes]
     values = (places % (len(classes) + 1)).astype(np.uint16)
-    return Layer(name, "classes", values, _as_bytes([*colors, _UNSCORED]), [*classes, "no class"])
+    return Layer(
+        name,
+        "classes",
+        values,
+        np.vstack([*colors, _as_bytes([_UNSCORED])]),
+        [*classes, "no class"],
+    )
 
 
 def label_layers(
@@ -67,7 +86,7 @@ def label_layers(
 ) -> list[Layer]:
     """The arrays hold places in `classes`, or -1."""
     sides = {"Prediction": predicted, "Truth": truth}
-    layers = [_class_layer(name, classes, side) for name, side in sides.items() if side is not None]
+    layers = [class_layer(name, classes, side) for name, side in sides.items() if side is not None]
     if predicted is not None and truth is not None:
         verdicts = np.where((truth < 0) | (predicted < 0), 2, truth != predicted).astype(np.uint16)
         colors = _as_bytes([_RIGHT, _WRONG, _UNSCORED])
@@ -92,6 +111,10 @@ def layers_of(summary: FileSummary, config: Config) -> list[Layer]:
     if (confidence := find_output(cloud, "confidence")) is not None and confidence.ndim == 1:
         values = np.nan_to_num(confidence, posinf=0, neginf=0)
         layers.append(_ramp("Confidence", values, "magma", 0, max(1, values.max())))
+    if (intensity := cloud.find("intensity")) is not None and intensity.ndim == 1:
+        values = np.nan_to_num(intensity, posinf=0, neginf=0)
+        if values.dtype.kind in "iuf" and values.any():
+            layers.append(_ramp("Intensity", values, "gray", *np.quantile(values, [0.02, 0.98])))
     layers.append(
         _ramp("Height", cloud.xyz[:, 2], "turbo", *np.quantile(cloud.xyz[:, 2], [0.01, 0.99]))
     )

@@ -22,6 +22,7 @@ from kpconv.training.run_folder import SETTINGS, TRAINING_LOG
 
 _TRAINING_COLUMNS = 6
 _ROUNDING = 1.1e-3  # of a value and of a mean, each to three decimals
+_FEWEST_TO_JUDGE, _LEVEL = 4, 0.02  # validations; a change of the mIoU that is only noise
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,30 @@ class History:
     @property
     def mious(self) -> np.ndarray:
         return np.nanmean(self.ious, axis=1) if len(self.ious) else np.zeros(0)
+
+    @property
+    def final_loss(self) -> float:
+        """Over the last twentieth, so that it is where the curve ends, however short the run."""
+        return float(self.losses[-int(np.clip(len(self.losses) // 20, 1, 200)) :].mean())
+
+    def verdict(self) -> str:
+        """In words: whether the run has converged, and its worst class."""
+        mious = self.mious
+        if len(mious) < _FEWEST_TO_JUDGE or len(self.losses) < 100:
+            state = "is too short to judge: train for longer, or with a smaller steps_per_epoch"
+        else:
+            before, last = (part.mean() for part in np.array_split(mious, 3)[1:])
+            state = "has converged: its score was level over the last third"
+            if last - before > _LEVEL:
+                state = (
+                    f"has not converged: its score rose by {last - before:.2f} in the last third"
+                )
+            elif before - last > _LEVEL:
+                state = f"got worse by {before - last:.2f} in the last third, so it may overfit"
+        if len(mious) == 0 or np.isnan(self.ious[-1]).all():
+            return f"{self.name} {state}."
+        name, iou = self.classes[np.nanargmin(self.ious[-1])], np.nanmin(self.ious[-1])
+        return f"{self.name} {state}. Its worst class is {name}, with an IoU of {iou:.2f}."
 
 
 def read_history(run: Path, name: str) -> History:
@@ -121,6 +146,8 @@ def draw_convergence(runs: Sequence[History]) -> Figure:
     _style(loss, "Training loss")
     _style(score, "Validation mIoU")
     _style(speed, "Steps a second")
+    if max(len(run.mious) for run in runs) < 2:  # One score has no range of its own.
+        score.set_ylim(0, 1.02)
     loss.set_ylim(bottom=0)
     speed.set_ylim(bottom=0)
     _add_legend(figure, runs)
@@ -146,13 +173,14 @@ def draw_classes(runs: Sequence[History]) -> Figure | None:
 
 
 def _plot_by_epoch(axes: Axes, values: np.ndarray, number: int) -> None:
-    marker = "." if len(values) < 40 else ""
+    marker = "o" if len(values) < 4 else "." if len(values) < 40 else ""
     axes.plot(np.arange(len(values)) + 1, values, marker=marker, color=f"C{number}")
 
 
 def _style(axes: Axes, title: str) -> None:
     axes.set_title(title, loc="left", parse_math=False)
     axes.set_xlabel("epoch", color="0.4")
+    axes.set_xlim(0, max(axes.get_xlim()[1], 1.05))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="0.92")

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from kpconv.data.crops import Crop, crop_axes
+from kpconv.data.crops import Cells, Crop, crop_axes
 from kpconv.data.labels import allowed_classes
+from kpconv.data.source import Source
 from kpconv.errors import KPConvError
 from kpconv.geometry import grid_subsample
 from kpconv.inference.labelling import Labelling
@@ -54,10 +57,11 @@ def _overview(runs: Sequence[History]) -> str:
     for run in runs:
         steps, seconds, mious = len(run.losses), run.seconds.max(initial=0), run.mious
         cells = [f"{steps:,}", duration(seconds), f"{steps / seconds:.1f}" if seconds else ""]
-        cells.append(f"{run.losses[-50:].mean():.3f}" if steps else "")
+        cells.append(f"{run.final_loss:.3f}" if steps else "")
         cells += [f"{mious.max():.3f}", f"{mious[-1]:.3f}"] if len(mious) else ["", ""]
         rows.append(row([run.name], "th") + row(cells))
-    return table(rows) + "<p>These scores are of the crops sampled after each epoch.</p>"
+    verdicts = "".join(f"<p><b>{escape(run.verdict())}</b></p>" for run in runs)
+    return verdicts + table(rows) + "<p>These scores are of the crops sampled after each epoch.</p>"
 
 
 def _mistakes(run: Path, data: list[Path], device: str | None) -> Iterator[str]:
@@ -72,11 +76,31 @@ def _mistakes(run: Path, data: list[Path], device: str | None) -> Iterator[str]:
         f"point of {escape(scores.protocol)}. A row is a true class, divided by prediction.</p>"
     )
     yield _confusion(scores)
-    for area in areas:
-        caption = f"{area.place}: {area.wrong:,} of {len(area.crop):,} cells are wrong"
+    if placed := [area for area in areas if area.land is not None]:
+        yield image(_draw_overview(placed), "Where the mistakes are")
+    for number, area in enumerate(areas, 1):
+        caption = f"{number}. {area.place}: {area.wrong:,} of {len(area.crop):,} cells are wrong"
         layers = label_layers(scores.names, area.predicted, area.crop.labels)
         yield f"<h3>{escape(caption)}</h3>"
         yield image(draw_layers(area.crop.points, layers, inches=3.7), caption)
+
+
+def _draw_overview(areas: list["Area"]) -> Figure:
+    """Each cloud from above, with its wrong cells in red and a numbered ring for each area."""
+    lands = list({id(area.land): area.land for area in areas if area.land is not None}.values())
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    for axes, land in zip(figure.subplots(1, len(lands), squeeze=False)[0], lands, strict=True):
+        for xy, color in ((land.some, "#c9ced6"), (land.wrong, "#e0112b")):
+            axes.scatter(*xy.T, s=2, color=color, linewidths=0)
+        for number, area in enumerate(areas, 1):
+            if area.land is land:
+                ring = {"boxstyle": "circle", "facecolor": "white"}
+                axes.annotate(str(number), area.xy, bbox=ring, ha="center", va="center")
+        axes.set_title(land.name, parse_math=False)
+        axes.set_aspect("equal")
+        axes.ticklabel_format(style="plain", useOffset=False)
+        axes.locator_params(nbins=4)
+    return figure
 
 
 def _confusion(scores: Scores) -> str:
@@ -97,9 +121,19 @@ _AREAS = 3
 _SECONDS = 60  # after which no further cloud is begun
 
 
+class Land(NamedTuple):
+    """A cloud from above, in its file's own coordinates."""
+
+    name: str
+    some: np.ndarray
+    wrong: np.ndarray
+
+
 @dataclass(frozen=True)
 class Area:
     place: str
+    xy: tuple[float, float]
+    land: Land | None  # none for a shape
     crop: Crop
     predicted: np.ndarray
 
@@ -119,7 +153,7 @@ def find_mistakes(model: Path, data: list[Path], device: str | None) -> tuple[Sc
         labelling = engine.label(sources[number], votes=1, labelled=sources[number].labelled)
         refuse_own_labels(sources[number], labelling)
         labelling.add_to(tally)
-        areas += _worst_areas(labelling, sources[number].name)
+        areas += _worst_areas(labelling, sources[number])
         areas = sorted(areas, key=lambda area: -area.wrong)[:_AREAS]
         done += 1
         if time.monotonic() - start > _SECONDS:
@@ -127,7 +161,7 @@ def find_mistakes(model: Path, data: list[Path], device: str | None) -> tuple[Sc
     return replace(tally.scores(), protocol=f"{done:,} of {len(sources):,} clouds: {where}"), areas
 
 
-def _worst_areas(labelling: Labelling, name: str) -> list[Area]:
+def _worst_areas(labelling: Labelling, source: Source) -> list[Area]:
     cells, config = labelling.cells, labelling.task.config
     if len(cells) == 0:
         return []
@@ -141,15 +175,28 @@ def _worst_areas(labelling: Labelling, name: str) -> list[Area]:
         allowed[cells.labels, predicted], predicted, allowed.argmax(axis=1)[cells.labels]
     )
     cells = replace(cells, labels=np.where(cells.labels >= 0, truth, cells.labels))
-    wrong = cells.xyz[(cells.labels >= 0) & (cells.labels != predicted)]
+    is_wrong = (cells.labels >= 0) & (cells.labels != predicted) & cells.owned
+    wrong, own = cells.xyz[is_wrong], _in_own_coordinates(source, cells)
+    some, bad = (xy[:: 1 + len(xy) // 30_000] for xy in (own[cells.owned], own[is_wrong]))
+    land = Land(source.name, some, bad) if axes.any() else None
     squares = grid_subsample(wrong, config.crop_radius)
     centres, weights = squares.points, np.bincount(squares.inverse)
     areas: list[Area] = []
     while weights.any() and len(areas) < _AREAS:
         centre = centres[weights.argmax()]
         crop = cells.crop(0, centre, config)
-        place = f", at x {centre[0]:.1f} m, y {centre[1]:.1f} m" if axes.any() else ""
-        areas.append(Area(name + place, crop, predicted[crop.rows]))
+        x, y = own[is_wrong][np.linalg.norm(wrong - centre, axis=1).argmin()].tolist()
+        place = f"{source.name}, at x {x:.10g}, y {y:.10g}" if land else source.name
+        areas.append(Area(place, (x, y), land, crop, predicted[crop.rows]))
         apart = np.linalg.norm((centres - centre)[:, :2] * axes, axis=1)
         weights[apart < 2 * config.crop_radius] = 0
     return areas
+
+
+def _in_own_coordinates(source: Source, cells: Cells) -> np.ndarray:
+    """(M, 2): the x and y of one of each cell's points, as the file has them."""
+    xy, done = np.zeros((len(cells), 2)), 0
+    for cloud in source.read():
+        rows, done = cells.inverse[done : done + len(cloud)], done + len(cloud)
+        xy[rows[rows >= 0]] = cloud.xyz[rows >= 0, :2]
+    return xy

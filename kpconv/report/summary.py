@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kpconv.cloud import Cloud, join_clouds
+from kpconv.cloud import Cloud, join_clouds, match_field
 from kpconv.config import MOST_CLASSES, Config
+from kpconv.data.edits import Fingerprint
 from kpconv.data.labels import (
     LAS_CLASS_NAMES,
     allowed_classes,
@@ -26,9 +27,14 @@ NO_CODE = -(2**31)  # of a withheld or noise point, and of every point without s
 _UNCLASSIFIED, _ABOVE_GROUND = {NO_CODE, 0, 1}, {3, 4, 5, 6}
 
 
-def find_output(cloud: Cloud, name: str) -> np.ndarray | None:
+def output_name(cloud: Cloud, name: str) -> str | None:
     """A field that `predict` writes, under the other name that it took if this one was in use."""
-    return cloud.find(next((own for own in cloud.predicted_fields if own.endswith(name)), name))
+    taken = next((own for own in cloud.predicted_fields if own.endswith(name)), name)
+    return match_field(taken, cloud.fields)
+
+
+def find_output(cloud: Cloud, name: str) -> np.ndarray | None:
+    return cloud.fields.get(output_name(cloud, name) or "")
 
 
 def stored_codes(cloud: Cloud, config: Config) -> tuple[np.ndarray, np.ndarray]:
@@ -115,16 +121,18 @@ class FileSummary:
     corners: np.ndarray  # (2, 3), in the file's units
     labels: FileLabels
     sample: Cloud
+    fingerprint: Fingerprint
 
 
 def summarize_file(path: Path, config: Config, most: int) -> FileSummary:
     """The sample is the whole file, in order, if that has no more than `most` points."""
     rng, pairs = np.random.default_rng(0), Counter[tuple[int, int]]()
-    parts: list[Cloud] = []
+    parts, fingerprint = list[Cloud](), Fingerprint()
     random_keys, points, placed = np.empty(0), 0, 0
     corners = np.array([[np.inf] * 3, [-np.inf] * 3])
     for cloud in read_chunks(path, config.columns):
         points += len(cloud)
+        fingerprint.add(cloud)
         pairs += count_pairs(*stored_codes(cloud, config))
         cloud = cloud[np.isfinite(cloud.xyz).all(axis=1)]
         placed += len(cloud)
@@ -139,5 +147,5 @@ def summarize_file(path: Path, config: Config, most: int) -> FileSummary:
             parts, random_keys = [parts[0][kept]], random_keys[kept]
     sample = replace(parts[0], name=path.name)
     return FileSummary(
-        points, points - placed, corners, FileLabels.of(sample, pairs, config), sample
+        points, points - placed, corners, FileLabels.of(sample, pairs, config), sample, fingerprint
     )

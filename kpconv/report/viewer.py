@@ -12,16 +12,20 @@ from typing import Any
 import numpy as np
 
 from kpconv.config import Config
+from kpconv.data.edits import FORMAT_VERSION as EDITS_VERSION
+from kpconv.data.labels import find_label_field
 from kpconv.errors import DataError, SettingsError
-from kpconv.geometry import nearest_neighbors
-from kpconv.report.colors import Layer, layers_of
+from kpconv.geometry import grid_subsample, nearest_neighbors
+from kpconv.report.colors import Layer, class_layer, distinct_colors, layers_of
 from kpconv.report.picture import check_target, draw_layers, png_of, save
-from kpconv.report.summary import FileSummary, summarize_file
+from kpconv.report.summary import FileSummary, output_name, summarize_file
 
 MOST_POINTS = 2_000_000
-_SCRIPTS = ("viewer_drawing.js", "viewer_camera.js", "viewer_page.js")
+_SCRIPTS = ("drawing", "camera", "edits", "profile", "page")
 _ARRAY_TYPES = {"float32": "Float32Array", "uint16": "Uint16Array", "uint8": "Uint8Array"}
 _METRES_IN_A_DEGREE = 111_320
+_UNIT_NAMES = {1: "m", 0.305: "ft", 0.01: "cm", 0.001: "mm"}
+_DOUBTS, _DOUBT_SIDE = 40, 15  # how many places, and their side in the spacing of the points
 
 
 def view_file(path: Path, out: Path, config: Config, colors: list[str]) -> str:
@@ -45,8 +49,11 @@ def view_file(path: Path, out: Path, config: Config, colors: list[str]) -> str:
         shown = chosen or by_class or [[*layers.values()][-1]]
         save(out, png_of(draw_layers(xyz[:, axes], shown, f"{path.name}: {_caption(summary)}")))
     else:
-        scene = _scene(xyz, chosen or list(layers.values()))
-        scene |= {"origin": origin.tolist(), "units": units.tolist()}
+        shown = chosen or list(layers.values())
+        if not chosen and not any(layer.kind == "classes" for layer in shown):
+            shown.append(class_layer("Labels", [], np.full(len(xyz), -1)))
+        scene = _scene(xyz, shown) | _describe_axes(summary, origin, units)
+        scene |= _for_correcting(summary, config, shown)
         save(out, _page(scene, path.name, _caption(summary)).encode(errors="replace"))
     return _caption(summary)
 
@@ -57,6 +64,50 @@ def _frame(summary: FileSummary) -> tuple[np.ndarray, np.ndarray]:
     units = np.array(summary.sample.units or [1.0] * 3)
     degrees = [_METRES_IN_A_DEGREE * np.cos(np.radians(origin[1])), _METRES_IN_A_DEGREE, 1]
     return origin, np.where(np.isnan(units), degrees, units)
+
+
+def _describe_axes(summary: FileSummary, origin: np.ndarray, units: np.ndarray) -> dict[str, Any]:
+    """Coordinates are shown in the file's units, to a 10,000th of the cloud or a millimetre."""
+    in_degrees = np.isnan(summary.sample.units or [1.0] * 3)
+    names = [_UNIT_NAMES.get(round(unit, 3), "units") for unit in units.tolist()]
+    finest = np.clip(np.max(np.ptp(summary.corners, axis=0) * units) / 1e4, 1e-9, 1e-3)
+    return {
+        "origin": origin.tolist(),
+        "units": units.tolist(),
+        "unitNames": [*np.where(in_degrees[:2], "°", names[:2]).tolist(), names[2]],
+        "digits": np.ceil(np.log10(units / finest) - 1e-9).clip(0, 12).astype(int).tolist(),
+    }
+
+
+def _for_correcting(summary: FileSummary, config: Config, shown: list[Layer]) -> dict[str, Any]:
+    """The prediction is what gets corrected, or else the file's own labels."""
+    cloud, labels = summary.sample, summary.labels
+    field = find_label_field(cloud, config) or "label"
+    editable, classes = ("Truth", labels.classes) if labels.has_truth else ("Labels", {})
+    if labels.has_prediction:
+        field, editable, classes = output_name(cloud, "preds") or "", "Prediction", labels.classes
+    header = {"format_version": EDITS_VERSION, "file": cloud.name, "field": field}
+    used = [color for layer in shown if layer.name == editable for color in layer.colors]
+    codes = {code for pair in labels.pairs for code in pair} if editable != "Prediction" else set()
+    return {
+        "editable": editable,
+        "edits": header | {"fingerprint": summary.fingerprint.of(field), "classes": classes},
+        "codes": sorted(codes.union(*classes.values())),
+        "spareColors": distinct_colors(used, 8).tolist(),
+    }
+
+
+def _doubts(xyz: np.ndarray, layers: list[Layer], spacing: float) -> list[int]:
+    """A point in each of the places with the most doubt, where one correction teaches the most."""
+    confidence = next((layer.values for layer in layers if layer.name == "Confidence"), xyz[:0, 0])
+    unsure, side = np.flatnonzero((confidence > 0) & (confidence < 0.8)), _DOUBT_SIDE * spacing
+    places = grid_subsample(xyz[unsure], side)
+    weights, found = np.bincount(places.inverse, 1 - confidence[unsure]), list[int]()
+    while weights.any() and len(found) < _DOUBTS:
+        centre = places.points[weights.argmax()]
+        found.append(int(unsure[np.linalg.norm(xyz[unsure] - centre, axis=1).argmin()]))
+        weights[np.linalg.norm(places.points - centre, axis=1) < 2 * side] = 0
+    return found
 
 
 def _caption(summary: FileSummary) -> str:
@@ -84,7 +135,9 @@ def _scene(xyz: np.ndarray, layers: list[Layer]) -> dict[str, Any]:
         for layer in layers
     ]
     positions = _packed(xyz.astype(np.float32))
-    return {"radius": radius, "spacing": spacing, "positions": positions, "layers": described}
+    heights, doubts = np.quantile(xyz[:, 2], [0.001, 0.999]).tolist(), _doubts(xyz, layers, spacing)
+    sizes = {"radius": radius, "spacing": spacing, "heights": heights}
+    return sizes | {"doubts": doubts, "positions": positions, "layers": described}
 
 
 def _page(scene: dict[str, Any], title: str, caption: str) -> str:
@@ -93,5 +146,5 @@ def _page(scene: dict[str, Any], title: str, caption: str) -> str:
         title=html.escape(title),
         summary=caption,
         scene=json.dumps(scene).replace("<", "\\u003c"),  # or a name could close the element
-        script="\n".join((files / name).read_text("utf-8") for name in _SCRIPTS),
+        script="\n".join((files / f"viewer_{name}.js").read_text("utf-8") for name in _SCRIPTS),
     )

@@ -33,10 +33,30 @@ class Camera {
     this.target = this.target.map((value, i) => value + step * (dy * up[i] - dx * right[i]));
   }
 
-  zoom(factor) {
-    this.distance = Math.max(1e-3 * this.radius, Math.min(50 * this.radius, this.distance * factor));
+  // What lies under `towards`, a direction on the screen from its middle, stays there.
+  zoom(factor, towards = [0, 0]) {
+    const before = this.distance, [right, up] = this.axes;
+    this.distance = Math.max(1e-3 * this.radius, Math.min(50 * this.radius, before * factor));
+    this.target = this.target.map((value, i) =>
+      value + (before - this.distance) * (towards[0] * right[i] + towards[1] * up[i]));
+  }
+
+  // Arrows pan, or with shift orbit; plus and minus zoom. False for any other key.
+  press({ key, shiftKey }) {
+    const [dx, dy] = { ArrowLeft: [30, 0], ArrowRight: [-30, 0], ArrowUp: [0, 30], ArrowDown: [0, -30] }[key] ?? [];
+    const factor = { "+": 0.8, "=": 0.8, "-": 1.25 }[key];
+    if (factor) this.zoom(factor);
+    else if (dx === undefined) return false;
+    else if (shiftKey) this.orbit(dx, dy);
+    else this.pan(dx, dy);
+    return true;
   }
 }
+
+// The direction of a place on the page, as across and up over ahead; and the reverse.
+const pixelAngle = () => 2 / (FOCAL_LENGTH * innerHeight);
+const toDirection = (x, y) => [(x - innerWidth / 2) * pixelAngle(), (innerHeight / 2 - y) * pixelAngle()];
+const toScreen = ([u, v]) => [innerWidth / 2 + u / pixelAngle(), innerHeight / 2 - v / pixelAngle()];
 
 function followGestures(canvas, camera, onMove, onClick) {
   const fingers = new Map();
@@ -66,7 +86,7 @@ function followGestures(canvas, camera, onMove, onClick) {
   canvas.onclick = (event) => travelled < 4 && onClick(event);
   canvas.addEventListener("wheel", (event) => {
     event.preventDefault();
-    camera.zoom(Math.exp(event.deltaY * (event.deltaMode ? 0.04 : 0.0015)));
+    camera.zoom(Math.exp(event.deltaY * (event.deltaMode ? 0.04 : 0.0015)), toDirection(event.clientX, event.clientY));
     onMove();
   }, { passive: false });
 }

@@ -42,7 +42,7 @@ const SCREEN_SHADERS = [`#version 300 es
   uniform sampler2D colors;
   uniform highp isampler2D facts;
   uniform float strength;
-  uniform int reach, chosen;
+  uniform int reach;
   out vec4 color;
   void main() {
     ivec2 pixel = ivec2(gl_FragCoord.xy), last = textureSize(facts, 0) - 1;
@@ -55,7 +55,7 @@ const SCREEN_SHADERS = [`#version 300 es
       if (there.x != 0) steps += max(intBitsToFloat(here.y) - intBitsToFloat(there.y), 0.0);
     }
     vec3 shaded = texelFetch(colors, pixel, 0).rgb * (0.3 + 0.7 * exp(-strength * steps));
-    color = vec4(here.x == 0 ? vec3(0.086, 0.098, 0.118) : here.x == chosen ? vec3(1) : shaded, 1);
+    color = vec4(here.x == 0 ? vec3(0.086, 0.098, 0.118) : shaded, 1);
   }`];
 
 const FOCAL_LENGTH = 2.4;  // in half heights of the screen
@@ -119,8 +119,8 @@ class Drawing {
     return (name) => this.gl.getUniformLocation(program, name);
   }
 
-  // `size` is a point's diameter in the scene; `chosen` is the index of a point to mark, or -1.
-  draw({ axes, eye, farthest, size, shading, chosen }) {
+  // `size` is a point's diameter in the scene.
+  draw({ axes, eye, farthest, size, shading }) {
     const gl = this.gl;
     this.fitCanvas();
     const { width, height } = gl.canvas;
@@ -143,7 +143,6 @@ class Drawing {
     gl.uniform1i(at("facts"), 1);
     gl.uniform1f(at("strength"), shading ? 12 : 0);
     gl.uniform1i(at("reach"), Math.round(1.5 * devicePixelRatio));
-    gl.uniform1i(at("chosen"), chosen + 1);
     gl.drawArrays(gl.TRIANGLES, 0, 3);
   }
 

@@ -40,18 +40,46 @@ function valueOf(layer, i) {
 
 class Page {
   constructor(gl, positions) {
-    this.positions = positions;
+    Object.assign(this, { positions, chosen: -1, heights: EVERYWHERE, doubt: -1 });
     this.drawing = new Drawing(gl, positions);
     this.camera = new Camera(scene.radius);
-    this.chosen = -1;
+    this.profile = new Profile(this);
+    const editable = scene.layers.find((layer) => layer.name === scene.editable);
+    this.corrections = editable && new Corrections(this, editable);
+    byId("correcting").hidden = byId("lasso").hidden = byId("brush").hidden = !editable;
     this.buttons = scene.layers.map((layer) =>
       element("button", { textContent: layer.name, onclick: () => this.show(layer) }));
     byId("modes").append(...this.buttons);
     byId("size").oninput = byId("shading").oninput = onresize = () => this.redraw();
     byId("reset").onclick = () => this.redraw(this.camera.reset());
     byId("top").onclick = () => this.redraw(this.camera.reset(0, Math.PI / 2));
-    followGestures(gl.canvas, this.camera, () => this.redraw(), (event) => this.choose(event));
+    byId("doubt").hidden = !scene.doubts.length;
+    byId("doubt").onclick = () => this.goTo(scene.doubts[this.doubt = (this.doubt + 1) % scene.doubts.length]);
+    byId("go").onchange = () => this.goToTyped(byId("go"));
+    byId("cut").oninput = () => this.cutAt(+byId("cut").value);
+    byId("close-point").onclick = () => this.describe(-1);
+    for (const button of byId("tools").children) button.onclick = () => this.takeTool(button.id);
+    onkeydown = (event) => this.press(event);
+    byId("controls").open = innerWidth > 640;
+    followStrokes(gl.canvas, this, (shape) => this.corrections.stroke(shape));
+    followGestures(gl.canvas, this.camera, () => this.redraw(), (event) => this.click(event));
+    this.takeTool("move");
     this.show(scene.layers[0]);
+  }
+
+  takeTool(tool) {
+    this.tool = tool;
+    for (const button of byId("tools").children) button.setAttribute("aria-pressed", button.id === tool);
+    byId("hint").textContent = byId(tool).title;
+    if (tool === "lasso" || tool === "brush") byId("correcting").open = true;
+  }
+
+  press(event) {
+    if (event.target.matches("input, select")) return;
+    if (event.ctrlKey || event.metaKey) {
+      if (event.key === "z") this.corrections?.undo();
+    } else if (event.key === "[" || event.key === "]") this.profile.step(event.key === "[" ? -1 : 1);
+    else if (this.camera.press(event)) this.redraw(event.preventDefault());
   }
 
   show(layer) {
@@ -62,72 +90,146 @@ class Page {
       painted("ramp", `linear-gradient(to right, ${layer.colors.map(css)})`),
       text("value", layer.high.toFixed(2)))];
     byId("scale").replaceChildren(...scale);
-    // Under a ramp or RGB, the legend still hides the classes of the last layer that had some.
-    this.sieve = layer.kind === "classes" ? layer : this.sieve;
+    // Under a ramp or RGB, the legend is that of the last layer that had classes.
+    this.listed = layer.kind === "classes" ? layer : this.listed;
     this.listClasses();
     this.recolor();
   }
 
+  // Another layer's hidden classes are listed too, or they could not be shown again.
   listClasses() {
-    const sieve = this.sieve;
-    byId("legend").hidden = !sieve;
-    const rows = (sieve?.names ?? []).map((name, k) => sieve.counts[k] && element("label", {},
+    const row = (layer, name, k) => element("label", {},
       element("input", {
         type: "checkbox",
-        checked: !sieve.hidden[k],
-        oninput: (event) => this.recolor(sieve.hidden[k] = !event.target.checked),
+        checked: !layer.hidden[k],
+        oninput: (event) => this.recolor(layer.hidden[k] = !event.target.checked),
       }),
-      ...(sieve === this.layer ? [painted("swatch", css(sieve.colors[k]))] : []),
-      text("name", name),
-      text("value", sieve.counts[k].toLocaleString("en"))));
-    byId("legend").replaceChildren(...rows.filter(Boolean));
+      ...(layer === this.layer ? [painted("swatch", css(layer.colors[k]))] : []),
+      text("name", layer === this.listed ? name : `${layer.name}: ${name}`),
+      text("value", (layer.counts[k] ?? 0).toLocaleString("en")));
+    const rows = scene.layers.flatMap((layer) => layer.names.flatMap((name, k) =>
+      (layer === this.listed && layer.counts[k]) || layer.hidden[k] ? [row(layer, name, k)] : []));
+    byId("legend").hidden = !rows.length;
+    byId("legend").replaceChildren(...rows);
   }
 
   recolor() {
-    const { layer, sieve } = this, rgba = new Uint8Array(4 * this.drawing.count);
+    const { layer, positions } = this, rgba = this.rgba = new Uint8Array(4 * this.drawing.count);
     for (let i = 0; i < this.drawing.count; i++) {
       const color = colorOf(layer, i);
       for (let c = 0; c < 3; c++) rgba[4 * i + c] = color[c];
-      rgba[4 * i + 3] = sieve?.hidden[sieve.values[i]] ? 0 : 255;
+      rgba[4 * i + 3] = positions[3 * i + 2] <= this.heights[1] ? 255 : 0;
+    }
+    for (const { hidden, values } of scene.layers.filter((each) => each.hidden.includes(true))) {
+      for (let i = 0; i < values.length; i++) if (hidden[values[i]]) rgba[4 * i + 3] = 0;
     }
     this.drawing.setColors(rgba);
     this.redraw();
   }
 
-  choose(event) {
-    const isDouble = event.detail > 1 && this.chosen >= 0;
-    const i = this.chosen = isDouble ? this.chosen : this.drawing.pick(event.clientX, event.clientY);
+  cutAt(share) {
+    const [low, high] = scene.heights;
+    this.recolor(this.heights = share < 1 ? [EVERYWHERE[0], low + share * (high - low)] : EVERYWHERE);
+  }
+
+  placeOf(i) { return [...this.positions.subarray(3 * i, 3 * i + 3)]; }
+
+  click(event) {
+    if (this.tool === "lasso" || this.tool === "brush") return;
+    const isDouble = event.detail > 1 && this.chosen >= 0 && this.tool === "move";
+    const i = isDouble ? this.chosen : this.drawing.pick(event.clientX, event.clientY);
+    if (this.tool === "line") return i >= 0 && this.profile.addEnd(this.placeOf(i));
+    if (isDouble) this.camera.target = this.placeOf(i);
+    this.describe(i);
+  }
+
+  describe(i) {
+    this.chosen = i;
     byId("point").hidden = i < 0;
-    if (i >= 0) {
-      const place = [...this.positions.subarray(3 * i, 3 * i + 3)];
-      const rows = [
-        ...place.map((value, a) => ["xyz"[a], (value / scene.units[a] + scene.origin[a]).toFixed(3)]),
-        ...scene.layers.filter((layer) => layer.name !== "Height")
-          .map((layer) => [layer.name, valueOf(layer, i)]),
-      ];
-      byId("point").replaceChildren(element("h2", { textContent: "Point" }), ...rows.map(
-        ([name, value]) => element("div", { className: "row" }, text("name", name), text("value", value))));
-      if (isDouble) this.camera.target = place;
-    }
+    const rows = i < 0 ? [] : [
+      ...this.placeOf(i).map((value, a) => [
+        "xyz"[a], `${(value / scene.units[a] + scene.origin[a]).toFixed(scene.digits[a])} ${scene.unitNames[a]}`]),
+      ...scene.layers.filter((layer) => layer.name !== "Height").map((layer) => [layer.name, valueOf(layer, i)]),
+    ];
+    byId("values").replaceChildren(...rows.map(
+      ([name, value]) => element("div", { className: "row" }, text("name", name), text("value", value))));
     this.redraw();
+  }
+
+  goTo(i) {
+    this.camera.target = this.placeOf(i);
+    this.camera.distance = Math.min(this.camera.distance, 150 * scene.spacing);
+    this.describe(i);
+  }
+
+  goToTyped(input) {
+    const typed = (input.value.match(/-?\d+(\.\d+)?/g) ?? []).slice(0, 3), p = this.positions;
+    input.setCustomValidity(typed.length < 2 ? "Give x and y, in the file's units." : "");
+    if (!input.reportValidity()) return;
+    const place = typed.map((value, a) => (value - scene.origin[a]) * scene.units[a]);
+    let [best, nearest] = [0, Infinity];
+    for (let i = 0; i < this.drawing.count; i++) {
+      const distance = place.reduce((sum, value, a) => sum + (p[3 * i + a] - value) ** 2, 0);
+      if (distance < nearest) [best, nearest] = [i, distance];
+    }
+    this.goTo(best);
+  }
+
+  // The 3D view, as a surface for strokes.
+  get view() {
+    const { axes, eye, farthest } = this.camera.view;
+    return { axes, eye, perspective: true, depths: [1e-5 * farthest, EVERYWHERE[1]] };
+  }
+  get pixel() { return pixelAngle(); }
+  toView(x, y) { return toDirection(x, y); }
+  sketch(...sketched) {
+    this.sketched = sketched;
+    this.drawMarks();
   }
 
   redraw() {
     cancelAnimationFrame(this.request);
     this.request = requestAnimationFrame(() => {
       const size = scene.spacing * 1.3 * 2 ** byId("size").value;
-      this.drawing.draw({ ...this.camera.view, size, shading: byId("shading").checked, chosen: this.chosen });
+      this.drawing.draw({ ...this.camera.view, size, shading: byId("shading").checked });
+      this.drawMarks();
+      this.profile.draw();
       document.body.dataset.drawn = "true";
     });
   }
+
+  // Over the cloud: the picked point, the profile's line, a stroke, the scale bar and north.
+  drawMarks() {
+    const pen = penFor(byId("marks")), { distance, turn } = this.camera;
+    const seen = (places) => places.map((place) => project(this.view, ...place)).filter((uv) => uv[2] > 0).map(toScreen);
+    const ends = seen(this.profile.ends);
+    drawSketch(pen, ends, 2);
+    for (const [x, y] of [...ends, ...seen(this.chosen < 0 ? [] : [this.placeOf(this.chosen)])]) {
+      pen.beginPath();
+      pen.arc(x, y, 8, 0, 2 * Math.PI);
+      pen.stroke();
+    }
+    const [x, y] = [innerWidth - 24, innerHeight - 20 - byId("profile").offsetHeight];
+    const unit = scene.units[2], length = roundLength(110 * distance * pixelAngle() / unit);
+    const bar = length * unit / (distance * pixelAngle());
+    pen.fillRect(x - 36 - bar, y, bar, 3);
+    pen.fillText(`${+length.toPrecision(1)} ${scene.unitNames[2]}`, x - 36 - bar, y - 5);
+    const north = (reach) => [x - reach * Math.sin(turn), y - 8 - reach * Math.cos(turn)];
+    drawSketch(pen, [north(-12), north(6)], 2);
+    pen.fillText("N", north(15)[0] - 4, north(15)[1] + 4);
+    drawSketch(pen, ...this.sketched ?? []);
+  }
+}
+
+function alarm(message) {
+  Object.assign(byId("alarm"), { hidden: false, textContent: message });
 }
 
 async function start() {
-  const gl = document.querySelector("canvas").getContext("webgl2", { antialias: false });
-  if (!gl) {
-    byId("summary").textContent = "This browser has no WebGL 2. Draw a picture with --out x.png instead.";
-    return;
-  }
+  const canvas = byId("cloud"), gl = canvas.getContext("webgl2", { antialias: false });
+  if (!gl) return alarm("This browser has no WebGL 2. Draw a picture with --out x.png instead.");
+  canvas.addEventListener("webglcontextlost", () =>
+    alarm("The browser has taken WebGL away. Save your edits, then load the page again."));
   for (const layer of scene.layers) Object.assign(layer, { values: await unpack(layer.values), hidden: [] });
   new Page(gl, await unpack(scene.positions));
 }

@@ -152,7 +152,8 @@ class Task:
 
     def validation_config(self) -> Config:
         """The settings that cut the validation crops."""
-        return self.config.replace(sampling="potentials")
+        is_sparse = self.config.holdout_shape == "squares" and not self.config.val_data
+        return self.config if is_sparse else self.config.replace(sampling="potentials")
 
 
 def iou_line(by_class: dict[str, float | None]) -> str:

@@ -1,5 +1,6 @@
 """Starts a new run from a trained model: the settings and the weights that carry over."""
 
+import itertools
 import logging
 from typing import Any
 
@@ -7,8 +8,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from kpconv.config import INPUT, NETWORK, Config, head_rows, settings_that_shape
+from kpconv.data.labels import LAS_CLASS_NAMES, LAS_OVERLAP
 from kpconv.datasets.registry import dataset_for
-from kpconv.errors import ModelError
+from kpconv.datasets.user import measure_all
+from kpconv.errors import ModelError, SettingsError
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import fitting_weights
 from kpconv.nn.networks import LAST_LAYER
@@ -17,21 +20,69 @@ from kpconv.specs import overlay
 _log = logging.getLogger(__name__)
 
 _SIMILAR_CELLS = 3  # the largest ratio of cell sizes at which data counts as similar
+_GENTLE = {
+    "remember": 1.0,
+    "frozen_norms": 1.0,
+    "learning_rate": 1e-3,
+    "sampling": "tempered",
+    "class_weights": "none",
+    "steps_per_epoch": 100,
+    "val_steps": 5,
+}
 
 
 def inherited_settings(
-    old: Config, recipe: dict[str, Any], given: dict[str, Any]
+    start: Checkpoint, recipe: dict[str, Any], given: dict[str, Any]
 ) -> dict[str, Any]:
-    """Defaults under which the old weights fit: their network and, on similar data, their input."""
+    """Defaults under which the old weights fit: their network and, on similar data, their input.
+
+    If the old classes live on too, the run is gentle, and is held to the old answers.
+    """
+    old = start.config
     layers = old.model_dump(include=settings_that_shape(NETWORK) - {"architecture"})
     defaults = overlay({"task": old.task, **recipe}, layers)
     if (defaults | given)["task"] != old.task:
         return defaults
     defaults["architecture"] = old.architecture
     new = Config(**overlay(defaults, given))
-    ratio = dataset_for(new).propose(new).cell_size / old.cell_size
-    similar = 1 / _SIMILAR_CELLS <= ratio <= _SIMILAR_CELLS
-    return old.model_dump(include=settings_that_shape(INPUT)) | defaults if similar else defaults
+    if start.card and not (new.classes or new.edits or new.dataset):
+        defaults["classes"] = _with_new_codes(old, new)
+        new = new.replace(classes=defaults["classes"])
+    new = dataset_for(new).propose(new)
+    # The built-in model knows every density, whatever cells would be proposed for it.
+    ratio = 1 if start.card and new.cell_size > old.cell_size else new.cell_size / old.cell_size
+    if not 1 / _SIMILAR_CELLS <= ratio <= _SIMILAR_CELLS:
+        return defaults
+    defaults = old.model_dump(include=settings_that_shape(INPUT)) | defaults
+    final = Config(**overlay(defaults, given)).replace(classes=new.classes)
+    if recipe or not can_remember(old, final):
+        return defaults
+    limits = {"neighbor_limits": old.neighbor_limits, "rehearse": start.card is not None}
+    return _GENTLE | limits | defaults
+
+
+def _with_new_codes(old: Config, new: Config) -> dict[str, list[int]]:
+    """For LAS files, the old classes and one for each code that they lack."""
+    measured = measure_all(dataset_for(new).at(new.train_data, new), new)
+    if not all(statistics.las_codes for statistics in measured):
+        return {}
+    known = {0, LAS_OVERLAP}.union(*old.classes.values())
+    codes = sorted({code for statistics in measured for code, _ in statistics.codes} - known)
+    return old.classes | {LAS_CLASS_NAMES.get(code, f"class_{code}"): [code] for code in codes}
+
+
+def match_classes(old: Config, new: Config) -> dict[str, str]:
+    """The old class of each new one: that with its name, or else with its first code."""
+    by_code = {codes[0]: name for name, codes in old.classes.items() if name not in new.classes}
+    matches = {n: n if n in old.classes else by_code.get(c[0]) for n, c in new.classes.items()}
+    return {name: match for name, match in matches.items() if match is not None}
+
+
+def can_remember(old: Config, new: Config) -> bool:
+    """Whether the old model can run on the new one's batches, and shares classes with it."""
+    shared = settings_that_shape(NETWORK) - {"subclasses"} | {"task", "features", "cell_size"}
+    is_same = old.model_dump(include=shared) == new.model_dump(include=shared)
+    return is_same and old.task == "cloud_segmentation" and len(match_classes(old, new)) >= 2
 
 
 def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> None:
@@ -59,13 +110,12 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
 def _head_by_class(
     fresh: dict[str, Tensor], config: Config, checkpoint: Checkpoint
 ) -> dict[str, Tensor]:
-    """A class keeps the outputs of the old one with its name, or else with its first code."""
+    """Each class keeps the outputs that it had, wherever it now stands."""
     old = checkpoint.config
     starts = dict(zip(old.classes, np.cumsum([0, *head_rows(old)]).tolist(), strict=False))
-    by_code = {codes[0]: name for name, codes in old.classes.items() if name not in config.classes}
-    pairs, row = [], 0
-    for (name, codes), rows in zip(config.classes.items(), head_rows(config), strict=True):
-        if (match := name if name in starts else by_code.get(codes[0])) is not None:
+    matches, pairs, row = match_classes(old, config), [], 0
+    for name, rows in zip(config.classes, head_rows(config), strict=True):
+        if (match := matches.get(name)) is not None:
             shared = min(rows, old.subclasses.get(match, 1))
             pairs += [(row + number, starts[match] + number) for number in range(shared)]
         row += rows
@@ -81,3 +131,11 @@ def _head_by_class(
         for to, source in pairs:
             head[name][to] = stored[source]
     return head
+
+
+def freeze_encoder(net: nn.Module) -> None:
+    """Every block before the first that goes back to a finer level."""
+    if not isinstance(blocks := getattr(net, "blocks", None), nn.ModuleList):
+        raise SettingsError("freeze_encoder needs one of kpconv's networks.")
+    for block in itertools.takewhile(lambda block: block.spec.step >= 0, blocks):
+        block.requires_grad_(False)

@@ -1,7 +1,7 @@
 """One step of the weights."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +31,9 @@ class Optimizer:
         loss: CrossEntropy,
         device: torch.device,
         ranks: Ranks | None = None,
+        retention: Callable[[Tensor, Batch], Tensor] | None = None,
     ) -> None:
+        self._retention = retention
         self._net, self._config, self._loss, self._device = net, config, loss, device
         self._ranks = ranks or Ranks(device)
         self._shared_net = self._ranks.wrap(net)
@@ -98,6 +100,8 @@ class Optimizer:
             outputs = self._shared_net(batch)
         loss, accuracy = self._loss.sums(outputs, batch) / totals
         regularizer = deformation_regularizer(self._net) * (self._config.deform_power / batches)
+        if self._retention:
+            regularizer = regularizer + self._retention(outputs, batch) / batches
         # DDP averages the ranks' gradients, but each rank holds a share of a sum.
         ((loss + regularizer) * self._ranks.count).backward()
         return torch.stack([loss, regularizer, accuracy]).detach()

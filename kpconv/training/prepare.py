@@ -3,12 +3,13 @@
 import logging
 from pathlib import Path
 
-from kpconv.config import Config
+from kpconv.config import READING, Config, settings_that_shape
 from kpconv.data.cache import CloudSet, report_unlisted
 from kpconv.data.labels import allowed_classes, label_names
 from kpconv.data.loader import Loader
 from kpconv.data.proposal import calibrate
 from kpconv.datasets.registry import dataset_for
+from kpconv.datasets.simulator import CLASSES, rehearsal_sources
 from kpconv.datasets.user import refuse_shared_files
 from kpconv.errors import DataError, SettingsError
 from kpconv.tasks import task_for
@@ -45,6 +46,10 @@ def prepare(config: Config) -> tuple[Config, Loader, Loader]:
         )
     training = CloudSet(dataset.sources(config, "train"), config)
     validation = CloudSet(dataset.sources(config, "val"), config)
+    is_enough = validation.class_points.any() and training.class_cells.sum() >= _FEWEST_CELLS
+    if config.holdout_shape == "squares" and config.holdout and not (config.val_data or is_enough):
+        _log.warning("The labels are too few to hold any out.")
+        return prepare(config.replace(holdout=0))
     _check_labels(training, validation, config)
     config = calibrate(training, config)
     _log.info(_describe(config, training, validation, dataset.describe(config, "val")))
@@ -53,12 +58,20 @@ def prepare(config: Config) -> tuple[Config, Loader, Loader]:
     config = config.replace(
         train_data=[Path(path).absolute() for path in config.train_data],
         val_data=[Path(path).absolute() for path in config.val_data],
+        edits=[Path(path).absolute() for path in config.edits],
     )
+    rehearsal = CloudSet(rehearsal_sources(), _for_rehearsal(config)) if config.rehearse else None
     return (
         config,
-        Loader(training.sources, config, True, training),
+        Loader(training.sources, config, True, training, rehearsal),
         Loader(validation.sources, task_for(config).validation_config(), False, validation),
     )
+
+
+def _for_rehearsal(config: Config) -> Config:
+    """The simulator's own labels only steer the crops, towards the rarer things too."""
+    reading = Config().model_dump(include=settings_that_shape(READING))
+    return config.replace(**reading | {"classes": CLASSES, "class_weights": "none"})
 
 
 def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> None:
@@ -75,7 +88,7 @@ def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> N
     if not validation.class_points.any():
         raise DataError("No validation point has a listed class. Check --val and --class.")
     counts = zip(config.classes, training.class_points @ allowed_classes(config), strict=True)
-    if absent := [name for name, count in counts if count == 0]:
+    if (absent := [name for name, count in counts if count == 0]) and not config.remember:
         _log.warning("No training point is of the class: %s.", ", ".join(absent))
 
 

@@ -26,7 +26,7 @@ def start_run(
     chosen_device = choose_device(device)
     defaults = recipe_settings(recipe) if recipe else {}
     if finetune is not None:
-        defaults = inherited_settings(load_checkpoint(finetune).config, defaults, settings)
+        defaults = inherited_settings(load_checkpoint(finetune), defaults, settings)
     config, training, validation = prepare(Config(**overlay(defaults, settings)))
     net = build_network(config)
     trainer = ModelTrainer(net, config, finetune, finetune is not None, chosen_device, out=out)

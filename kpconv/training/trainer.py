@@ -15,11 +15,11 @@ from kpconv.batch import Batch
 from kpconv.config import RUN, Config, settings_that_shape
 from kpconv.data.loader import Loader
 from kpconv.data.sampling import Potentials
-from kpconv.errors import ModelError
+from kpconv.errors import ModelError, SettingsError
 from kpconv.inference.engine import Engine
 from kpconv.io.formats import PathLike
 from kpconv.metrics import Scores
-from kpconv.model.checkpoint import BEST, CURRENT, Checkpoint
+from kpconv.model.checkpoint import BEST, CURRENT, START, Checkpoint
 from kpconv.model.loading import load_checkpoint, load_weights
 from kpconv.model.settings_file import write_settings
 from kpconv.progress import Report, duration, progress
@@ -31,9 +31,10 @@ from kpconv.training.diagnostics import (
     report_memory,
     save_kernel_points,
 )
-from kpconv.training.finetuning import load_what_fits
+from kpconv.training.finetuning import can_remember, freeze_encoder, load_what_fits
 from kpconv.training.optimizer import Optimizer
 from kpconv.training.ranks import Ranks
+from kpconv.training.retention import Retention
 from kpconv.training.run_folder import (
     SETTINGS,
     TRAINING_HEADER,
@@ -83,13 +84,23 @@ class ModelTrainer:
         out: PathLike | None = None,
     ) -> None:
         self._resumed: Checkpoint | None = None
+        self._old: Checkpoint | None = None  # the model whose answers are to be remembered
         if chkp_path is not None and finetune:
-            load_what_fits(net, config, load_checkpoint(chkp_path))
+            load_what_fits(net, config, start := load_checkpoint(chkp_path))
+            self._old = start if config.remember else None
         elif chkp_path is not None:
             self._resumed = load_checkpoint(chkp_path, last=True)
             _check_resumable(self._resumed, config, out)
             load_weights(net, self._resumed)
             out = run_of(self._resumed.path)
+            if (start_path := self._resumed.path.with_name(START)).exists():
+                self._old = load_checkpoint(start_path)
+        if self._old and not can_remember(self._old.config, config):
+            raise SettingsError(
+                "remember needs the old model's network, features, cells and some classes."
+            )
+        if config.freeze_encoder:
+            freeze_encoder(net)
         self._config, self._task = config, task_for(config)
         self._device = choose_device(device)
         self._ranks = Ranks(self._device)
@@ -117,7 +128,10 @@ class ModelTrainer:
         engine = Engine(self._net, self._config, self._device)
         self._validation = ValidationPass(engine, val_loader, self._ranks, self.out)
         loss = self._task.loss(self._task.target_counts(training_loader.clouds), self._device)
-        self._optimizer = Optimizer(self._net, self._config, loss, self._device, self._ranks)
+        retention = self._old and Retention(self._old, self._config, self._device)
+        self._optimizer = Optimizer(
+            self._net, self._config, loss, self._device, self._ranks, retention
+        )
         scores = None
         with self._run.held(is_new=self._resumed is None), self._run.catching_signals():
             self._start()
@@ -131,6 +145,8 @@ class ModelTrainer:
                         _log.info("Stopped. Continue with: kpconv train --resume %s", self.out)
                         break
                     scores = self._end_epoch()
+        if retention and scores and self._schedule.done >= 1 and self._ranks.is_first:
+            retention.report(self._net, self._config, val_loader.sources)
         return scores
 
     def _train_epoch(self, report: Report) -> bool:
@@ -150,7 +166,7 @@ class ModelTrainer:
                     return False
                 if config.report_memory and schedule.epoch == schedule.step == 0:
                     report_memory(self._net, batches[0])
-                for norm in norms if schedule.done > 1 - config.frozen_norms else ():
+                for norm in norms if schedule.done >= 1 - config.frozen_norms else ():
                     norm.eval()
                 result = self._optimizer.step(batches, schedule.learning_rate())
                 if result.failed:
@@ -185,6 +201,8 @@ class ModelTrainer:
 
         name, self._score = self._task.headline(scores)
         is_best = self._best_score is None or (self._score or 0) >= self._best_score
+        # A few held-out labels cannot tell a better model from a luckier one.
+        is_best |= self._config.holdout_shape == "squares" and not self._config.val_data
         if is_best:
             self._best_score = self._score or 0
             if schedule.epoch == 1:  # A run must never have weights and no way to continue.
@@ -256,6 +274,8 @@ class ModelTrainer:
             "ranks": self._ranks.to_first(own),
             "log_sizes": self._run.log_sizes(),
         }
+        if self._old and self._ranks.is_first and not self._run.checkpoint(START).exists():
+            self._old.without_paths().save(self._run.checkpoint(START))
         self._save_weights(CURRENT, state)
 
     def _save_weights(self, name: str, state: dict[str, Any] | None = None) -> None:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from kpconv.cloud import Cloud
+from kpconv.data.source import Source
 from kpconv.datasets.simulator import landforms, sensors, structures
 from kpconv.datasets.simulator.scene import BRIDGE, PYLON, WATER, WIRE, Scene
 from kpconv.datasets.simulator.suburb import CLASSES, simulate_survey
@@ -78,3 +80,18 @@ def simulate_demo(seed: int) -> Cloud:
     built = structures.add_bridges, structures.add_hall, *[structures.add_street_wires] * 2
     suburb = simulate_survey(seed, size=130, density=4)
     return replace(rebuild(suburb, seed, edits=land + built), crs=suburb.crs)
+
+
+def rehearsal_sources() -> list[Source]:
+    """Towns for a model to rehearse on. They have nothing that a user might make a new class of."""
+    edits = landforms.add_hills, structures.add_hall, structures.add_house
+
+    def source(seed: int, size: float, density: float) -> Source:
+        return Source(
+            f"simulated town {seed}",
+            (Path(__file__),),  # They are cached for as long as this file stays the same.
+            lambda: [rebuild(simulate_survey(seed, size, density), seed, edits=edits[seed % 2 :])],
+            f"{seed} {size} {density}",
+        )
+
+    return [source(*each) for each in ((0, 120, 2), (1, 70, 8), (2, 60, 14), (3, 50, 25))]

@@ -64,7 +64,7 @@ def copy(
     new = with_extra_fields(
         new, kept + [ExtraField.new(n, v.dtype, True) for n, v in added.items()]
     )
-    overwritten = {*note(old, OVERWRITTEN).split(), *filter(None, [into])}
+    overwritten = set(additions.overwritten(standard, note(old, OVERWRITTEN).split()))
     if added and new["minor"] < 4 and into is None:
         warn_once(
             "In a file older than LAS 1.4, PDAL shows the added fields only with its option "

@@ -1,0 +1,76 @@
+"""Keeps a model that is being fine-tuned from forgetting, and says what changed all the same."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kpconv.batch import IGNORED, Batch
+from kpconv.config import Config
+from kpconv.data.loader import REHEARSED
+from kpconv.data.source import Source
+from kpconv.inference.engine import Engine
+from kpconv.model.checkpoint import Checkpoint
+from kpconv.model.loading import build_network, load_weights
+from kpconv.tasks.task import Tally
+from kpconv.training.finetuning import match_classes
+
+_log = logging.getLogger(__name__)
+
+# The unlabelled points of the user's own data are where corrections must be free to spread.
+_ON_OWN_DATA = 0.05
+_MOST_SECONDS = 20  # after which no further cloud is compared
+
+
+class Retention:
+    """A term of the loss: where there is no label, the old model's answer stands in for one."""
+
+    def __init__(self, old: Checkpoint, config: Config, device: torch.device) -> None:
+        self.old, self._weight = old.config, config.remember
+        self.net = load_weights(build_network(old.config), old).to(device).eval()
+        matches = match_classes(old.config, config)
+        # (old classes, new classes). A dropped class has a row of zeros, and a new one a column.
+        self.becomes = np.array(
+            [[matches.get(n) == o for n in config.classes] for o in self.old.classes]
+        )
+        self._becomes = torch.tensor(self.becomes, dtype=torch.float32, device=device)
+
+    def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
+        assert batch.labels is not None and batch.clouds is not None
+        with torch.no_grad():
+            answers = self._becomes.T @ self.net(batch).float().T.contiguous().softmax(dim=0)
+        is_rehearsed = (batch.clouds == REHEARSED).repeat_interleave(batch.lengths[0])
+        now = logits.float().T.contiguous().softmax(dim=0)
+        # A point of the user's may be of a new class, whatever the old model said.
+        is_new = (self._becomes.sum(dim=0) == 0).float()
+        losses = -(answers * (now + (is_new @ now) * ~is_rehearsed + 1e-12).log()).sum(dim=0)
+        is_own = (batch.labels == IGNORED) & ~is_rehearsed
+        means = [(losses * part).sum() / part.sum().clamp(min=1) for part in (is_rehearsed, is_own)]
+        return self._weight * (means[0] + _ON_OWN_DATA * means[1])
+
+    def report(self, net: nn.Module, config: Config, sources: Sequence[Source]) -> None:
+        """Both models label the validation clouds whole, their unlabelled points included."""
+        device, start = self._becomes.device, time.monotonic()
+        before, after = Engine(self.net, self.old, device), Engine(net, config, device)
+        tallies, moves = (Tally(config), Tally(config)), np.zeros(self.becomes.shape, np.int64)
+        for source in sources:
+            old, new = before.label(source, 1), after.label(source, 1, labelled=True)
+            for rows in after.task.scored_together(len(new)):
+                (was, probabilities), now = old.at(rows), new.at(rows)[0]
+                tallies[0].add(new.cells.truth[rows], (probabilities @ self.becomes).argmax(axis=1))
+                tallies[1].add(new.cells.truth[rows], now)
+                pairs = was * moves.shape[1] + now
+                moves += np.bincount(pairs, minlength=moves.size).reshape(moves.shape)
+            if time.monotonic() - start > _MOST_SECONDS:
+                break
+        first, last = (tally.scores().miou or 0 for tally in tallies)
+        lines = [f"On the validation labels, the mIoU was {first:.3f} and is now {last:.3f}."]
+        for name, counts, stays in zip(self.old.classes, moves, self.becomes, strict=True):
+            left = counts * ~stays
+            to = f", mostly to {list(config.classes)[left.argmax()]}" if left.any() else ""
+            share = f"{left.sum() / counts.sum():.1%} moved{to}" if counts.any() else "none here"
+            lines.append(f"  {name}: {share}")
+        _log.info("%s", "\n".join(lines))
