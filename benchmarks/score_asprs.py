@@ -14,6 +14,7 @@ from harness import AERIAL_CLASSES, aerial_data
 from kpconv import Cloud, Config, Predictor, read_cloud, write_cloud
 from kpconv.data.labels import allowed_classes, classes_of
 from kpconv.model.settings_file import read_settings
+from kpconv.products.accuracy import TerrainComparison
 from kpconv.tasks.task import Tally
 
 CLASSES = Config(classes=read_settings(Path(__file__).with_name("asprs.yaml"))["classes"])
@@ -37,14 +38,18 @@ def smrf_ground(cloud: Cloud) -> np.ndarray | None:
         return read_cloud(f"{folder}/out.las").fields["classification"] == 2
 
 
-def ground_scores(truth: np.ndarray, found: np.ndarray | None) -> list[float]:
-    """The error in per cent, and Cohen's kappa times 100."""
+def ground_scores(cloud: Cloud, found: np.ndarray | None) -> list[float]:
+    """The error in per cent, Cohen's kappa times 100, and the terrain's RMSE in metres."""
     if found is None:
-        return [np.nan, np.nan]
+        return [np.nan] * 3
+    truth, xy = cloud.fields["classification"], cloud.xyz[:, :2]
+    terrains = TerrainComparison(len(xy) / (25 * len(np.unique(xy // 5 @ [1, 1j]))))
+    terrains.add(cloud.xyz, np.isin(truth, _GROUND), found)
     scored = ~np.isin(truth, _NOT_SCORED)
     real, found = np.isin(truth[scored], _GROUND), found[scored]
     by_chance = real.mean() * (1 - found.mean()) + found.mean() * (1 - real.mean())
-    return [100 * (real != found).mean(), 100 * (1 - (real != found).mean() / by_chance)]
+    error = (real != found).mean()
+    return [100 * error, 100 * (1 - error / by_chance), terrains.rmse()]
 
 
 def _ious(tally: Tally) -> str:
@@ -52,7 +57,7 @@ def _ious(tally: Tally) -> str:
 
 
 def score_folder(predictor: Predictor, folder: Path, with_smrf: bool) -> None:
-    print(f"\n| {folder.name} | Ground error, % | Kappa | SMRF's error | SMRF's kappa | IoU |")
+    print(f"\n| {folder.name} | Ground error, % | Kappa | Terrain RMSE | SMRF's three | | | IoU |")
     pooled, rows, allowed = Tally(CLASSES), [], allowed_classes(CLASSES)
     bins, invented = np.zeros((3, 10)), np.zeros((2, len(_RARE)))
     for path in sorted(folder.glob("*.laz")):
@@ -62,10 +67,10 @@ def score_folder(predictor: Predictor, folder: Path, with_smrf: bool) -> None:
         tally.add(labels, found)
         pooled.confusion += tally.confusion
         rows.append(
-            ground_scores(truth, np.isin(result.labels, _GROUND))
-            + ground_scores(truth, smrf_ground(cloud) if with_smrf else None)
+            ground_scores(cloud, np.isin(result.labels, _GROUND))
+            + ground_scores(cloud, smrf_ground(cloud) if with_smrf else None)
         )
-        print(f"| {path.stem} | {' | '.join(f'{v:.1f}' for v in rows[-1])} | {_ious(tally)} |")
+        print(f"| {path.stem} | {' | '.join(f'{v:.2f}' for v in rows[-1])} | {_ious(tally)} |")
 
         whole = (labels >= 0) & (labels < len(CLASSES.classes))
         confidence, right = result.confidence[whole], allowed[labels[whole], found[whole]]
@@ -74,7 +79,7 @@ def score_folder(predictor: Predictor, folder: Path, with_smrf: bool) -> None:
         for column, name in enumerate(_RARE):
             if (code := CLASSES.classes[name][0]) not in truth:
                 invented[:, column] += (result.labels == code).sum(), len(cloud)
-    means = " | ".join(f"{value:.2f}" for value in np.mean(rows, axis=0))
+    means = " | ".join(f"{value:.3f}" for value in np.mean(rows, axis=0))
     print(f"| Mean, or pooled | {means} | {_ious(pooled)} |")
     shares = zip(_RARE, invented[0] / invented[1], strict=True)
     print("In files with none:", ", ".join(f"{name} {share:.3%}" for name, share in shares))

@@ -41,15 +41,17 @@ _FIELDS = ("return_number", "number_of_returns", "classification")
 _OTHER, _GROUND, _VEGETATION_OR_OTHER, _GROUND_OR_WATER = 1, 2, 71, 72
 _RIVER_AS_GROUND = "us_river_bluffs_town"
 _STEEP_OR_CLIPPED = ("mountain", "steep", "hills", "dry_forest", "school", "open_water")
-# What chance makes too seldom: the number of tiles, their edits, and their side in metres.
+# What chance makes too seldom: the number of tiles, their edits, side and lowest density.
 _STAGED = [
-    (26, (add_large_hall, add_house, add_street_wires), 320),
-    (8, (level, add_large_hall), 300),
-    (8, (level, add_quarry), 150),
-    (8, (add_quarry, add_heap), 200),
-    (14, (add_cliff, add_house), 200),
-    (12, (add_bridges, add_street_wires, add_street_wires), 200),
-    (12, (add_house, add_house, add_house, add_hills, add_terraces), 240),
+    (26, (add_large_hall, add_house, add_street_wires), 320, 0.3),
+    (8, (level, add_large_hall), 300, 0.3),
+    (8, (level, add_quarry), 150, 0.3),
+    (8, (add_quarry, add_heap), 200, 0.3),
+    (14, (add_cliff, add_house), 200, 0.3),
+    (12, (add_bridges, add_street_wires, add_street_wires), 200, 0.3),
+    (12, (add_house, add_house, add_house, add_hills, add_terraces), 240, 0.3),
+    (10, (level, add_quarry), 110, 4),
+    (6, (add_cliff,), 120, 4),
 ]
 
 
@@ -101,10 +103,12 @@ def rebuilt(path: Path, seed: int) -> Cloud:
     return rebuild(square, seed, density)
 
 
-def staged(path: Path, seed: int, edits: tuple, side: float) -> Cloud:
+def staged(path: Path, seed: int, edits: tuple, side: float, sparsest: float) -> Cloud:
     rng, own_density = np.random.default_rng(seed), read_tile(path)[1]
     side *= rng.uniform(0.6, 1.2)
-    density = min(own_density, np.exp(rng.uniform(np.log(0.3), np.log(8))), 5 * _PULSES / side**2)
+    density = min(
+        own_density, np.exp(rng.uniform(np.log(sparsest), np.log(8))), 5 * _PULSES / side**2
+    )
     return rebuild(square_of(path, side, 6 * density, rng), seed, density, edits)
 
 
@@ -134,9 +138,11 @@ def training_tiles(data: Path) -> Iterator[tuple[str, Callable[[], Cloud]]]:
     for number in range(_SIMULATED):
         yield f"simulated_{number}", partial(simulated, next(seeds))
     flat = [path for path in whole if not any(word in path.stem for word in _STEEP_OR_CLIPPED)]
-    for number, (edits, side) in enumerate(s[1:] for s in _STAGED for _ in range(s[0])):
+    for number, staging in enumerate(s[1:] for s in _STAGED for _ in range(s[0])):
         path = flat[number % len(flat)]
-        yield f"{path.stem}_staged_{number}", partial(staged, path, next(seeds), edits, side)
+        yield f"{path.stem}_staged_{number}", partial(staged, path, next(seeds), *staging)
+    for number, path in enumerate(fully_labelled * 7):
+        yield f"{path.stem}_once_more_{number}", partial(rescan, read_tile(path)[0], next(seeds))
 
 
 def main() -> None:

@@ -57,7 +57,7 @@ def test_mistakes_are_explained_and_no_file_of_the_users_is_replaced(
         (["view", cloud, "--out", tmp_path / "mine.html"], "kpconv did not draw it"),
         (["report", trained, "--out", tmp_path / "mine.html"], "kpconv did not draw it"),
         (["view", cloud, "--out", tmp_path / "x.jpg"], "must end in .html or .png"),
-        (["view", cloud, *out, "--color", "rgb"], "can be coloured by truth, height"),
+        (["view", cloud, *out, "--color", "rgb"], "can be coloured by truth, intensity, height"),
         (["view", tmp_path / "empty.ply", *out], "no points to draw"),
         (["report", survey, "--out", tmp_path / "x.html"], "is not a run folder"),
     ]:
@@ -74,7 +74,7 @@ def test_a_report_compares_runs_and_keeps_their_names_as_text(cli, trained, tmp_
     page = (tmp_path / "r.html").read_text()
     assert html.escape(HOSTILE) in page and HOSTILE not in page
     assert f"mIoU {cli('test', trained, '--json').json['miou']:.3f}" in page
-    assert page.count("<img") == 2 + 3
+    assert page.count("<img") == 2 + 1 + 3
     assert "holds no trained model" in said.err
 
 

@@ -79,7 +79,7 @@ def usable_points(cloud: Cloud, config: Config) -> np.ndarray:
     """False for withheld points, for those at NaN, and for noise unless a class lists its code."""
     withheld = cloud.find("withheld")
     usable = np.ones(len(cloud), bool) if withheld is None else withheld == 0
-    if np.isnan(cloud.xyz.sum()):  # A depth camera keeps the pixels that saw nothing.
+    if np.isnan(cloud.xyz.max(initial=0)):  # A depth camera keeps the pixels that saw nothing.
         usable &= ~np.isnan(cloud.xyz).any(axis=1)
     if cloud.las_codes and "classification" in cloud.fields:
         is_label = find_label_field(cloud, config) == "classification"

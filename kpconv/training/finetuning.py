@@ -14,6 +14,7 @@ from kpconv.datasets.user import measure_all
 from kpconv.errors import ModelError, SettingsError
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import fitting_weights
+from kpconv.nn.layers import Block
 from kpconv.nn.networks import LAST_LAYER
 from kpconv.specs import overlay
 
@@ -49,6 +50,8 @@ def inherited_settings(
         defaults["classes"] = _with_new_codes(old, new)
         new = new.replace(classes=defaults["classes"])
     new = dataset_for(new).propose(new)
+    merged = {n: m for n, m in match_classes(old, new).items() if m in old.subclasses}
+    defaults["subclasses"] = {name: old.subclasses[match] for name, match in merged.items()}
     # The built-in model knows every density, whatever cells would be proposed for it.
     ratio = 1 if start.card and new.cell_size > old.cell_size else new.cell_size / old.cell_size
     if not 1 / _SIMILAR_CELLS <= ratio <= _SIMILAR_CELLS:
@@ -135,7 +138,8 @@ def _head_by_class(
 
 def freeze_encoder(net: nn.Module) -> None:
     """Every block before the first that goes back to a finer level."""
-    if not isinstance(blocks := getattr(net, "blocks", None), nn.ModuleList):
+    blocks = [module for module in net.modules() if isinstance(module, Block)]
+    if not blocks:
         raise SettingsError("freeze_encoder needs one of kpconv's networks.")
     for block in itertools.takewhile(lambda block: block.spec.step >= 0, blocks):
         block.requires_grad_(False)

@@ -62,7 +62,7 @@ class Retention:
                 (was, probabilities), now = old.at(rows), new.at(rows)[0]
                 tallies[0].add(new.cells.truth[rows], (probabilities @ self.becomes).argmax(axis=1))
                 tallies[1].add(new.cells.truth[rows], now)
-                pairs = was * moves.shape[1] + now
+                pairs = was * len(config.classes) + now
                 moves += np.bincount(pairs, minlength=moves.size).reshape(moves.shape)
             if time.monotonic() - start > _MOST_SECONDS:
                 break

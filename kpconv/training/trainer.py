@@ -128,7 +128,7 @@ class ModelTrainer:
         engine = Engine(self._net, self._config, self._device)
         self._validation = ValidationPass(engine, val_loader, self._ranks, self.out)
         loss = self._task.loss(self._task.target_counts(training_loader.clouds), self._device)
-        retention = self._old and Retention(self._old, self._config, self._device)
+        retention = Retention(self._old, self._config, self._device) if self._old else None
         self._optimizer = Optimizer(
             self._net, self._config, loss, self._device, self._ranks, retention
         )

@@ -6,7 +6,6 @@ whole process; too low, and points would be lost.
 
 import contextlib
 import errno
-import functools
 import io
 import os
 import struct
@@ -68,12 +67,6 @@ class LasFile:
 
 
 def open_las(path: Path) -> LasFile:
-    status = path.stat()
-    return _open(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-@functools.lru_cache(4)  # A prediction opens its input several times.
-def _open(path: Path, *_: int) -> LasFile:
     with path.open("rb") as stream, explaining_damage(path, "LAS"):
         container = read_container(stream, path)
         stated = container["count"] or container["legacy_count"]
