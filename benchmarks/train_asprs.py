@@ -40,6 +40,9 @@ _REBUILT, _SIMULATED, _PULSES = 150, 24, 70_000  # tiles of each kind, and the p
 _FIELDS = ("return_number", "number_of_returns", "classification")
 _OTHER, _GROUND, _VEGETATION_OR_OTHER, _GROUND_OR_WATER = 1, 2, 71, 72
 _RIVER_AS_GROUND = "us_river_bluffs_town"
+_TOWNS = ("suburb_", "city_")
+_LAST_STAGE = {"epochs": 2, "learning_rate": 0.002, "frozen_norms": 1, "remember": 0}
+_LAST_STAGE |= {"class_weights": [1, 0.4, 1, 1.3, 1, 2, 1.5, 1, 1, 1], "steps_per_epoch": 600}
 _STEEP_OR_CLIPPED = ("mountain", "steep", "hills", "dry_forest", "school", "open_water")
 # What chance makes too seldom: the number of tiles, their edits, side and lowest density.
 _STAGED = [
@@ -145,6 +148,16 @@ def training_tiles(data: Path) -> Iterator[tuple[str, Callable[[], Cloud]]]:
         yield f"{path.stem}_once_more_{number}", partial(rescan, read_tile(path)[0], next(seeds))
 
 
+def train(run: Path, changes: dict, start: Path | None) -> None:
+    data = aerial_data().parent
+    settings = read_settings(Path(__file__).with_name("asprs.yaml")) | changes
+    settings["val_data"] = [data / "surveys/val", data / "aerial/val"]
+    if run.exists():
+        resume_run(run, {}, None, None)
+    else:
+        start_run(settings, run, finetune=start and str(start / "checkpoints/current_chkp.tar"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the training tiles and the run")
@@ -160,13 +173,13 @@ def main() -> None:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(write, *zip(*training_tiles(data), strict=True)))
     read_tile.cache_clear()
-    if run.exists():
-        resume_run(run, {}, None, None)
-    else:
-        folders = {"train_data": tiles, "val_data": [data / "surveys/val", data / "aerial/val"]}
-        start_run(read_settings(Path(__file__).with_name("asprs.yaml")) | folders, run)
+    train(run, {"train_data": tiles}, None)
+    # Only the French towns label cars, fences and low growth, and among all tiles they are few.
+    every = sorted(tiles.glob("*.laz"))
+    chosen = [path for n, path in enumerate(every) if n % 3 == 0 or path.name.startswith(_TOWNS)]
+    train(last := arguments.work / "last", _LAST_STAGE | {"train_data": chosen}, run)
     if arguments.install:
-        load_checkpoint(run, last=True).without_paths().save(BUILT_IN["asprs"].weights)
+        load_checkpoint(last, last=True).without_paths().save(BUILT_IN["asprs"].weights)
 
 
 if __name__ == "__main__":
