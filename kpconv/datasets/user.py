@@ -62,10 +62,9 @@ class UserFiles:
         proposed = propose(measured, config)
         listed = {code for codes in proposed.classes.values() for code in codes}
         labels = sum(count for each in measured for code, count in each.codes if code in listed)
-        # A stored run has every setting, its budget among them, and must keep its split.
-        is_new = not {"holdout_shape", "batch_points"} & config.model_fields_set
+        is_open = "holdout_shape" not in config.model_fields_set
         is_sparse = labels < _SPARSE * sum(each.points for each in measured)
-        return proposed.replace(holdout_shape="squares") if is_new and is_sparse else proposed
+        return proposed.replace(holdout_shape="squares") if is_open and is_sparse else proposed
 
     def describe(self, config: Config, split: Split | None) -> str:
         if config.val_data or config.holdout == 0:

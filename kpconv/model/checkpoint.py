@@ -64,7 +64,8 @@ class Checkpoint:
             )
         try:
             return cls(
-                Config(**content["config"]),
+                # A run from before there was a choice held out a strip, and must keep it.
+                Config(**{"holdout_shape": "strip"} | content["config"]),
                 content["model_state_dict"],
                 int(content["epoch"]),
                 None if content["score"] is None else float(content["score"]),
