@@ -143,6 +143,8 @@ class TerrainComparison:
     def rmse(self) -> float | None:
         """Over the pixels that both cover; None if either has no ground."""
         real, found = map(Terrain, self._pixels)
+        real.prepare()
+        found.prepare()
         squares = count = 0.0
         for key in self._pixels[0].blocks:
             errors = real.surfaces(key).dtm - found.block(key)[1:-1, 1:-1]

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.interpolate import LinearNDInterpolator
 from scipy.spatial import QhullError
+from threadpoolctl import threadpool_limits
 
 from kpconv.products.pixels import BLOCK, Pixels, by_block
 from kpconv.runtime import in_parallel
@@ -39,7 +40,9 @@ class Terrain:
     def prepare(self) -> None:
         """Compute on several threads what would otherwise be computed on first use."""
         pieces = sorted({(i // _PIECE, j // _PIECE) for i, j in self.pixels.blocks})
-        list(in_parallel(self._piece, pieces))
+        # SciPy solves a tiny system for each triangle, which BLAS's threads make far slower.
+        with threadpool_limits(1, "blas"):
+            list(in_parallel(self._piece, pieces))
 
     def block(self, key: tuple[int, int]) -> np.ndarray:
         """The heights of the pixels' centres, with one more pixel on each side."""
