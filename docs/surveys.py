@@ -13,7 +13,7 @@ from kpconv.report.survey import PALETTE, hillshade
 
 with tempfile.TemporaryDirectory() as folder:
     command = [sys.executable, "-m", "kpconv", "deliver", sys.argv[1], "--out", folder]
-    subprocess.run([*command, "--resolution", "1"], check=True)
+    subprocess.run([*command, "--resolution", "1", "--keep", "none"], check=True)
     rasters = []
     for kind in ("dtm", ".kpconv", "chm"):
         with rasterio.open(next(Path(folder, kind).glob("*.tif"))) as tiff:
