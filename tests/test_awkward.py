@@ -346,4 +346,4 @@ def test_names_in_other_alphabets_survive(cli, tile, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It caps memory as Linux does.")
 def test_damaged_files_give_a_result_or_one_message():
-    assert "refused" in python(ROOT / "tests/fuzz.py", 20).stdout
+    assert "refused" in python(ROOT / "tests/fuzz.py", 15, 100_000).stdout

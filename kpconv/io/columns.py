@@ -12,6 +12,7 @@ from kpconv.progress import warn_once
 NAME_THEM = "Name them in order, as in --set columns=x,y,z,intensity,label."
 
 
+@np.errstate(invalid="ignore")  # Widening some kinds of NaN would warn.
 def cloud_from_columns(path: Path, columns: dict[str, np.ndarray]) -> Cloud:
     fields = {
         name: np.array(values, dtype=values.dtype.newbyteorder("="))

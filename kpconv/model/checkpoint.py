@@ -1,6 +1,7 @@
 """Our checkpoint: one file with the weights and all that is needed to use them."""
 
 import io
+import warnings
 import zipfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -78,7 +79,7 @@ class Checkpoint:
 
 def read_content(path: Path) -> dict[str, Any]:
     """Tensors and plain values only, so that opening a model never runs code."""
-    with path.open("rb") as stream:
+    with path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
         try:
             # torch does not verify the checksums of the zip that it writes.
             if zipfile.is_zipfile(stream) and zipfile.ZipFile(stream).testzip() is not None:

@@ -102,8 +102,10 @@ def read_container(stream: BinaryIO, path: Path) -> Container:
         raise DataError(f"{path} is damaged or cut short: its header does not fit it.")
     if stated["format"] & 0x3F > 10 or stated["point_size"] < stated.point_format.size:
         raise DataError(f"{path} is damaged: its header names no point format that LAS has.")
-    if not (np.isfinite([header["scales"], header["offsets"]]).all() and header["scales"].all()):
-        raise DataError(f"{path} is damaged: a scale is zero, or a scale or offset is no number.")
+    if not (
+        (np.abs([header["scales"], header["offsets"]]) < 1e20).all() and header["scales"].all()
+    ):
+        raise DataError(f"{path} is damaged: a scale is zero, or a scale or offset is absurd.")
 
     stream.seek(known)
     after_header = stream.read(stated["size"] - known)

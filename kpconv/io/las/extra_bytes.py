@@ -42,6 +42,7 @@ class ExtraField:
     def bytes_in(self, points: np.ndarray) -> np.ndarray:
         return points[:, self.start : self.start + self.size]
 
+    @np.errstate(all="ignore")  # A scale or a mark may be any bytes at all.
     def values_in(self, points: np.ndarray) -> np.ndarray:
         """NaN where a point has the value that stands for no data."""
         description, dtype = self.description, self.description.dtype()
