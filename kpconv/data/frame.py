@@ -36,8 +36,12 @@ class Frame(NamedTuple):
         xyz = xyz if self.scales == (1, 1, 1) else xyz * self.scales
         if self.globe:
             return np.column_stack(_to_map(self.globe, self.meridian).transform(*xyz.T))
-        turned = {"x": [1, 2, 0], "y": [2, 0, 1]}.get(self.up)
-        return xyz if turned is None else xyz[:, turned]
+        return upright(xyz, self.up)
+
+
+def upright(xyz: np.ndarray, up: str) -> np.ndarray:
+    """Turned, and not mirrored, so that the axis `up` becomes z."""
+    return xyz if up == "z" else xyz[:, {"x": [1, 2, 0], "y": [2, 0, 1]}[up]]
 
 
 def in_metres(cloud: Cloud, config: Config) -> np.ndarray:

@@ -33,7 +33,7 @@ LAS_CLASS_NAMES = {
     21: "snow",
     22: "temporal_exclusion",
 }
-LAS_NOISE = (7, 18)
+LAS_NOISE, _LAS_GROUND = (7, 18), 2
 
 
 def find_label_field(cloud: Cloud, config: Config) -> str | None:
@@ -132,6 +132,19 @@ def label_codes(config: Config) -> np.ndarray:
 def label_names(config: Config) -> list[str]:
     names = list(config.classes)
     return [" or ".join(names[place] for place in places) for places in _label_sets(config)]
+
+
+def ground_class(config: Config) -> int | None:
+    """The place of the class named ground, or else of the one whose code is LAS's for it."""
+    by_name = [place for place, name in enumerate(config.classes) if name.lower() == "ground"]
+    by_code = [
+        place
+        for place, (name, codes) in enumerate(config.classes.items())
+        if codes[0] == _LAS_GROUND
+        and not name.startswith("class_")  # a label that is only a number
+    ]
+    is_survey = config.task == "cloud_segmentation"
+    return next(iter(by_name + by_code * (config.dataset is None)), None) if is_survey else None
 
 
 def class_codes(config: Config) -> np.ndarray:

@@ -10,13 +10,19 @@ from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.frame import in_metres
-from kpconv.data.labels import allowed_classes, classes_of, count_codes, read_codes, usable_points
+from kpconv.data.labels import (
+    allowed_classes,
+    classes_of,
+    count_codes,
+    ground_class,
+    read_codes,
+    usable_points,
+)
 from kpconv.data.source import Source
 from kpconv.errors import SettingsError
 from kpconv.inference.labelling import Labelling
 from kpconv.inference.tester import Judge
 from kpconv.metrics import Scores
-from kpconv.products.delivery import ground_class
 from kpconv.products.pixels import GROUND_CODES, Pixels
 from kpconv.products.rasters import propose_resolution
 from kpconv.products.surfaces import Terrain

@@ -12,7 +12,7 @@ import numpy as np
 
 from kpconv.config import Config
 from kpconv.data.disk import GrowingArray, release
-from kpconv.data.labels import LAS_OVERLAP, class_codes
+from kpconv.data.labels import LAS_OVERLAP, class_codes, ground_class
 from kpconv.data.source import Source
 from kpconv.errors import DataError, ModelError, SettingsError
 from kpconv.inference.engine import Engine, Mosaic
@@ -40,18 +40,6 @@ _DOUBT, _PLACE, _MOST_PLACES = 0.6, 10, 10  # a confidence; a side in metres; fo
 _LEAST_BUMP = 0.5  # metres
 _MOST_BLOCKS = 600  # or a pixel for each point, whichever is more
 _POINT = np.dtype([("xyz", "f8", 3), ("code", "u1"), ("is_kept", "?")])
-
-
-def ground_class(config: Config) -> int | None:
-    """The place of the class named ground, or else of the one whose code is LAS's for it."""
-    by_name = [place for place, name in enumerate(config.classes) if name.lower() == "ground"]
-    by_code = [
-        place
-        for place, (name, codes) in enumerate(config.classes.items())
-        if codes[0] == _GROUND and not name.startswith("class_")  # a label that is only a number
-    ]
-    is_survey = config.task == "cloud_segmentation"
-    return next(iter(by_name + by_code * (config.dataset is None)), None) if is_survey else None
 
 
 def deliver(

@@ -13,6 +13,7 @@ import numpy as np
 
 from kpconv.config import Config
 from kpconv.data.edits import FORMAT_VERSION as EDITS_VERSION
+from kpconv.data.frame import upright
 from kpconv.data.labels import find_label_field
 from kpconv.errors import DataError, SettingsError
 from kpconv.geometry import grid_subsample, nearest_neighbors
@@ -42,12 +43,16 @@ def view_file(path: Path, out: Path, config: Config, colors: list[str]) -> str:
         raise SettingsError(f"{path} can be coloured by {', '.join(layers)}; not {unknown[0]!r}.")
     chosen = [layers[name.lower()] for name in colors]
     origin, units = _frame(summary)
-    axes = {"x": [1, 2, 0], "y": [2, 0, 1], "z": [0, 1, 2]}[config.up]
     xyz = (summary.sample.xyz - origin) * units
     if out.suffix.lower() == ".png":
         by_class = [layer for layer in layers.values() if layer.kind == "classes"]
         shown = chosen or by_class or [[*layers.values()][-1]]
-        save(out, png_of(draw_layers(xyz[:, axes], shown, f"{path.name}: {_caption(summary)}")))
+        save(
+            out,
+            png_of(
+                draw_layers(upright(xyz, config.up), shown, f"{path.name}: {_caption(summary)}")
+            ),
+        )
     else:
         shown = chosen or list(layers.values())
         if not chosen and not any(layer.kind == "classes" for layer in shown):
