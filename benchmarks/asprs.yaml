@@ -17,7 +17,7 @@ cell_size: 0.3
 crop_shape: cylinder
 crop_radius: 9
 sampling: tempered
-class_weights: [1, 0.7, 1, 1, 1, 2, 1.5, 1, 1, 1]
+class_weights: [1, 0.8, 1, 1, 1, 2, 2.5, 1.5, 1, 1]
 crops_per_batch: 6
 batch_points: 16000
 neighbor_limits: [16, 24, 28, 28, 26]

@@ -12,17 +12,22 @@ from pathlib import Path
 import numpy as np
 import torch
 from harness import aerial_data
+from scipy.spatial import KDTree
 
 from kpconv import Cloud, read_cloud, write_cloud
 from kpconv.cloud import join_clouds
 from kpconv.datasets.simulator import rebuild, rescan, simulate_landscape
+from kpconv.datasets.simulator.growth import add_undergrowth, close_canopy
 from kpconv.datasets.simulator.landforms import (
     add_cliff,
+    add_embankment,
     add_heap,
     add_hills,
+    add_lake,
     add_quarry,
     add_terraces,
     level,
+    normalize_heights,
 )
 from kpconv.datasets.simulator.scene import Scene
 from kpconv.datasets.simulator.structures import (
@@ -38,23 +43,36 @@ from kpconv.training.runs import resume_run, start_run
 
 _REBUILT, _SIMULATED, _PULSES = 150, 24, 70_000  # tiles of each kind, and the pulses in one
 _FIELDS = ("return_number", "number_of_returns", "classification")
-_OTHER, _GROUND, _VEGETATION_OR_OTHER, _GROUND_OR_WATER = 1, 2, 71, 72
+_OTHER, _GROUND, _VEGETATION, _VEGETATION_OR_OTHER, _GROUND_OR_WATER = 1, 2, 5, 71, 72
 _RIVER_AS_GROUND = "us_river_bluffs_town"
 _TOWNS = ("suburb_", "city_")
 _LAST_STAGE = {"epochs": 2, "learning_rate": 0.002, "frozen_norms": 1, "remember": 0}
 _LAST_STAGE |= {"class_weights": [1, 0.4, 1, 1.3, 1, 2, 1.5, 1, 1, 1], "steps_per_epoch": 600}
-_STEEP_OR_CLIPPED = ("mountain", "steep", "hills", "dry_forest", "school", "open_water")
-# What chance makes too seldom: the number of tiles, their edits, side and lowest density.
+# Kinds of land, by words in the tiles' names.
+_FLAT = ("bl_", "farmland", "field", "lowland", "mediterranean", "town", "village", "nl_ci")
+_FLAT += ("gardens", "power_line", "slope", "street", "wetland", "industry", "pine", *_TOWNS)
+_WOODED = ("forest", "woodland", "wetland")
+_STREETS = ("bl_", "canal", "gardens", "industry", "pine", "suburb_", "lowland", "nl_farmland")
+_WIRES = (add_street_wires,) * 4
+# What chance makes too seldom: the number of tiles, their land, edits, side and lowest density.
 _STAGED = [
-    (26, (add_large_hall, add_house, add_street_wires), 320, 0.3),
-    (8, (level, add_large_hall), 300, 0.3),
-    (8, (level, add_quarry), 150, 0.3),
-    (8, (add_quarry, add_heap), 200, 0.3),
-    (14, (add_cliff, add_house), 200, 0.3),
-    (12, (add_bridges, add_street_wires, add_street_wires), 200, 0.3),
-    (12, (add_house, add_house, add_house, add_hills, add_terraces), 240, 0.3),
-    (10, (level, add_quarry), 110, 4),
-    (6, (add_cliff,), 120, 4),
+    (26, _FLAT, (add_large_hall, add_house, add_street_wires), 320, 0.3),
+    (8, _FLAT, (level, add_large_hall), 300, 0.3),
+    (10, _FLAT, (level, add_quarry), 150, 0.3),
+    (12, _FLAT, (add_quarry, add_heap, add_terraces), 260, 0.15),
+    (14, _FLAT, (add_cliff, add_house), 200, 0.3),
+    (16, _FLAT, (add_bridges, add_embankment, add_street_wires), 200, 0.3),
+    (16, _FLAT, (add_house, add_house, add_house, add_hills, add_terraces), 240, 0.3),
+    (14, _FLAT, (level, add_quarry), 110, 4),
+    (6, _FLAT, (add_cliff,), 120, 4),
+    (44, _WOODED, (close_canopy, add_undergrowth), 110, 3),
+    (16, _WOODED, (add_hills, add_undergrowth), 130, 1.5),
+    (24, _WOODED, (add_undergrowth, add_lake, add_lake), 260, 0.4),
+    (14, _FLAT, (add_lake, add_house), 220, 0.4),
+    (8, _WOODED, (add_cliff, add_undergrowth, add_house), 130, 2),
+    (30, _STREETS, _WIRES, 120, 3),
+    (10, _STREETS, (normalize_heights, *_WIRES), 160, 1),
+    (4, _WOODED, (normalize_heights,), 160, 1),
 ]
 
 
@@ -64,10 +82,21 @@ def read_tile(path: Path) -> tuple[Cloud, float]:
     cloud = read_cloud(path)
     cloud = replace(cloud, fields={name: cloud.fields[name] for name in _FIELDS})
     scene, codes = Scene(cloud, np.random.default_rng(0)), cloud.fields["classification"]
-    # IGN's "other" includes wires and poles.
-    other = np.flatnonzero(codes == _OTHER)
-    codes[other[scene.xyz[other, 2] > scene.terrain(scene.xy[other]) + 4.5]] = _VEGETATION_OR_OTHER
+    # IGN's "other" includes wires and poles, and in any town some wires are labelled vegetation.
+    in_town = path.name.startswith(("bl_", "br_", *_TOWNS))
+    rows = np.flatnonzero((codes == _OTHER) | (codes == _VEGETATION) & in_town)
+    rows = rows[scene.xyz[rows, 2] > scene.terrain(scene.xy[rows]) + 4.5]
+    codes[rows[(codes[rows] == _OTHER) | lie_in_a_line(scene.xyz[rows])]] = _VEGETATION_OR_OTHER
     return cloud, scene.density
+
+
+def lie_in_a_line(xyz: np.ndarray, neighbors: int = 6) -> np.ndarray:
+    if len(xyz) < neighbors:
+        return np.zeros(len(xyz), bool)
+    around = xyz[KDTree(xyz).query(xyz, neighbors)[1]]
+    around -= around.mean(axis=1, keepdims=True)
+    _, second, first = np.linalg.eigvalsh(around.swapaxes(1, 2) @ around).T
+    return second < 0.15 * first
 
 
 def as_it_is(path: Path) -> Cloud:
@@ -110,7 +139,7 @@ def staged(path: Path, seed: int, edits: tuple, side: float, sparsest: float) ->
     rng, own_density = np.random.default_rng(seed), read_tile(path)[1]
     side *= rng.uniform(0.6, 1.2)
     density = min(
-        own_density, np.exp(rng.uniform(np.log(sparsest), np.log(8))), 5 * _PULSES / side**2
+        own_density, np.exp(rng.uniform(np.log(sparsest), np.log(12))), 3 * _PULSES / side**2
     )
     return rebuild(square_of(path, side, 6 * density, rng), seed, density, edits)
 
@@ -140,11 +169,11 @@ def training_tiles(data: Path) -> Iterator[tuple[str, Callable[[], Cloud]]]:
         yield f"{path.stem}_rebuilt_{number}", partial(rebuilt, path, next(seeds))
     for number in range(_SIMULATED):
         yield f"simulated_{number}", partial(simulated, next(seeds))
-    flat = [path for path in whole if not any(word in path.stem for word in _STEEP_OR_CLIPPED)]
-    for number, staging in enumerate(s[1:] for s in _STAGED for _ in range(s[0])):
-        path = flat[number % len(flat)]
+    for number, (land, *staging) in enumerate(s[1:] for s in _STAGED for _ in range(s[0])):
+        suitable = [path for path in whole if any(word in path.stem for word in land)]
+        path = suitable[number % len(suitable)]
         yield f"{path.stem}_staged_{number}", partial(staged, path, next(seeds), *staging)
-    for number, path in enumerate(fully_labelled * 7):
+    for number, path in enumerate(fully_labelled * 11):
         yield f"{path.stem}_once_more_{number}", partial(rescan, read_tile(path)[0], next(seeds))
 
 

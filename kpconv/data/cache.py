@@ -34,7 +34,7 @@ from kpconv.progress import progress, warn_once
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 9  # Raise it whenever the code changes what an entry holds.
+_VERSION = 10  # Raise it whenever the code changes what an entry holds.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
 _TRAILER = struct.Struct("<QI")

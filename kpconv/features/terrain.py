@@ -2,10 +2,12 @@
 
 Seen from above, each patch of 2 by 2 cells keeps its lowest point. A morphological opening shaves
 from that surface whatever is narrower than its window, and leaves slopes as they are. Wide windows
-work on buckets of 8 by 8 patches instead. A wide opening shaves hills as well as roofs, so a last
-height tells them apart: one can walk down from a hill.
+work on buckets of 8 by 8 patches instead. A wide opening shaves hills as well as roofs, so another
+height tells them apart: one can walk down from a hill. No opening shows a gentle slope, so the last
+heights add how far the land is from level, which tells a field from a lake.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,8 +20,10 @@ _WIDE_WINDOWS = (5, 11, 47)  # in buckets
 _FLOOR_QUANTILE = 0.08  # of a bucket's patches
 _PIT_DEPTH, _PIT_RING = 3, 4  # in cells, and in patches
 _STEP, _VIEW = 5, 65  # the cells that a walk can climb from bucket to bucket; a window in buckets
+_SMOOTHING = 5  # in patches
+_LEVEL_WINDOWS, _MOST_RELIEF = (3, 9), 16  # in buckets, and in cells
 
-HEIGHTS = len(_FINE_WINDOWS) + len(_WIDE_WINDOWS) + 1
+HEIGHTS = len(_FINE_WINDOWS) + len(_WIDE_WINDOWS) + 2 + len(_LEVEL_WINDOWS)
 # How many buckets away a point can change a height: through its patch, and through its floor.
 FINE_REACH, WIDE_REACH = 3, _WIDE_WINDOWS[-1] + 1
 
@@ -79,9 +83,11 @@ def surfaces(lows: np.ndarray, floors: np.ndarray, cell_size: float) -> np.ndarr
     patches = lows.transpose(0, 2, 1, 3).reshape(len(lows) * _PATCHES, -1)
     nearby = _spread(_inner(_lowest(floors, 3), WIDE_REACH - FINE_REACH))
     patches = _fill_pits(np.where(patches < nearby - depth, np.inf, patches), depth)
-    fine = [_inner(_opening(patches, w, w), FINE_REACH * _PATCHES) for w in _FINE_WINDOWS]
+    fine = [_opening(patches, w, w) for w in _FINE_WINDOWS]
+    # Where ground returns are few, an opening rests on the undergrowth between them.
+    fine.append(_mean(_lowest(patches, 3), _SMOOTHING))
     # A patch of nothing but stray echoes may have no terrain in its window.
-    fine = [np.where(np.isfinite(s), s, _inner(nearby, FINE_REACH * _PATCHES)) for s in fine]
+    *fine, smooth = (_inner(np.where(s < np.inf, s, nearby), FINE_REACH * _PATCHES) for s in fine)
 
     # On a slope, the next bucket's floor is above all of this one. So with a dilation that is one
     # bucket wider, a wide surface takes over from the fine one only where something is shaved off.
@@ -89,7 +95,9 @@ def surfaces(lows: np.ndarray, floors: np.ndarray, cell_size: float) -> np.ndarr
     wide = [_spread(_inner(_opening(floors, w, w + 2), WIDE_REACH)) for w in _WIDE_WINDOWS]
     walled_off = _spread(_inner(_drop_beyond_walls(floors, _STEP * cell_size), WIDE_REACH))
     wide = [np.minimum(fine[-1], surface) for surface in wide]
-    return np.stack([*fine, *wide, fine[-1] - walled_off], axis=2)
+    reliefs = [_least_relief(floors, w).clip(max=_MOST_RELIEF * cell_size) for w in _LEVEL_WINDOWS]
+    level = [fine[0] - _spread(_inner(relief, WIDE_REACH)) for relief in reliefs]
+    return np.stack([*fine, *wide, fine[-1] - walled_off, smooth, *level], axis=2)
 
 
 def heights_above(
@@ -124,9 +132,34 @@ def _lowest(raster: np.ndarray, window: int) -> np.ndarray:
     return _lowest_in_boxes(np.pad(raster, window // 2, constant_values=np.inf), (window, window))
 
 
+def _highest(raster: np.ndarray, window: int) -> np.ndarray:
+    return -_lowest(np.where(raster < np.inf, -raster, np.inf), window)
+
+
 def _opening(raster: np.ndarray, erosion: int, dilation: int) -> np.ndarray:
-    eroded = _lowest(raster, erosion)
-    return -_lowest(np.where(eroded < np.inf, -eroded, np.inf), dilation)
+    return _highest(_lowest(raster, erosion), dilation)
+
+
+def _sums(raster: np.ndarray, window: int) -> np.ndarray:
+    """Added in one order everywhere, so that the raster's extent cannot change a digit."""
+    raster = np.pad(raster, window // 2)
+    for _ in range(2):
+        rows = len(raster) - window + 1
+        raster = functools.reduce(np.add, (raster[n : n + rows] for n in range(window))).T
+    return raster
+
+
+def _mean(raster: np.ndarray, window: int) -> np.ndarray:
+    known = raster < np.inf
+    sums, counts = _sums(np.where(known, raster, 0), window), _sums(known.view(np.uint8), window)
+    return np.divide(sums, counts, out=np.full_like(sums, np.inf), where=counts > 0)
+
+
+def _least_relief(floors: np.ndarray, window: int) -> np.ndarray:
+    """The range of the floors, in the most level window over each bucket that is 40% filled."""
+    is_filled = _sums((floors < np.inf).view(np.uint8), window) > 0.4 * window**2
+    relief = _highest(floors, window) - _lowest(floors, window)
+    return _lowest(np.where(is_filled, relief, np.inf), window)
 
 
 def _drop_beyond_walls(floors: np.ndarray, step: float) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.data.source import Source
-from kpconv.datasets.simulator import landforms, sensors, structures
+from kpconv.datasets.simulator import growth, landforms, sensors, structures
 from kpconv.datasets.simulator.scene import BRIDGE, PYLON, WATER, WIRE, Scene
 from kpconv.datasets.simulator.suburb import CLASSES, simulate_survey
 
@@ -26,6 +26,7 @@ _ADDITIONS = [
     (landforms.add_embankment, 0.5),
     (landforms.add_heap, 0.4),
     (landforms.add_water, 0.35),
+    (growth.add_undergrowth, 0.2),
     (structures.add_bridges, 0.45),
     (structures.add_hall, 1.5),
     (structures.add_house, 2.5),

@@ -77,6 +77,14 @@ def level(scene: Scene) -> None:
     scene.fit_terrain()
 
 
+def normalize_heights(scene: Scene) -> None:
+    """As in a file whose z is the height above the ground."""
+    scene.xyz[:, 2] -= scene.terrain(scene.xy)
+    scene.codes[scene.codes == WATER] = GROUND
+    scene.xyz[scene.codes == GROUND, 2] *= scene.chance(0.4)
+    scene.fit_terrain()
+
+
 def add_hills(scene: Scene) -> None:
     reshape(scene, scene.waves(scene.draw(80, 600), scene.rng.uniform(0.1, 0.6)))
 
@@ -135,6 +143,11 @@ def add_water(scene: Scene) -> None:
     flood(scene, shore, scene.draw(2, 25))
 
 
+def add_lake(scene: Scene) -> None:
+    """From a pond to one that fills half the scene."""
+    flood(scene, _from_ring(scene, scene.side * scene.draw(0.08, 0.5)), scene.draw(2, 25))
+
+
 def flood(scene: Scene, shore: Field, bank: float) -> None:
     """Fill what lies below 0 from the shore, and slope the bank down to it."""
     near = (shore(scene.xy) < bank) & np.isin(scene.codes, (GROUND, WATER))
@@ -150,5 +163,5 @@ def flood(scene: Scene, shore: Field, bank: float) -> None:
     scene.cover(shore(scene.xy) < 0, lambda xy: level + ripples(xy), WATER)
     scene.fit_terrain()
     # Water mirrors the beam away, except in patches and straight below the aircraft.
-    echoes = scene.draw(0.03, 1.5) * np.exp(scene.waves(120, scene.draw(0.01, 0.2))(scene.xy))
+    echoes = scene.draw(0.06, 1.5) * np.exp(scene.waves(120, scene.draw(0.01, 0.2))(scene.xy))
     scene.keep((shore(scene.xy) >= 0) | (scene.rng.random(len(echoes)) < echoes))

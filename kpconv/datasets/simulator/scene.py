@@ -7,7 +7,7 @@ from scipy.spatial import KDTree
 
 from kpconv.cloud import Cloud
 
-OTHER, GROUND, VEGETATION, BUILDING, LOW_NOISE, WATER = 1, 2, 5, 6, 7, 9
+UNLABELLED, OTHER, GROUND, VEGETATION, BUILDING, LOW_NOISE, WATER = 0, 1, 2, 5, 6, 7, 9
 WIRE, PYLON, BRIDGE, HIGH_NOISE = 14, 15, 17, 18
 
 Field = Callable[[np.ndarray], np.ndarray]  # from (N, 2) places to (N,) metres

@@ -161,13 +161,19 @@ def _lay_deck(
 def add_street_wires(scene: Scene) -> None:
     rng, height = scene.rng, scene.rng.uniform(6, 14)
     arm = rng.uniform(0.4, 1.4) * np.linspace(-1, 1, rng.integers(1, 5))
-    below = [[0, -drop] for drop in rng.uniform(0.8, 0.35 * height, rng.integers(3))]
+    below = [[0, -drop] for drop in rng.uniform(0.5, 0.45 * height, rng.integers(5))]
     offsets = np.array([[side, 0] for side in arm] + below)
-    frame, tops = _add_line(scene, height, rng.uniform(25, 60), offsets, scene.draw(0.04, 0.35))
+    width = scene.draw(0.04, 0.4)
+    frame, tops = _add_line(scene, height, rng.uniform(25, 60), offsets, width)
     for top in tops:
         pole = [top - [0, 0, height], top]
         crossarm = [top + np.append(frame.world(np.array([0, s])) - frame.origin, 0) for s in arm]
         _add_rods(scene, np.array([pole, [crossarm[0], crossarm[-1]]]), 0.08, PYLON)
+    # Service drops, which run down to the houses on either side.
+    starts = tops.repeat(rng.poisson(rng.uniform(0, 2), len(tops)), axis=0) - [0, 0, 0.2 * height]
+    ends = starts[:, :2] + rng.normal(0, 16, (len(starts), 2))
+    drops = np.stack([starts, np.column_stack([ends, scene.terrain(ends) + 4])], axis=1)
+    _hang(scene, _hits(scene, drops, 0.7 * width), np.arange(len(scene.xyz)))
     # Lamp posts, so that not everything thin and tall passes for a line.
     for xy in scene.xy[rng.integers(len(scene.xy), size=4)]:
         foot = np.append(xy, scene.terrain(xy[None]))
@@ -217,28 +223,37 @@ def _add_line(
         z = np.interp(at, along, tops[:, 2]) + up - 4 * sag * between * (1 - between)
         wires.append(np.column_stack([frame.world(np.column_stack([at, 0 * at + side])), z]))
     xyz = np.vstack(wires) + rng.normal(0, scene.draw(0.01, 0.06), (sum(map(len, wires)), 3))
-    # Owners keep their lines clear of trees and roofs.
     near = np.flatnonzero(np.abs(frame.local(scene.xy)[:, 1]) < np.abs(offsets[:, 0]).max() + 2)
-    touches = KDTree(scene.xyz[near]).query(xyz, distance_upper_bound=0.8)[0] < np.inf
+    _hang(scene, xyz, near)
+    return frame, tops[~_under_a_roof(scene, near, tops - [0, 0, height])]
+
+
+def _hang(scene: Scene, xyz: np.ndarray, near: np.ndarray) -> None:
+    """Add the echoes of wires, except in a crown or a building. `near` has the rows to look at."""
+    others = KDTree(scene.xyz[near], balanced_tree=False)
+    touches = others.query(xyz, distance_upper_bound=scene.draw(0.4, 1))[0] < np.inf
     xyz = xyz[~touches & (xyz[:, 2] > scene.terrain(xyz[:, :2]) + 3)]
     xyz = xyz[~_under_a_roof(scene, near, xyz)]
-    goes_on = rng.random(len(xyz)) < rng.uniform(0.6, 1.2)
+    goes_on = scene.rng.random(len(xyz)) < scene.rng.uniform(0.6, 1.2)
     scene.add(xyz[goes_on], WIRE, (1, 2))
     scene.add(xyz[~goes_on], WIRE)
-    return frame, tops[~_under_a_roof(scene, near, tops - [0, 0, height])]
 
 
 def _under_a_roof(scene: Scene, near: np.ndarray, xyz: np.ndarray) -> np.ndarray:
     last = scene.xyz[near[scene.is_last[near]]]
     if len(last) == 0:
         return np.zeros(len(xyz), bool)
-    return last[KDTree(last[:, :2]).query(xyz[:, :2])[1], 2] > xyz[:, 2] + 1.5
+    return last[KDTree(last[:, :2], balanced_tree=False).query(xyz[:, :2])[1], 2] > xyz[:, 2] + 1.5
 
 
 def _add_rods(scene: Scene, rods: np.ndarray, width: float, code: int) -> None:
-    """`rods` is (R, 2, 3): both ends of each."""
+    scene.add(_hits(scene, rods, width), code, (1, 2))
+
+
+def _hits(scene: Scene, rods: np.ndarray, width: float) -> np.ndarray:
+    """Where pulses meet thin straight things. `rods` is (R, 2, 3): both ends of each."""
     lengths = np.linalg.norm(rods[:, 1] - rods[:, 0], axis=1)
     hit = rods.repeat(scene.rng.poisson(lengths * width * scene.density), axis=0)
     share = scene.rng.random((len(hit), 1))
     xyz = hit[:, 0] + share * (hit[:, 1] - hit[:, 0])
-    scene.add(xyz + scene.rng.normal(0, 0.06, xyz.shape), code, (1, 2))
+    return xyz + scene.rng.normal(0, 0.06, xyz.shape)
