@@ -7,20 +7,29 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import laspy
 import numpy as np
 
-from kpconv import write_cloud
+from kpconv import Config, write_cloud
+from kpconv.cloud import join_clouds
+from kpconv.datasets.s3dis import S3DIS
+from kpconv.datasets.simulated_layouts import simulated_root
 from kpconv.datasets.simulator import simulate_survey
+from kpconv.io import ply
 
+_TESTER = Path(__file__).parents[1] / "test_scripts/test_models.py"
 _SIDE = 100  # metres
 _PULSES = 16.2  # on a square metre; trees make that 20 points
 _KINDS = 16  # of simulated squares, which a large file repeats
 
 
-def measure(*arguments: object, cache: Path) -> tuple[float, float]:
+def measure(
+    *arguments: object, cache: Path, program: Sequence[object] = ("-m", "kpconv")
+) -> tuple[float, float]:
     """The seconds and the peak MB of a command."""
     # From a small process of its own: a child's peak starts at its parent's.
     code = (
@@ -28,7 +37,7 @@ def measure(*arguments: object, cache: Path) -> tuple[float, float]:
         "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    command = [sys.executable, "-c", code, sys.executable, "-m", "kpconv", *map(str, arguments)]
+    command = [sys.executable, "-c", code, sys.executable, *map(str, [*program, *arguments])]
     start = time.perf_counter()
     done = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | {"KPCONV_CACHE": str(cache)}
@@ -78,6 +87,33 @@ def label(verb: str, model: Path, millions: list[int], folder: Path) -> None:
         )
 
 
+def benchmark(millions: list[int], folder: Path) -> None:
+    """On a simulated area of S3DIS: a short run that writes val_preds, and then its test."""
+    rng, rooms = np.random.default_rng(0), simulated_root("S3DIS")
+    (area,) = S3DIS.sources(S3DIS.propose(Config(train_data=rooms)), "val")
+    room = join_clouds(list(area.read()))
+    room = room[np.arange(250_000) % len(room)]  # about as dense as a real one
+    room.xyz[:] += rng.normal(0, 0.004, room.xyz.shape)
+    room.fields.update({name: values.astype(np.uint8) for name, values in room.fields.items()})
+    write_cloud(folder / "original_ply/Area_1.ply", room)
+    settings = ["network=kpconvd", "width=16", "steps_per_epoch=1", "checkpoint_every=1"]
+    for count in millions:
+        shifts = ([4 * (n // 20), 4 * (n % 20), 0] for n in range(4 * count))
+        with (folder / "original_ply/Area_5.ply").open("wb") as stream:
+            ply.write_parts(
+                stream, (replace(room, xyz=room.xyz + s) for s in shifts), count * 10**6
+            )
+        run, options = folder / f"run{count}", [f"--set={setting}" for setting in settings]
+        commands = {
+            "train": ["train", folder, "--recipe", "S3DIS", "--epochs", 1, "--out", run, *options],
+            "test": [run, "--votes", 1, "--out", folder / "test"],
+        }
+        for name, command in commands.items():
+            program = ["-m", "kpconv"] if name == "train" else [_TESTER]
+            seconds, peak = measure(*command, cache=folder, program=program)
+            print(f"{name} on {count} M points: {seconds:.0f} s, peak {peak:,.0f} MB", flush=True)
+
+
 def train(counts: list[int], folder: Path) -> None:
     for seed in range(max(counts)):
         write_cloud(folder / f"tiles/{seed:03d}.laz", simulate_survey(seed, _SIDE, _PULSES))
@@ -102,12 +138,15 @@ def train(counts: list[int], folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="asprs, or another model for airborne scans")
-    parser.add_argument("--command", choices=["predict", "deliver"], default="predict")
+    parser.add_argument("model", nargs="?", default="asprs", help="for airborne scans")
+    parser.add_argument("--command", choices=["predict", "deliver", "benchmark"], default="predict")
     parser.add_argument("--millions", type=int, nargs="*", default=[5, 50])
     parser.add_argument("--tiles", type=int, nargs="*", default=[10, 100])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
+        if arguments.command == "benchmark":
+            benchmark(arguments.millions, Path(folder))
+            return
         if arguments.millions:
             label(arguments.command, arguments.model, arguments.millions, Path(folder))
         if arguments.tiles:

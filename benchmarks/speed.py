@@ -7,7 +7,7 @@ import json
 import torch
 from harness import describe_machine
 
-GROUPS = ("geometry", "layer", "depthwise", "network", "memory", "command", "survey")
+GROUPS = ("geometry", "layer", "depthwise", "network", "memory", "loading", "command", "survey")
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kpconv.inference.tester import ModelTester
     from kpconv.io import read_cloud, write_cloud
     from kpconv.metrics import Scores
+    from kpconv.model.loading import save_model
     from kpconv.training.prepare import prepare
     from kpconv.training.trainer import ModelTrainer
 
@@ -33,6 +34,7 @@ __all__ = [
     "make_batch",
     "prepare",
     "read_cloud",
+    "save_model",
     "write_cloud",
 ]
 
@@ -50,6 +52,7 @@ _HOMES = {
     "make_batch": "data.loader",
     "prepare": "training.prepare",
     "read_cloud": "io",
+    "save_model": "model.loading",
     "write_cloud": "io",
 }
 

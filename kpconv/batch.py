@@ -1,7 +1,8 @@
 """What a network sees: crops stacked end to end, at every level of the pyramid."""
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ class Batch:
         cells: (N,) each point's row in its subsampled cloud.
         context: For a network with a `context` block, (N_l, F) features of the level that it
             starts. That level and the coarser ones cover more land than the crops do.
+        fields: For each name in the setting `batch_fields`, (N, ...) that field of the cells: the
+            mean of floats as float32, or the commonest of integers as int64. None is augmented.
     """
 
     features: Tensor
@@ -43,6 +46,7 @@ class Batch:
     clouds: Tensor | None = None
     cells: Tensor | None = None
     context: Tensor | None = None
+    fields: dict[str, Tensor] = field(default_factory=dict)
 
     def members(self, level: int) -> Tensor:
         """Say which crop each point of a level belongs to.
@@ -53,12 +57,7 @@ class Batch:
         Returns:
             (B, N_l) bool, true where the point is of the crop.
         """
-        lengths = self.lengths[level][:, None]
-        ends, rows = (
-            lengths.cumsum(0),
-            torch.arange(self.points[level].shape[0], device=lengths.device),
-        )
-        return (rows < ends) & (rows >= ends - lengths)
+        return members_of(self.lengths[level], self.points[level].shape[0])
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
         """Move every tensor to a device.
@@ -80,6 +79,16 @@ class Batch:
         def apply(value: Any) -> Any:
             if isinstance(value, list):
                 return [change(tensor) for tensor in value]
+            if isinstance(value, dict):
+                return {name: change(tensor) for name, tensor in value.items()}
             return None if value is None else change(value)
 
-        return replace(self, **{f.name: apply(getattr(self, f.name)) for f in fields(self)})
+        return replace(
+            self, **{f.name: apply(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        )
+
+
+def members_of(lengths: Tensor, count: int) -> Tensor:
+    """(B, count) bool: which item each of the stacked points belongs to."""
+    ends, rows = lengths.cumsum(0)[:, None], torch.arange(count, device=lengths.device)
+    return (rows < ends) & (rows >= ends - lengths[:, None])

@@ -122,6 +122,7 @@ class Config(pydantic.BaseModel):
     val_data: Annotated[_Paths, RUN] = []
     edits: Annotated[_Paths, RUN] = []
     held_out: Annotated[list[str], BeforeValidator(_as_names), TRAINING | PREDICTION] = []
+    rooms: Annotated[bool, TRAINING | PREDICTION] = False
     frames: Annotated[_Few, TRAINING] = 1
     holdout: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.2
     holdout_shape: Annotated[Literal["strip", "squares"], TRAINING] = "strip"
@@ -134,6 +135,7 @@ class Config(pydantic.BaseModel):
     up: Annotated[Literal["x", "y", "z"], READING | PREDICTION] = "z"
     features: Annotated[_Names, CELLS | INPUT] = ["one"]
     feature_scaling: Annotated[dict[str, tuple[float, _Positive]], CELLS | INPUT] = {}
+    batch_fields: Annotated[list[str], _Listed, READING] = []
     trained_density: Annotated[_Range | None, TRAINING] = None
 
     # Crops and batches
@@ -141,7 +143,9 @@ class Config(pydantic.BaseModel):
     crop_shape: Annotated[Literal["cylinder", "sphere", "whole"], INPUT] = "cylinder"
     normalize_shapes: Annotated[bool, CELLS] = False
     crop_radius: Annotated[_Length, INPUT] = 3.0
-    sampling: Annotated[Literal["tempered", "balanced", "potentials"], TRAINING] = "balanced"
+    sampling: Annotated[Literal["tempered", "balanced", "potentials", "clouds"], TRAINING] = (
+        "balanced"
+    )
     crops_per_batch: Annotated[_Few, TRAINING] = 2
     batch_points: Annotated[int, Field(ge=1, le=10**8), TRAINING | PREDICTION] = 20_000
     neighbor_limits: Annotated[list[_Few], _Listed, TRAINING | PREDICTION] = []
@@ -159,7 +163,7 @@ class Config(pydantic.BaseModel):
     augment_slope: Annotated[_NonNegative, TRAINING] = 0.0
 
     # The network
-    network: Annotated[_Network, NETWORK]  # It gives the next seven their defaults.
+    network: Annotated[_Network, NETWORK]  # It gives the next nine their defaults.
     architecture: Annotated[list[_Block], _Listed, Field(min_length=1, max_length=500), NETWORK]
     width: Annotated[int, Field(ge=4, le=4096), NETWORK]
     width_growth: Annotated[float, Field(ge=1, le=4), NETWORK]
@@ -167,6 +171,9 @@ class Config(pydantic.BaseModel):
     conv_radius: Annotated[_Cells, NETWORK]
     stochastic_depth: Annotated[float, Field(ge=0, lt=1), TRAINING]
     frozen_norms: Annotated[_Share, TRAINING]
+    neighbor_search: Annotated[Literal["radius", "nearest"], NETWORK]
+    head_norm: Annotated[bool, NETWORK]
+    outputs: Annotated[Annotated[int, Field(ge=1, le=_MOST_CHANNELS)] | None, NETWORK] = None
     subclasses: Annotated[dict[str, Annotated[int, Field(ge=1, le=100)]], NETWORK] = {}
     kernel_size: Annotated[int, Field(ge=3, le=256), NETWORK] = 15
     fixed_kernel_points: Annotated[Literal["center", "verticals", "none"], NETWORK] = "center"
@@ -190,12 +197,18 @@ class Config(pydantic.BaseModel):
     momentum: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.9
     weight_decay: Annotated[_NonNegative, TRAINING] = 1e-2
     warmup: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.05
+    warmup_curve: Annotated[Literal["linear", "exponential"], TRAINING] = "linear"
     tenfold_decay_epochs: Annotated[_Positive | None, TRAINING] = None
     steady_epochs: Annotated[int, Field(ge=0), TRAINING] = 0
     gradient_clip: Annotated[_Positive, TRAINING] = 100.0
     class_weights: Annotated[
         Literal["none", "inverse_sqrt"] | Annotated[list[_NonNegative], _Listed], TRAINING
     ] = "inverse_sqrt"
+    label_smoothing: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.0
+    focal_gamma: Annotated[float, Field(ge=0, le=10), TRAINING] = 0.0
+    lovasz_weight: Annotated[_NonNegative, TRAINING] = 0.0
+    own_loss: Annotated[str | None, RUN] = None
+    test_protocol: Annotated[Literal["single", "original", "whole"], PREDICTION | RUN] = "single"
     remember: Annotated[_NonNegative, TRAINING] = 0.0
     rehearse: Annotated[bool, TRAINING] = False
     freeze_encoder: Annotated[bool, TRAINING] = False
@@ -303,6 +316,8 @@ class Config(pydantic.BaseModel):
                 "The architecture mixes blocks that need different pyramids. Keep to one of: "
                 "strided and deformable blocks; cell_pool; or PointNet++'s blocks."
             )
+        if self.neighbor_search == "nearest" and links_of(blocks) != {"cells"}:
+            raise ValueError("neighbor_search=nearest needs a network that pools by cell.")
         if sum(block.context for block in blocks) > 1:
             raise ValueError("The architecture can have only one context block.")
         if any(block.gated for block in blocks) and self.width % 4:
@@ -324,7 +339,8 @@ class Config(pydantic.BaseModel):
 def pyramid_spec(config: Config) -> PyramidSpec:
     cells = [config.cell_at(level) for level in range(config.levels)]
     sizes = config.cell_growth, config.conv_radius, config.deform_radius, config.neighbor_limits
-    return PyramidSpec(parse_blocks(*config.architecture), cells, *sizes)
+    is_nearest = config.neighbor_search == "nearest"
+    return PyramidSpec(parse_blocks(*config.architecture), cells, *sizes, is_nearest)
 
 
 def head_rows(config: Config) -> list[int]:

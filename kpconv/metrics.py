@@ -132,6 +132,17 @@ class RunningVotes:
         votes[rows] = self._MEMORY * votes[rows] + (1 - self._MEMORY) * probabilities
         self._voted[cloud][rows] = True
 
+    def clouds(self) -> list[int]:
+        return list(self._votes)
+
+    def classes(self, cloud: int) -> np.ndarray:
+        """int16: the class of each row; -1 where there is no vote yet."""
+        classes = np.full(self._sizes[cloud], -1, np.int16)
+        rows = np.flatnonzero(self._voted[cloud])
+        for some in np.array_split(rows, 1 + len(rows) // 1_000_000):
+            classes[some] = self._votes[cloud][some].argmax(axis=1)
+        return classes
+
     def results(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         """For each cloud seen so far, the rows that have a vote, and their votes."""
         rows = {cloud: np.flatnonzero(voted) for cloud, voted in self._voted.items()}

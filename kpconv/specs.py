@@ -40,6 +40,7 @@ class BlockSpec:
     convolves: bool = False  # whether it needs a table of neighbours within a radius
     deformable: bool = False
     gated: bool = False
+    gate_norm: str = "point"
     context: bool = False  # whether it starts over from the context cells, which reach farther
     width_share: float = 1.0  # of its level's width, that it outputs
     widens_for_pool: bool = True  # whether, before a `cell_pool`, it takes the next level's width
@@ -66,10 +67,13 @@ BLOCKS = {
     "stem": BlockSpec("blocks.Simple", convolves=True),
     "kpconvd": BlockSpec("blocks.Inverted", convolves=True),
     "kpconvx": BlockSpec("blocks.Inverted", convolves=True, gated=True),
+    "stem_paper": BlockSpec("blocks.ShellStem", convolves=True),
+    "kpconvx_paper": BlockSpec("blocks.Inverted", convolves=True, gated=True, gate_norm="item"),
     "kpconvd_slim": BlockSpec("blocks.Slim", convolves=True, widens_for_pool=False),
     "context": BlockSpec("blocks.Context", step=1, link="cells", context=True),
     "max_pool": BlockSpec("blocks.MaxPool", step=1, link="balls"),
     "cell_pool": BlockSpec("blocks.MaxPool", step=1, link="cells"),
+    "cell_pool_paper": BlockSpec("blocks.RealMaxPool", step=1, link="cells"),
     "global_average": BlockSpec("blocks.GlobalAverage", summarizes=True),
     "nearest_upsample": BlockSpec("blocks.Upsample", step=-1),
     "abstraction": _ABSTRACTION,
@@ -98,6 +102,7 @@ class PyramidSpec(NamedTuple):
     conv_radius: float  # in cells
     deform_radius: float
     limits: list[int]  # of each level's neighbours; empty for none
+    takes_nearest: bool  # whether neighbours are the nearest few, at any distance
 
     @property
     def context_level(self) -> int | None:
@@ -135,6 +140,8 @@ class _Preset:
     conv_radius: float = 2.5
     stochastic_depth: float = 0.0
     frozen_norms: float = 0.0
+    neighbor_search: str = "radius"
+    head_norm: bool = False
     summary: str = "global_average"  # in the decoder's place, to label whole shapes
 
 
@@ -144,8 +151,11 @@ def _bottlenecks(*blocks: str) -> _Preset:
     return _Preset(["simple", "resnetb", *levels], ["nearest_upsample", "unary"] * len(blocks))
 
 
+_DEPTHS = {False: (1, 1, 2, 2, 1), True: (3, 3, 9, 12, 3)}  # by whether the network is large
+
+
 def _depthwise(block: str, large: bool) -> _Preset:
-    depths = (3, 3, 9, 12, 3) if large else (1, 1, 2, 2, 1)
+    depths = _DEPTHS[large]
     encoder = ["stem", *["kpconvd"] * depths[0]]
     for depth in depths[1:]:
         encoder += ["cell_pool", *[block] * depth]
@@ -156,6 +166,22 @@ def _depthwise(block: str, large: bool) -> _Preset:
         decoder += ["nearest_upsample", "unary", *own]
     preset = _Preset(encoder, decoder, width_growth=1.41, cell_growth=2.2, conv_radius=2.1)
     return replace(preset, width=64, stochastic_depth=0.3) if large else preset
+
+
+def paper_blocks(depths: Sequence[int], block: str, decoded: bool) -> tuple[list[str], list[str]]:
+    """The encoder and the decoder of Thomas et al. (2024), with `block` from the second level."""
+    encoder = ["stem_paper", *["kpconvd"] * depths[0]]
+    for depth in depths[1:]:
+        encoder += ["cell_pool_paper", *[block] * depth]
+    return encoder, ["nearest_upsample", "unary", *[block] * decoded] * (len(depths) - 1)
+
+
+def _paper(large: bool) -> _Preset:
+    encoder, decoder = paper_blocks(_DEPTHS[large], "kpconvx_paper", decoded=large)
+    ours = _depthwise("kpconvx", large)
+    return replace(
+        ours, encoder=encoder, decoder=decoder, neighbor_search="nearest", head_norm=True
+    )
 
 
 def _pointnet(block: str) -> _Preset:
@@ -185,6 +211,8 @@ NETWORKS = {
     "kpconvd_large": _depthwise("kpconvd", large=True),
     "kpconvx": _depthwise("kpconvx", large=False),
     "kpconvx_large": _depthwise("kpconvx", large=True),
+    "kpconvx_paper": _paper(large=False),
+    "kpconvx_paper_large": _paper(large=True),
     "pointnet2": _pointnet("abstraction"),
     "pointnet2_msg": _pointnet("abstraction_msg"),
 }

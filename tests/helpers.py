@@ -9,6 +9,7 @@ from kpconv import Batch, Config, prepare
 from kpconv.config import pyramid_spec
 from kpconv.datasets.simulator import CLASSES
 from kpconv.geometry.pyramid import pyramid_for
+from kpconv.nn.losses import OwnLoss
 from kpconv.specs import overlay
 from kpconv.tasks import task_for
 from kpconv.training.optimizer import Optimizer
@@ -58,10 +59,10 @@ def batch_of(clouds, config):
     return Batch(features=levels["points"][0][:, 2:], **levels)
 
 
-def optimizer_for(net, config, counts=None):
+def optimizer_for(net, config, counts=None, own=None):
     cpu = torch.device("cpu")
     loss = task_for(config).loss(np.array(counts or [1] * len(config.classes)), cpu)
-    return Optimizer(net, config, loss, cpu)
+    return Optimizer(net, config, OwnLoss(own, loss) if own else loss, cpu)
 
 
 def python(*arguments, timeout=280, **options):

@@ -23,6 +23,7 @@ SMALL = {
     "architecture": TINY["architecture"],
     "epochs": 2,
     "steps_per_epoch": 30,
+    "test_protocol": "single",
 }
 SMALL_CLASSIFIER = SMALL | {"architecture": f"{ENCODER},global_average", "crops_per_batch": 8}
 
@@ -42,6 +43,9 @@ def demo_run(cli, tmp_path_factory):
     def train(name):
         run = tmp_path_factory.mktemp(name) / "run"
         settings = SMALL_CLASSIFIER if name == "ModelNet40" else SMALL
+        if name in ("DALES", "Pointcept"):  # Their networks pool by cell.
+            settings = SMALL | {"architecture": "stem,cell_pool,kpconvd,nearest_upsample,unary"}
+            settings |= {"neighbor_limits": "12,12", "cell_size": 0.4 if name == "DALES" else 0.05}
         assert "simulated" in cli(run, "--demo", *as_options(settings), program=script(name)).out
         return run
 
@@ -55,6 +59,8 @@ def demo_run(cli, tmp_path_factory):
         ("S3DIS", "mean_accuracy", "val_IoUs.txt", 13),
         ("Toronto3D", "mean_accuracy", "val_IoUs.txt", 8),
         ("SensatUrban", "mean_accuracy", "vote_IoUs.txt", 13),
+        ("DALES", "mean_accuracy", "val_IoUs.txt", 8),
+        ("Pointcept", "mean_accuracy", "val_IoUs.txt", 5),
         ("SemanticKitti", "accuracy", "subpart_IoUs.txt", 19),
         ("ModelNet40", "accuracy", "vote_confs.txt", 9),
         ("ShapeNetPart", "accuracy", "val_IoUs.txt", 16),
@@ -142,7 +148,8 @@ def test_several_runs_give_a_spread_and_folds_are_pooled(cli, demo_run, tmp_path
         result["pooled"]["confusion"]
         == np.add(*(run["confusion"] for run in result["runs"])).tolist()
     )
-    assert "deviation" in cli(*runs, *out, program=score_models).out
+    assert "deviation" in cli(*runs, *out, "--pool", program=score_models).out
+    assert "not averaged" in cli(*runs, *out, program=score_models).out
     assert "different parts" in cli(runs[0], runs[0], "--pool", program=score_models, status=2).err
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,8 @@ from kpconv.nn import KPConvD, KPConvX
 from kpconv.ops import use_backend
 
 RADIUS = 0.3
-LAYERS = [KPConvD, KPConvX]
+PAPER = functools.partial(KPConvX, gate_norm="item")
+LAYERS = [KPConvD, KPConvX, PAPER]
 
 
 def case(layer_type, channels, points=300, limit=14):
@@ -34,10 +37,11 @@ def test_the_layer_is_the_sum_that_the_method_defines(layer_type):
     expected = torch.zeros_like(x)
     for query, row in enumerate(table.tolist()):
         weights = layer.weights
-        if layer_type is KPConvX:
-            logits = layer.gate_logits(x[query : query + 1]).view(43, 4)
-            centred = logits - logits.mean(dim=1, keepdim=True)
-            normal = centred / (centred.square().mean(dim=1, keepdim=True) + 1e-5).sqrt()
+        if layer_type is not KPConvD:
+            logits = layer.gate_logits(x).view(-1, 43, 4)
+            among = logits if layer_type is PAPER else logits[query, None]
+            variance, mean = torch.var_mean(among, dim=(0, 2), correction=0)
+            normal = (logits[query] - mean[:, None]) / (variance[:, None] + 1e-5).sqrt()
             gates = torch.sigmoid(normal * layer.gate_scale + layer.gate_shift)
             weights = weights * gates.repeat_interleave(4, dim=1)
         for support in (s for s in row if s < len(x)):
@@ -87,6 +91,32 @@ def test_positions_that_require_gradients_get_them():
     layer, x, points, table = case(KPConvD, 16)
     layer(x, points.requires_grad_(), table).square().sum().backward()
     assert points.grad.isfinite().all() and points.grad.any()
+
+
+@pytest.mark.parametrize("layer_type", LAYERS)
+def test_the_plain_path_has_every_derivative_in_any_pieces(layer_type, monkeypatch):
+    monkeypatch.setattr("kpconv.ops.depthwise._VALUES_AT_ONCE", {"cpu": 100})
+    layer, x, points, table = case(layer_type, 8, points=6, limit=4)
+    inputs = x.double().requires_grad_(), (points.double() / 3).requires_grad_()
+    table = torch.tensor([[1, 2, 3, 6]] + [[0, 6, 6, 6]] * 5)
+    run = functools.partial(layer.double(), neighbors=table)
+    assert torch.autograd.gradcheck(run, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(run, inputs, fast_mode=True)
+    gradient = torch.func.vmap(torch.func.grad(lambda x: run(x, inputs[1]).sum()))(inputs[0][None])
+    assert_matches(gradient[0], torch.autograd.grad(run(*inputs).sum(), inputs[0])[0])
+
+
+def test_the_plain_path_keeps_nothing_for_each_neighbour_and_channel():
+    layer, x, points, table = case(KPConvD, 64)
+    sizes = []
+    with (
+        use_backend("reference"),
+        torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.numel()) or t, lambda t: t
+        ),
+    ):
+        layer(x.requires_grad_(), points, table)
+    assert max(sizes) == x.numel()
 
 
 def test_the_kernel_is_three_evenly_filled_shells():

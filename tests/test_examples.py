@@ -9,6 +9,8 @@ import sys
 import pytest
 from helpers import ROOT
 
+import kpconv
+
 pytestmark = pytest.mark.slow
 
 # Lines with a [placeholder] are usage, not examples.
@@ -60,3 +62,22 @@ def test_a_pages_examples_run_in_order(page, cli, survey, trained, tmp_path, mon
         if arguments[0].startswith("train") and "--resume" not in arguments:
             arguments += ["--minutes", "0.01"]
         cli(*arguments, **({"program": run_script} if program == "python" else {}))
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "words"),
+    [
+        ("own_loss", 0.02, "mIoU"),
+        ("regression", 0.02, "mean error"),
+        ("own_data_set", 5, "accuracy"),
+    ],
+)
+def test_an_example_runs_on_public_names(
+    name, length, words, survey, tmp_path, monkeypatch, capsys
+):
+    script = ROOT / f"examples/{name}.py"
+    used = set(re.findall(r"kpconv\.(\w+)", script.read_text()))
+    assert used <= {*kpconv.__all__, "nn", "geometry"}
+    monkeypatch.setattr(sys, "argv", [name, str(survey), str(tmp_path / "out"), str(length)])
+    runpy.run_path(str(script), run_name="__main__")
+    assert re.search(rf"{words} \d+\.\d+", capsys.readouterr().out)

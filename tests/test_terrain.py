@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import TINY
 
-from kpconv import Config
+from kpconv import Cloud, Config
 from kpconv.data.augmentation import distort
 from kpconv.data.cells import subsample_source
 from kpconv.data.source import Source
@@ -82,3 +82,22 @@ def test_return_numbers_are_dropped_from_whole_crops(tile):
     kept = [other.channels for other in crops if other.channels.any()]
     assert 55 < len(kept) < 85
     assert all((channels == crop.channels).all() for channels in kept)
+
+
+def terrain_heights(xyz):
+    config = Config(features="above_terrain", cell_size=CELL)
+    return subsample_source(Source.of_cloud(Cloud(xyz)), config, labelled=False)[0].channels
+
+
+def test_a_gentle_slope_shows_in_the_heights_and_level_water_does_not():
+    xy = np.random.default_rng(0).uniform(0, 250, (200_000, 2))
+    level, sloping = (terrain_heights(np.c_[xy, slope * xy[:, 0]]) for slope in (0, 0.01))
+    assert not level.any()
+    assert np.median(sloping[:, -2:], axis=0) == pytest.approx([0.096, 0.384], rel=0.3)
+
+
+def test_scattered_points_have_finite_heights_above_the_terrain():
+    rng = np.random.default_rng(0)
+    xyz = rng.uniform(0, [300, 300, 1], (9000, 3))
+    xyz[::20, 2] -= rng.uniform(5, 100, 450)
+    assert np.isfinite(terrain_heights(xyz)).all()

@@ -6,16 +6,22 @@ Triton chooses between interpreting and compiling when it is imported, so each h
 import logging
 import os
 import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, assert_matches, prepare_tiny, python
+from test_depthwise import LAYERS, results
+from test_depthwise import case as depthwise_case
+from test_kpconvx_paper import check_the_authors_numbers
 from test_ops import VARIANTS, assert_backends_agree, case
 
 from kpconv import ModelTester, ModelTrainer, ops
 from kpconv.model.loading import build_network
 from kpconv.ops import dispatch
 from kpconv.ops.convolution import CONVOLVE
+from kpconv.ops.depthwise import ASSIGN, DEPTHWISE, Assignment
 from kpconv.ops.pool import UPSAMPLE
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -41,6 +47,14 @@ def check_kernels(device):
     for pool in (ops.max_pool, ops.upsample):
         assert_backends_agree(pool, wide["x"], wide["neighbors"])
 
+    for layer_type, channels in zip(LAYERS, (7, 48, 20), strict=True):
+        layer, *inputs = (part.to(device) for part in depthwise_case(layer_type, channels, 70, 5))
+        with ops.use_backend("reference"):
+            expected = results(layer, *inputs)
+        assert "Depthwise" in layer(*inputs).grad_fn.name()
+        for got, wanted in zip(results(layer, *inputs), expected, strict=True):
+            assert_matches(got, wanted)
+
     narrow = wide | {name: wide[name].bfloat16() for name in ("x", "weights")}
     outs = [ops.convolve(**arguments) for arguments in (narrow, wide)]
     assert outs[0].dtype == torch.bfloat16
@@ -56,7 +70,7 @@ def compile_kernels():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from kpconv.ops.triton import convolution, pool
+    from kpconv.ops.triton import convolution, depthwise, pool
 
     types = {
         torch.float32: "*fp32",
@@ -75,6 +89,9 @@ def compile_kernels():
             else types[getattr(named[name], "dtype", type(named[name]))]
             for name in kernel.arg_names
         }
+        # Otherwise it would be compiled again for each batch.
+        numbers = {name for name, kind in signature.items() if kind == "i32"}
+        assert numbers == set(kernel.do_not_specialize) and "H" not in constants
         for capability in (80, 90):
             source = triton.compiler.ASTSource(kernel, signature, constants)
             built = triton.compile(
@@ -84,7 +101,7 @@ def compile_kernels():
             assert built.metadata.shared <= 48 * 1024
             print(f"{kernel.__name__} sm_{capability}")
 
-    convolution.launch = pool.launch = compile_instead
+    convolution.launch = depthwise.launch = pool.launch = compile_instead
     for (influence, aggregation), deformed, dtype in [
         (VARIANTS[0], False, torch.float32),
         (VARIANTS[0], True, torch.bfloat16),
@@ -96,6 +113,12 @@ def compile_kernels():
         ops.convolve(**arguments, influence=influence, aggregation=aggregation).sum().backward()
         ops.max_pool(x, arguments["neighbors"]).sum().backward()
         ops.upsample(x, arguments["neighbors"]).sum().backward()
+    for dtype in (torch.float32, torch.bfloat16):
+        ungated, _, gated = DEPTHWISE.examples(dispatch.Random(torch.device("cpu"), dtype))
+        for x, weights, (table, nearest, strengths), *gates in (ungated, gated):
+            assignment = Assignment(table, nearest.int(), strengths)
+            depthwise.convolve_depthwise(x, weights, assignment, *gates).sum().backward()
+    depthwise.assign_neighbors(*ASSIGN.examples(dispatch.Random(torch.device("cpu")))[0])
     ops.nearest_to_kernel(
         *(case(deformed=True)[n] for n in ("queries", "supports", "neighbors", "kernel_points"))
     )
@@ -121,11 +144,29 @@ def test_interpreted_kernels_match_the_reference(triton_process):
 
 @pytest.mark.slow
 def test_interpreted_kernels_match_the_original(triton_process, real_data):
-    selection = ["test_ops.py", "-k", "matches_the_original and fused", "-p", "no:cacheprovider"]
+    """A rigid layer and a deformable one. The rest are held to the reference, which is quicker."""
+    cases = "matches_the_original and fused and (linear_sum or modulated)"
+    selection = ["test_ops.py", "-k", cases, "-p", "no:cacheprovider"]
     said = triton_process(
         "-m", "pytest", *selection, TRITON_INTERPRET="1", KPCONV_TEST_DATA=str(real_data)
     )
-    assert "7 passed" in said
+    assert "2 passed" in said
+
+
+def check_the_papers_network(real_data, folder):
+    from kpconv.ops.triton import depthwise, pool
+
+    # The interpreter is slow for each program, and the stem has one for each point.
+    CONVOLVE.families, depthwise._BLOCK, pool._BLOCK = (), 16_384, 16_384
+    check_the_authors_numbers(dict(np.load(f"{real_data}/reference/kpconvx.npz")), Path(folder))
+
+
+@pytest.mark.slow
+def test_interpreted_kernels_match_the_kpconvx_authors(triton_process, real_data, tmp_path):
+    code = "import sys, test_triton; test_triton.check_the_papers_network(*sys.argv[1:])"
+    code += "; print(*sys.modules)"
+    modules = triton_process("-c", code, real_data, tmp_path, TRITON_INTERPRET="1").split()
+    assert {"kpconv.ops.triton.depthwise", "kpconv.ops.triton.pool"} <= set(modules)
 
 
 @pytest.mark.slow
@@ -134,6 +175,7 @@ def test_kernels_compile_for_ampere_and_hopper(triton_process):
         triton_process("-c", "import test_triton; test_triton.compile_kernels()").splitlines()
     )
     kernels = ("sum_features", "spread_gradients", "find_nearest", "take_maxima", "add_to_sources")
+    kernels += ("find_kernel_points", "sum_neighbors", "spread_to_neighbors")
     assert built == {f"{kernel} sm_{capability}" for kernel in kernels for capability in (80, 90)}
 
 
@@ -151,7 +193,7 @@ def broken(*arguments):
 def test_a_faulty_kernel_is_found_and_reported(cli, monkeypatch, caplog, kernel, message):
     monkeypatch.setattr("kpconv.ops.cpu.pool.upsample", kernel)
     with caplog.at_level(logging.WARNING), torch.inference_mode():
-        assert not dispatch._works.__wrapped__(UPSAMPLE, torch.device("cpu"))
+        assert not dispatch._works.__wrapped__(UPSAMPLE, torch.device("cpu"), torch.float32, ())
     assert message in caplog.text
     assert re.search(f"FAULT: .*{message}", cli("doctor", status=1).out)
 

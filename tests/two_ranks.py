@@ -12,8 +12,14 @@ from helpers import optimizer_for, prepare_tiny
 from kpconv.model.loading import build_network
 
 
-def weights_after_a_step(optimizer, net, batches):
-    optimizer.step(batches, learning_rate=0.1)
+def squares(logits, batch):
+    return logits.square().mean()
+
+
+def weights_after_a_step(net, batches):
+    optimizer_for(net, config, own=squares if "own" in sys.argv else None).step(
+        batches, learning_rate=0.1
+    )
     return torch.cat([weights.flatten()[:5] for weights in net.parameters()]).tolist()
 
 
@@ -23,7 +29,7 @@ batches[0].labels[::2] = -1
 net = build_network(config)
 alone = copy.deepcopy(net)
 os.environ["WORLD_SIZE"] = "1"
-result = {"weights_alone": weights_after_a_step(optimizer_for(alone, config), alone, batches)}
+result = {"weights_alone": weights_after_a_step(alone, batches)}
 os.environ["WORLD_SIZE"] = "2"
-result["weights"] = weights_after_a_step(optimizer_for(net, config), net, [batches[rank]])
+result["weights"] = weights_after_a_step(net, [batches[rank]])
 sys.stdout.write(json.dumps(result | {"points": len(batches[rank].features)}) + "\n")

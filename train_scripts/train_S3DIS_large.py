@@ -1,4 +1,4 @@
-"""Trains on S3DIS with its published recipe, which docs/benchmarks.md gives. See --help."""
+"""Trains on S3DIS with the recipe of KPConvX-L, which docs/benchmarks.md gives. See --help."""
 
 from kpconv.cli.scripts import train_benchmark
 

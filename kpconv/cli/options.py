@@ -22,6 +22,10 @@ Device = Annotated[
     str | None, Option(metavar="D", help="cpu, cuda, cuda:1, ... A GPU if there is one.")
 ]
 Votes = Annotated[int, Option(min=1, metavar="N", help="Passes; the extra ones are augmented.")]
+TestVotes = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Passes, in place of the model's test_protocol."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Minutes = Annotated[
     float | None, Option(metavar="N", help="Train this long; the schedule is fitted to the clock.")

@@ -159,7 +159,7 @@ def test(
         list[Path] | None,
         Argument(metavar="[PATH...]", help="Labelled data; by default the run's validation data."),
     ] = None,
-    votes: options.Votes = 1,
+    votes: options.TestVotes = None,
     classes: Annotated[
         list[str] | None,
         Option(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -12,6 +12,9 @@ from kpconv.cli.console import print_json, run_alone
 from kpconv.cli.show import inspect, view
 from kpconv.cli.train import run_training
 from kpconv.errors import SettingsError
+
+if TYPE_CHECKING:
+    from kpconv.metrics import Scores
 
 _Data = Annotated[
     Path | None, Option(metavar="DIR", help="The data set's root; by default datasets/<Name>.")
@@ -61,7 +64,7 @@ def train_benchmark(name: str, arguments: Sequence[str] | None = None) -> None:
             settings = {**_DEMO_SETTINGS, **length, "train_data": root, **settings}
         run_training(settings, out, device, name, finetune, out if resume else None)
 
-    command.__doc__ = f"Train on {name} with its published recipe."
+    command.__doc__ = f"Train on {name} with its recipe: see docs/benchmarks.md."
     run_alone(command, arguments)
 
 
@@ -77,7 +80,7 @@ def _score_models(
     split: Annotated[
         Literal["val", "test"] | None, Option(help="`test` labels a hidden test set, to submit.")
     ] = None,
-    votes: options.Votes = 1,
+    votes: options.TestVotes = None,
     out: Annotated[Path, Option(metavar="DIR", help="Gets a folder for each run.")] = Path(
         "results/test"
     ),
@@ -89,10 +92,9 @@ def _score_models(
     overrides: options.Overrides = None,
     json: options.Json = False,
 ) -> None:
-    """Score models on their held-out data. Several runs also give the mean and the deviation."""
+    """Score models on their held-out data. Runs that differ only in their seed are averaged."""
     from kpconv.inference.tester import check_folds, output_names, score_model
-    from kpconv.metrics import pool_scores, spread
-    from kpconv.report.tables import format_scores, format_spread
+    from kpconv.report.tables import format_scores
 
     changes = options.parse_overrides(overrides)
     if pool:
@@ -107,17 +109,39 @@ def _score_models(
         if not json:
             table = format_scores(runs[-1]) if runs[-1].confusion.any() else "No labels to score."
             typer.echo(f"{model}\n{table}\nFiles: {out / name}\n")
-    if len(runs) == 1:
-        result: dict[str, Any] = runs[0].as_dict()
-    else:
-        result = {"runs": [scores.as_dict() for scores in runs], **spread(runs)}
-        result |= {"pooled": pool_scores(runs).as_dict()} if pool else {}
+    if len(runs) > 1:
+        _compare(models, runs, pool, json)
+    elif json:
+        print_json(runs[0].as_dict())
+
+
+def _compare(models: list[Path], runs: list["Scores"], pool: bool, json: bool) -> None:
+    """Folds differ by design, so with `pool` all the runs are averaged."""
+    from kpconv.inference.tester import output_names
+    from kpconv.metrics import pool_scores, spread
+    from kpconv.model.loading import load_checkpoint
+    from kpconv.report.comparison import difference_rows, differences, repeats
+    from kpconv.report.tables import format_scores, format_spread, format_table
+
+    names = output_names(models)
+    settings = [load_checkpoint(model).config.model_dump(mode="json") for model in models]
+    groups: list[dict[str, Any]] = [
+        {"runs": [names[n] for n in group], **spread([runs[n] for n in group])}
+        for group in ([range(len(runs))] if pool else repeats(settings))
+    ]
     if json:
-        print_json(result)
-    elif len(runs) > 1:
-        typer.echo(format_spread(result["mean"], result["deviation"], len(runs)))
-        if pool:
-            typer.echo("\n" + format_scores(pool_scores(runs)))
+        overall = {
+            key: groups[0][key] if len(groups) == 1 else None for key in ("mean", "deviation")
+        }
+        result = {"runs": [scores.as_dict() for scores in runs], **overall, "groups": groups}
+        pooled = {"pooled": pool_scores(runs).as_dict()} if pool else {}
+        print_json(result | pooled | {"differences": differences(settings)})
+        return
+    rows = difference_rows(names, settings)
+    parts = [format_table(rows)] if rows else []
+    parts += [format_spread(**group) for group in groups if len(group["runs"]) > 1]
+    parts += ["Runs that differ in more than their seed are not averaged."] * (len(groups) > 1)
+    typer.echo("\n\n".join(parts + ([format_scores(pool_scores(runs))] if pool else [])))
 
 
 _File = Annotated[Path, Argument(metavar="FILE", help="A point cloud.")]

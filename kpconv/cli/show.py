@@ -84,7 +84,12 @@ def cache(
     typer.echo(describe_cache())
 
 
-def doctor() -> None:
+def doctor(
+    bench: Annotated[
+        bool, Option("--bench", help="Also time a training step, fused and in plain torch.")
+    ] = False,
+    device: options.Device = None,
+) -> None:
     """Show which back ends are live, and check each against the reference."""
     from kpconv.report.installation import check_installation
 
@@ -92,4 +97,14 @@ def doctor() -> None:
     for name, finding, is_fault in check_installation():
         typer.echo(f"{name:14}{'FAULT: ' * is_fault}{finding}")
         all_well &= not is_fault
+    if bench:
+        from kpconv.report.tables import format_table
+        from kpconv.report.timing import HEADING, compare_paths
+        from kpconv.runtime import choose_device
+
+        rows, agreements = zip(*compare_paths(chosen := choose_device(device)), strict=True)
+        typer.echo(
+            f"\nA forward and a backward pass on {chosen}:\n{format_table([HEADING, *rows])}"
+        )
+        all_well &= all(agreements)
     raise typer.Exit(0 if all_well else 1)

@@ -49,8 +49,9 @@ def distort(crop: Crop, rng: np.random.Generator, config: Config) -> Crop:
         rise = _hillside(points, rng, config)
         points[:, 2] += rise - rise[: len(crop)].mean()
     for feature, own in with_channels(config.features):
-        if feature.drop_setting and rng.random() < getattr(config, feature.drop_setting):
-            channels[:, own] = 0
+        if feature.drop_setting:
+            chance = getattr(config, feature.drop_setting)
+            channels[:, own] = feature.distort(channels[:, own], rng, chance)
     around = crop.context and Context(points[len(crop) :], channels[len(crop) :])
     return replace(crop, points=points[: len(crop)], channels=channels[: len(crop)], context=around)
 

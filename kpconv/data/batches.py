@@ -1,19 +1,20 @@
 """Builds batches from crops, on threads, and brings them to the network's device."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from operator import call
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kpconv.batch import Batch
+from kpconv.batch import IGNORED, Batch
 from kpconv.config import Config, pyramid_spec
 from kpconv.data.augmentation import Augmentation
+from kpconv.data.batch_fields import join_field
 from kpconv.data.crops import Crop
 from kpconv.features.table import CropView, crop_features
 from kpconv.geometry.arguments import times, to_numpy
@@ -55,14 +56,19 @@ def stack_crops(
     # Turning keeps distances, so the tables still hold when the points are turned back.
     back = [None if grid is None else grid.T for grid in grids]
     pyramid.points[:] = map(_turn, pyramid.points, pyramid.lengths, [back] * config.levels)
-    return as_batch(
+    labels = np.concatenate([crop.labels for crop in crops], dtype=np.int64)
+    shared = [name for name in config.batch_fields if all(name in crop.fields for crop in crops)]
+    batch = as_batch(
         pyramid,
         features=np.concatenate(features),
         context=np.concatenate(context_features) if context_features else None,
-        labels=np.concatenate([crop.labels for crop in crops], dtype=np.int64),
+        labels=labels if config.classes else np.full_like(labels, IGNORED),
         clouds=np.array([crop.cloud for crop in crops]),
         cells=np.concatenate([crop.rows for crop in crops]),
     )
+    for name in shared:
+        batch.fields[name] = torch.from_numpy(join_field(name, [c.fields[name] for c in crops]))
+    return batch
 
 
 def as_batch(pyramid: Pyramid, **arrays: np.ndarray | None) -> Batch:
@@ -73,46 +79,67 @@ def as_batch(pyramid: Pyramid, **arrays: np.ndarray | None) -> Batch:
 
 Result = TypeVar("Result")
 
-_MOST_THREADS = 8
+_MOST_THREADS = 16
 
 
 def prefetch(
     jobs: Iterable[Callable[[], Result]], device: torch.device, burst: int = 4
 ) -> Generator[Result, None, None]:
-    """The results in order. Jobs may call C++ and NumPy, but no numba kernel."""
+    """The results in order. Jobs may call C++ and NumPy, but no numba kernel.
+
+    `jobs` is advanced on a thread of its own, since choosing crops takes time too. How far it is
+    advanced never depends on timing.
+    """
     spare = available_cores() - (torch.get_num_threads() if device.type == "cpu" else 1)
     threads = min(spare if spare > 0 else available_cores(), _MOST_THREADS)
-    pool, jobs = ThreadPoolExecutor(threads, "kpconv-prefetch"), iter(jobs)
+    chooser, jobs = ThreadPoolExecutor(1, "kpconv-chooser"), iter(jobs)
+    pool, pending = ThreadPoolExecutor(threads, "kpconv-prefetch"), deque[Future[list[Result]]]()
+
+    def run(chosen: Future[list[Callable[[], Result]]]) -> list[Result]:
+        return [job() for job in chosen.result()]
+
+    def queue_up_to(count: int) -> None:
+        while len(pending) < count:
+            pending.append(pool.submit(run, chooser.submit(list, itertools.islice(jobs, 1))))
+
     try:
-        if spare <= 0:
-            # The network has every core, and another busy thread would stall it at each barrier.
-            # So batches are built between its steps, `burst` of them by each thread.
-            while ready := deque(pool.map(call, itertools.islice(jobs, burst * threads))):
-                while ready:  # Each is let go once it is used, as a tile is large.
-                    yield ready.popleft()
-        pending: deque[Future[Result]] = deque()
-        for job in jobs:
-            pending.append(pool.submit(job))
-            if len(pending) > threads + 1:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        while True:
+            if spare > 0:
+                queue_up_to(threads + 2)
+            elif not pending:
+                # The network has every core, and another busy thread would stall it at each
+                # barrier. So batches are built between its steps, `burst` of them by each thread.
+                queue_up_to(burst * threads)
+                wait(pending)
+            if not (ready := pending.popleft().result()):
+                return
+            yield ready.pop()  # Each is let go once it is used, as a tile is large.
     finally:
         pool.shutdown(cancel_futures=True)
+        chooser.shutdown()
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    """Called on a prefetch thread. A copy to a GPU has its own stream, to overlap the step."""
+    """Called on a prefetch thread. Copies to a GPU have a stream, to overlap the step."""
     if device.type != "cuda":
         return batch.to(device)
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        batch = batch.pin_memory().to(device, non_blocking=True)
-    stream.synchronize()
-    for value in vars(batch).values():
-        for tensor in value if isinstance(value, list) else [] if value is None else [value]:
-            # Otherwise its memory could go to the next copy while the network still reads it.
-            tensor.record_stream(torch.cuda.default_stream(device))
+    # A new thread starts on the first GPU, and pinning would open a context there.
+    torch.cuda.set_device(device)
+
+    def copy(tensor: Tensor) -> Tensor:
+        tensor = tensor.to(device, non_blocking=True)
+        # Otherwise its memory could go to the next copy while the network still reads it.
+        tensor.record_stream(torch.cuda.default_stream(device))
+        return tensor
+
+    with torch.cuda.stream(_copy_stream(device)):
+        batch = batch.pin_memory()._map(copy)
+    _copy_stream(device).synchronize()
     return batch
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from kpconv.batch import IGNORED
 from kpconv.config import Config, has_context
+from kpconv.data.batch_fields import PREFIX, pool_field
 from kpconv.data.crops import buckets_within
 from kpconv.data.disk import GrowingArray, filled, release
 from kpconv.data.labels import allowed_classes
@@ -175,6 +176,9 @@ def _subsample(records: np.ndarray, gains: np.ndarray, config: Config) -> Arrays
         "own_points": records["index"][own],
         "own_rows": own_rows,
     }
+    for name in records.dtype.names or ():
+        if name.startswith(PREFIX):
+            block[name] = pool_field(records[name], merged.inverse, len(order))[order]
     if "world" in frames_of(config.features):
         block["lows"] = terrain.patch_lows(block["xyz"], buckets, config.cell_size)
         block["floors"] = terrain.bucket_floors(block["lows"], config.cell_size)

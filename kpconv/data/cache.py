@@ -34,7 +34,7 @@ from kpconv.progress import progress, warn_once
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 10  # Raise it whenever the code changes what an entry holds.
+_VERSION = 11  # Raise it whenever the code changes what an entry holds.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
 _TRAILER = struct.Struct("<QI")
@@ -55,7 +55,7 @@ def describe_cache() -> str:
 
 
 def entry_path(source: Source, config: Config, shaped_by: Shapes) -> Path:
-    if not source.files:
+    if not (source.files or source.variant):
         raise ValueError(f"{source.name} is in no file, so it cannot be cached")
     files = []
     for file in source.files:
@@ -161,7 +161,12 @@ class CloudSet:
 
     def _build(self, source: Source) -> tuple[dict, Arrays]:
         cells, counts = subsample_source(source, self._config, labelled=True)
-        return asdict(counts), vars(cells) if source.cached else {}
+        if missing := [name for name in self._config.batch_fields if name not in cells.fields]:
+            raise DataError(
+                f"{source.name} lacks the field {missing[0]!r}, which batch_fields names. "
+                f"It has: {', '.join(next(iter(source.read())).fields) or 'none'}."
+            )
+        return asdict(counts), cells.arrays() if source.cached else {}
 
     def _load(self, cloud: int) -> Cells:
         source, path = self.sources[cloud], self._paths[cloud]
@@ -169,7 +174,7 @@ class CloudSet:
             return subsample_source(source, self._config, labelled=True)[0]
         if not path.exists():  # The cache was cleared during the run.
             ensure_entry(path, functools.partial(self._build, source))
-        return Cells(**open_entry(path)[1])
+        return Cells.of(open_entry(path)[1])
 
 
 def report_unlisted(unlisted: Counter[int], where: str) -> None:

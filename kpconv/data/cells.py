@@ -12,6 +12,7 @@ import numpy as np
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud, join_clouds
 from kpconv.config import Config, has_context
+from kpconv.data.batch_fields import FieldReader, layout_of
 from kpconv.data.blocks import HALO, Spill, group, subsample_blocks
 from kpconv.data.crops import NOWHERE, Cells
 from kpconv.data.disk import GrowingArray, release, row_slices
@@ -71,6 +72,7 @@ class Subsampler:
         self._spill, self._truth, self._excluded = Spill(), GrowingArray(), GrowingArray()
         self._added: list[_Added] = []
         self._gains: list[np.ndarray] = []
+        self._fields = FieldReader(config.batch_fields)
 
     def add(self, source: Source) -> slice:
         """Returns the place of the source's points among all that were read."""
@@ -80,7 +82,7 @@ class Subsampler:
         with self._reading(source.name) as reader:
             parts = source.read()
             for cloud in [join_clouds(list(parts))] if config.normalize_shapes else parts:
-                records, labels = _to_records(cloud, reader, config, self._labelled)
+                records, labels = _to_records(cloud, reader, self._fields, config, self._labelled)
                 if self._labelled:
                     is_predicted |= holds_predictions(cloud, config)
                     class_points += np.bincount(
@@ -97,7 +99,7 @@ class Subsampler:
                 self._truth.append(labels)
                 self._set_aside(records)
             for cloud in source.halo():
-                records = _to_records(cloud, reader, config, self._labelled)[0]
+                records = _to_records(cloud, reader, self._fields, config, self._labelled)[0]
                 records["index"] = HALO
                 self._set_aside(records)
         counts = (
@@ -114,7 +116,7 @@ class Subsampler:
         config = self._config
         arrays = subsample_blocks(self._spill, self._truth.rows, np.array(self._gains), config)
         areas = arrays.pop("file_buckets").sum(axis=0) * (BUCKET_IN_CELLS * config.cell_size) ** 2
-        cells = Cells(**arrays, truth=self._truth.finish())
+        cells = Cells.of(arrays | {"truth": self._truth.finish()})
         _attach_excluded(cells, self._excluded.finish(), config)
         class_cells = cells.bucket_counts.sum(axis=0).tolist()
         return cells, [
@@ -150,7 +152,7 @@ class Subsampler:
         first, low, high = self._truth.rows, boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)
         with self._reading(source.name) as reader:
             for cloud in source.read():
-                records, labels = _to_records(cloud, reader, self._config, labelled=False)
+                records, labels = _to_records(cloud, reader, self._fields, self._config, False)
                 reader.measure(records["channels"])
                 x, y, _ = records["xyz"].T
                 depth = np.minimum.reduce([x - low[0], high[0] - x, y - low[1], high[1] - y])
@@ -175,7 +177,7 @@ class Subsampler:
 
 
 def _to_records(
-    cloud: Cloud, reader: ChannelReader, config: Config, labelled: bool
+    cloud: Cloud, reader: ChannelReader, fields: FieldReader, config: Config, labelled: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The usable points as one structured array, and the class of every point."""
     usable = np.flatnonzero(usable_points(cloud, config))
@@ -192,7 +194,10 @@ def _to_records(
         xyz /= np.linalg.norm(xyz, axis=1).max() or 1
     channels = reader.read(cloud, xyz, find_label_field(cloud, config))
     layout = [("xyz", "f8", 3), ("channels", "f4", channels.shape[1:]), ("index", "i4")]
-    records = np.empty(len(xyz), [*layout, ("label", "i2"), ("file", "i4")])
+    carried = fields.read(cloud)
+    records = np.empty(len(xyz), [*layout, ("label", "i2"), ("file", "i4"), *layout_of(carried)])
+    for name, values in carried.items():
+        records[name] = values
     records["xyz"], records["channels"] = xyz, channels
     records["index"], records["label"] = usable, labels[usable]
     return records, labels

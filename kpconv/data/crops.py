@@ -1,17 +1,18 @@
 """A subsampled cloud, and the crops cut from it."""
 
 import bisect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from kpconv.config import Config, pyramid_spec
+from kpconv.data.batch_fields import PREFIX
 from kpconv.data.disk import release
 from kpconv.errors import SettingsError
 from kpconv.specs import BUCKET_IN_CELLS
 
-_MOST_POINTS_IN_A_CROP = 1_000_000
+MOST_POINTS_IN_A_CROP = 1_000_000
 # Of the network's reach. Beyond it few paths lead to a crop, and the context would cost more than
 # the crop does.
 _FELT_REACH = 0.6
@@ -63,13 +64,15 @@ class Crop:
     labels: np.ndarray
     closeness: np.ndarray  # (N,) 1 at the centre, falling to 0 at the edge
     context: Context | None = None
+    fields: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, kept: np.ndarray) -> "Crop":
         names = "rows", "points", "channels", "labels", "closeness"
-        return replace(self, **{name: getattr(self, name)[kept] for name in names})
+        fields = {name: values[kept] for name, values in self.fields.items()}
+        return replace(self, **{name: getattr(self, name)[kept] for name in names}, fields=fields)
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,16 @@ class Cells:
     # (N,) the cell of each original point. For noise and withheld points, ~(a cell nearby).
     inverse: np.ndarray
     truth: np.ndarray  # (N,) int16: the class of each original point
+    fields: dict[str, np.ndarray]  # (M, ...) for each of the batch's fields
+
+    @classmethod
+    def of(cls, arrays: dict[str, np.ndarray]) -> "Cells":
+        fields = {n.removeprefix(PREFIX): a for n, a in arrays.items() if n.startswith(PREFIX)}
+        return cls(**{n: a for n, a in arrays.items() if not n.startswith(PREFIX)}, fields=fields)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        own = {name: array for name, array in vars(self).items() if name != "fields"}
+        return own | {PREFIX + name: array for name, array in self.fields.items()}
 
     def __len__(self) -> int:
         return len(self.xyz)
@@ -113,10 +126,10 @@ class Cells:
         counted = points[:, : axes.sum()]
         spread = np.einsum("ij,ij->i", counted, counted) / radius**2
         inside = np.flatnonzero(spread <= 1)
-        if len(inside) > _MOST_POINTS_IN_A_CROP:
+        if len(inside) > MOST_POINTS_IN_A_CROP:
             raise SettingsError(
                 f"With cell_size {config.cell_size:g} and crop_radius {radius:g} a crop holds "
-                f"{len(inside):,} points; the limit is {_MOST_POINTS_IN_A_CROP:,}. "
+                f"{len(inside):,} points; the limit is {MOST_POINTS_IN_A_CROP:,}. "
                 "Use larger cells or a smaller radius."
             )
         rows, points = rows[inside], points.take(inside, axis=0)
@@ -126,9 +139,11 @@ class Cells:
             points[:, 2] -= points[:, 2].mean()
         channels, labels = self.channels.take(rows, axis=0), self.labels[rows]
         context = self._context(centre, radius, config) if len(self.context_xyz) else None
+        fields = {name: values.take(rows, axis=0) for name, values in self.fields.items()}
         release(self.xyz, self.channels, self.labels, self.context_xyz, self.context_channels)
+        release(*self.fields.values())
         closeness = (1 - spread[inside]) ** 2
-        return Crop(cloud, rows, centre, points, channels, labels, closeness, context)
+        return Crop(cloud, rows, centre, points, channels, labels, closeness, context, fields)
 
     def _context(self, centre: np.ndarray, radius: float, config: Config) -> Context:
         reach = radius + _FELT_REACH * pyramid_spec(config).reach()[1]

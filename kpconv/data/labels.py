@@ -43,6 +43,8 @@ def find_label_field(cloud: Cloud, config: Config) -> str | None:
 
 def read_codes(cloud: Cloud, config: Config) -> np.ndarray:
     name = find_label_field(cloud, config)
+    if name is None and config.batch_fields and not (config.classes or config.label_field):
+        return np.zeros(len(cloud), np.int64)
     if name is None:
         wanted = f"field {config.label_field!r}" if config.label_field else "label field"
         raise DataError(
@@ -98,7 +100,8 @@ def _classes_by_code(config: Config) -> dict[int, tuple[int, ...]]:
 
 def _label_sets(config: Config) -> list[tuple[int, ...]]:
     partial = {places for places in _classes_by_code(config).values() if len(places) > 1}
-    return [(place,) for place in range(len(config.classes))] + sorted(partial)
+    # With no classes, one label that allows none lets the crops be placed as usual.
+    return [(place,) for place in range(len(config.classes))] + sorted(partial) or [()]
 
 
 def allowed_classes(config: Config) -> np.ndarray:
@@ -115,6 +118,8 @@ def allowed_classes(config: Config) -> np.ndarray:
 
 def classes_of(codes: np.ndarray, config: Config) -> np.ndarray:
     """The label of each code, as a row of `allowed_classes`, or IGNORED: int16."""
+    if not config.classes:
+        return np.zeros(len(codes), np.int16)
     labels = {places: label for label, places in enumerate(_label_sets(config))}
     pairs = sorted((code, labels[places]) for code, places in _classes_by_code(config).items())
     known, classes = np.array(pairs).T

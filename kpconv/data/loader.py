@@ -17,9 +17,17 @@ from kpconv.data.cache import CloudSet
 from kpconv.data.cells import subsample_source
 from kpconv.data.crops import Context, Crop
 from kpconv.data.labels import find_label_field
-from kpconv.data.sampling import BalancedSampler, Potentials, Sampler, fill_batch, make_sampler
+from kpconv.data.sampling import (
+    BalancedSampler,
+    CloudSampler,
+    Potentials,
+    Sampler,
+    fill_batch,
+    make_sampler,
+)
 from kpconv.data.source import Source
 from kpconv.errors import DataError
+from kpconv.features.table import with_widths
 
 REHEARSED = -1  # in place of a cloud's number, for a crop that is only there not to be forgotten
 _CPU = torch.device("cpu")
@@ -69,6 +77,11 @@ class Loader:
         """The epoch's batches, less the first `skip`."""
         return prefetch(self._jobs(number, skip, rank, device), device)
 
+    def sample(self) -> Batch:
+        """A batch of one crop, which leaves the epochs as they would have been."""
+        crop = CloudSampler(self.clouds, self.config).draw(np.random.default_rng(0))
+        return stack_crops([crop], [Augmentation()], self.config)
+
     def copy_potentials(self) -> Potentials | None:
         return copy.deepcopy(self.sampler.potentials)
 
@@ -103,13 +116,16 @@ def make_batch(clouds: Sequence[Cloud], config: Config) -> Batch:
         config: The network's settings.
 
     Returns:
-        A batch with a row for each cell. A cloud without a label field has the label -1.
+        A batch with a row for each cell. A cloud without a label field has the label -1. Its
+        `fields` are those of `config.batch_fields` that every cloud has.
 
     Raises:
         DataError: A cloud has no points, or lacks a field that a feature reads.
     """
-    crops = []
+    crops: list[Crop] = []
     for number, cloud in enumerate(clouds):
+        shapes = {name: values.shape[1:] for name, values in cloud.fields.items()}
+        config = config.replace(features=with_widths(config.features, shapes))
         labelled = bool(config.classes and find_label_field(cloud, config))
         cells, _ = subsample_source(Source.of_cloud(cloud), config, labelled)
         if len(cells) == 0:
@@ -118,7 +134,7 @@ def make_batch(clouds: Sequence[Cloud], config: Config) -> Batch:
         context = Context(cells.context_xyz - centre, cells.context_channels)
         arrays = cells.xyz - centre, cells.channels, cells.labels, np.ones(len(cells))
         around = context if has_context(config) else None
-        crops.append(Crop(number, np.arange(len(cells)), centre, *arrays, around))
+        crops.append(Crop(number, np.arange(len(cells)), centre, *arrays, around, cells.fields))
     if not crops:
         raise DataError("A batch needs at least one cloud.")
     return stack_crops(crops, [Augmentation()] * len(crops), config)

@@ -17,7 +17,7 @@ from kpconv.data.labels import LAS_CLASS_NAMES, LAS_OVERLAP
 from kpconv.data.sampling import make_sampler
 from kpconv.data.statistics import Statistics, pool_moments
 from kpconv.errors import DataError
-from kpconv.features.table import FEATURES, Feature, find_feature
+from kpconv.features.table import FEATURES, Feature, find_feature, scaled_names, with_widths
 
 _CELLS_IN_A_RADIUS = 33
 _ROUND_SIZES = np.outer(10.0 ** np.arange(-4, 4), [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel()
@@ -31,9 +31,12 @@ def propose(measured: Sequence[Statistics], config: Config) -> Config:
     given = config.model_fields_set
     proposal: dict[str, Any] = {}
     if not config.classes:
-        proposal["classes"] = _classes(measured)
-    if "features" not in given:
-        proposal["features"] = _features(measured, config)
+        proposal["classes"] = _classes(measured, config)
+    proposal["features"] = (
+        with_widths(config.features, measured[0].shapes)
+        if "features" in given
+        else _features(measured, config)
+    )
     if "cell_size" not in given:
         proposal["cell_size"] = _cell_size(measured)
     config = config.replace(**proposal)
@@ -60,11 +63,13 @@ def _round(size: float) -> float:
     return float(f"{_ROUND_SIZES[np.abs(np.log(_ROUND_SIZES / size)).argmin()]:.2g}")
 
 
-def _classes(measured: Sequence[Statistics]) -> dict[str, list[int]]:
+def _classes(measured: Sequence[Statistics], config: Config) -> dict[str, list[int]]:
     counts = sum((Counter(dict(statistics.codes)) for statistics in measured), Counter[int]())
     is_las, commonest = all(s.las_codes for s in measured), counts.most_common(1)[0][0]
     for code in (IGNORED, *[LAS_OVERLAP] * is_las):
         del counts[code]
+    if len(counts) < 2 and config.batch_fields:  # Those fields are what is to be learnt.
+        return {}
     if len(counts) < 2:
         raise DataError(
             f"Every training point has the label {next(iter(counts), commonest)}, so there is "
@@ -105,13 +110,14 @@ def _cell_size(measured: Sequence[Statistics]) -> float:
 
 def _scaling(measured: Sequence[Statistics], config: Config) -> dict[str, tuple[float, float]]:
     scaling = {}
-    for feature in (name for name in config.features if name not in FEATURES):
-        (field,) = find_feature(feature).fields
-        parts = [(s.points, *m) for s in measured if (m := _moments(s, field))]
-        # A missing or non-finite field is reported, with its file, when it is read.
-        if parts and np.isfinite(parts).all():
-            mean, variance = pool_moments(parts)
-            scaling[feature] = (mean, variance**0.5 or 1.0)
+    for feature in (find_feature(name) for name in config.features if name not in FEATURES):
+        for name in scaled_names(feature):
+            field = feature.fields[0] + name.removeprefix(feature.name)
+            parts = [(s.points, *m) for s in measured if (m := _moments(s, field))]
+            # A missing or non-finite field is reported, with its file, when it is read.
+            if parts and np.isfinite(parts).all():
+                mean, variance = pool_moments(parts)
+                scaling[name] = (mean, variance**0.5 or 1.0)
     return scaling
 
 

@@ -27,7 +27,7 @@ class Sampler(Protocol):
 
 
 def make_sampler(clouds: CloudSet, config: Config) -> Sampler:
-    kinds = {"tempered": TemperedSampler, "balanced": BalancedSampler}
+    kinds = {"tempered": TemperedSampler, "balanced": BalancedSampler, "clouds": CloudSampler}
     return kinds.get(config.sampling, PotentialSampler)(clouds, config)
 
 
@@ -98,6 +98,15 @@ class TemperedSampler(BalancedSampler):
             widening = float(np.clip((2 * covered) ** -0.4, 1, _MOST_WIDENING))
         row = _cell_with(cells, label, rng)
         return _crop_near(self._clouds, cloud, row, rng, self._config, widening)
+
+
+class CloudSampler(BalancedSampler):
+    """Draws a cloud evenly, and then any of its cells."""
+
+    def draw(self, rng: np.random.Generator) -> Crop:
+        cloud = _pick(self._clouds.sizes > 0, rng)
+        row = int(rng.integers(self._clouds.sizes[cloud]))
+        return _crop_near(self._clouds, cloud, row, rng, self._config)
 
 
 def _cell_with(cells: Cells, label: int, rng: np.random.Generator) -> int:

@@ -1,7 +1,8 @@
 """Where points come from, and their coordinates as metres."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.config import Config
+from kpconv.errors import DataError
 from kpconv.features.table import find_feature
 from kpconv.io.formats import read_chunks
 
@@ -36,8 +38,8 @@ class Source:
     halo: Callable[[], Iterable[Cloud]] = tuple
     cached: bool = True  # False for what is quick to read and too numerous to store again
     labelled: bool = True  # False in a benchmark's hidden test set
-    # Given a folder and each point's predicted code, writes what the benchmark's server takes.
-    submit: Callable[[Path, np.ndarray], None] | None = None
+    # Given a folder and each point's predicted code, writes the file that a server takes.
+    submit: Callable[[Path, np.ndarray], Path] | None = None
     footprint: Footprint | None = None
 
     @classmethod
@@ -49,8 +51,14 @@ class Source:
     def for_labelling(self, config: Config) -> "Source":
         """Of one file: a copy that decodes only what the model reads."""
         needed = [field for name in config.features for field in find_feature(name).fields]
-        needed += ["classification", "withheld"]
+        needed += ["classification", "withheld", *config.batch_fields]
         return replace(self, read=lambda: read_chunks(self.files[0], config.columns, needed))
+
+    def positions(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Each part's place among the points, and its coordinates as the file has them."""
+        done = 0
+        for cloud in self.read():
+            yield slice(done, done := done + len(cloud)), cloud.xyz
 
     @classmethod
     def of_cloud(cls, cloud: Cloud) -> "Source":
@@ -66,3 +74,24 @@ def sources_of_files(paths: Sequence[Path], columns: Sequence[str]) -> list[Sour
         )
         for number, path in enumerate(paths)
     ]
+
+
+def sources_of_clouds(clouds: Sequence[Cloud], split: str) -> list[Source]:
+    """Each is taken from the sequence when it is needed, and is cached by its content."""
+
+    def source(number: int) -> Source:
+        cloud = clouds[number]
+        if not isinstance(cloud, Cloud):
+            raise DataError(f"{split}[{number}] is a {type(cloud).__name__}, not a kpconv.Cloud.")
+        arrays = [cloud.xyz, *cloud.fields.values()]
+        facts = list(cloud.fields), [(a.dtype, a.shape) for a in arrays], cloud.units, cloud.crs
+        digest = hashlib.sha256(repr([facts, cloud.las_codes]).encode())
+        for array in arrays:
+            digest.update(array.tobytes())
+        return Source(f"{split}_{number}", (), lambda: [clouds[number]], digest.hexdigest())
+
+    if isinstance(clouds, Cloud | str | Path) or not hasattr(clouds, "__getitem__"):
+        raise DataError(f"{split} must be a sequence of Clouds, not a {type(clouds).__name__}.")
+    if len(clouds) == 0:
+        raise DataError(f"{split} holds no cloud.")
+    return [source(number) for number in range(len(clouds))]

@@ -26,7 +26,8 @@ class Statistics:
     points: int
     codes: list[tuple[int, int]]  # each label code, and its points
     las_codes: bool
-    moments: dict[str, tuple[float, float]]  # each field's mean and variance
+    moments: dict[str, tuple[float, float]]  # each field's mean and variance; a channel is name.0
+    shapes: dict[str, list[int]]  # of each field, at one point
     spacing: float  # between points on a surface; 0 if there are too few to tell
     quantiles: list[list[float]]  # (3, 101): each axis, from its lowest to its highest
 
@@ -42,7 +43,7 @@ def measure_source(source: Source, config: Config) -> Statistics:
 
 def _measure(source: Source, config: Config) -> Statistics:
     codes, las_codes, spacing = Counter[int](), False, _SpacingMeter()
-    samples, sizes, moments = [], [], []
+    samples, sizes, moments, shapes = [], [], [], {}
     for cloud in source.read():
         cloud = cloud[usable_points(cloud, config)]
         codes += count_codes(cloud, config)
@@ -54,12 +55,13 @@ def _measure(source: Source, config: Config) -> Statistics:
             )
         if len(cloud):
             xyz = in_metres(cloud, config)
+            shapes = {name: list(values.shape[1:]) for name, values in cloud.fields.items()}
             spacing.add(xyz)
             samples.append(xyz[:: _SAMPLE_STRIDE if len(xyz) > 100_000 else 1].copy())
             sizes.append(len(xyz) / len(samples[-1]))
             moments.append((len(xyz), _moments(cloud)))
     if not samples:
-        return Statistics(0, [], las_codes, {}, 0.0, np.zeros((3, 101)).tolist())
+        return Statistics(0, [], las_codes, {}, {}, 0.0, np.zeros((3, 101)).tolist())
 
     weights = np.repeat(sizes, [len(sample) for sample in samples])
     quantiles = [
@@ -71,15 +73,22 @@ def _measure(source: Source, config: Config) -> Statistics:
         for name in moments[0][1]
     }
     points = sum(size for size, _ in moments)
-    return Statistics(points, sorted(codes.items()), las_codes, pooled, spacing.result(), quantiles)
+    return Statistics(
+        points, sorted(codes.items()), las_codes, pooled, shapes, spacing.result(), quantiles
+    )
 
 
 def _moments(cloud: Cloud) -> dict[str, tuple[float, float]]:
+    columns = {
+        name if values.ndim == 1 else f"{name}.{number}": column
+        for name, values in cloud.fields.items()
+        if values.dtype.kind in "biuf"
+        for number, column in enumerate(values.reshape(len(values), -1).T)
+    }
     with np.errstate(invalid="ignore", over="ignore"):
         return {
             name: (float(known.mean(dtype=np.float64)), float(known.var(dtype=np.float64)))
-            for name, values in cloud.fields.items()
-            if values.ndim == 1 and values.dtype.kind in "biuf"
+            for name, values in columns.items()
             for known in [values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)]
         }
 

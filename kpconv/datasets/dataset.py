@@ -9,8 +9,10 @@ from typing import IO, Any, Literal, Protocol
 import numpy as np
 
 from kpconv.config import Config
+from kpconv.data.disk import row_slices
 from kpconv.data.source import Source, sources_of_files
 from kpconv.errors import DataError
+from kpconv.io.files import write_atomically
 from kpconv.io.formats import find_clouds
 from kpconv.specs import overlay
 
@@ -61,6 +63,7 @@ PUBLISHED = {
     "epochs": 500,
     "steps_per_epoch": 500,
     "val_steps": 50,
+    "test_protocol": "original",
 }
 
 
@@ -82,10 +85,20 @@ def parse_rows(
     return rows.reshape(-1, columns)
 
 
-def split_by_name(sources: Sequence[Source], config: Config) -> Splits:
+def submit_lines(name: str, folder: Path, codes: np.ndarray) -> Path:
+    with write_atomically(folder / f"{name}.txt") as stream:
+        for rows in row_slices(len(codes)):
+            stream.write("".join(f"{code}\n" for code in codes[rows].tolist()).encode())
+    return folder / f"{name}.txt"
+
+
+def split_by_name(
+    sources: Sequence[Source], config: Config, part: Callable[[Source], str] | None = None
+) -> Splits:
+    """`part` gives what `held_out` calls a source, if that is not its own name."""
     splits: Splits = {"train": [], "val": [], "test": []}
     for source in sources:
-        held_out = source.name in config.held_out
+        held_out = (part(source) if part else source.name) in config.held_out
         splits["test" if not source.labelled else "val" if held_out else "train"].append(source)
     return splits
 

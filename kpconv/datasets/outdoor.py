@@ -1,4 +1,4 @@
-"""NPM3D, Toronto3D and SensatUrban: outdoor scenes, one PLY file each."""
+"""NPM3D, Toronto3D, SensatUrban and DALES: outdoor scenes, one file each."""
 
 import functools
 import re
@@ -11,13 +11,13 @@ import numpy as np
 from kpconv.config import Config
 from kpconv.data.source import Source
 from kpconv.datasets import dataset as common
-from kpconv.io.files import write_atomically, write_text
+from kpconv.io.files import write_atomically
 
 _LABEL_PROPERTY = re.compile(rb"property\s+\w+\s+(scalar_)?(class|label)\s", re.IGNORECASE)
 
 
 def _find(
-    pattern: str, submit: Callable[[str, Path, np.ndarray], None] | None, root: Path, config: Config
+    pattern: str, submit: Callable[[str, Path, np.ndarray], Path] | None, root: Path, config: Config
 ) -> common.Splits:
     """Files of the right name at any depth, but not the original's subsampled `input_*` copies."""
     sources: dict[str, Source] = {}
@@ -32,20 +32,34 @@ def _find(
     return common.split_by_name(list(sources.values()), config)
 
 
-def _submit_lines(name: str, folder: Path, codes: np.ndarray) -> None:
-    write_text(folder / "submission" / f"{name}.txt", "".join(f"{c}\n" for c in codes.tolist()))
-
-
-def _submit_bytes(name: str, folder: Path, codes: np.ndarray) -> None:
-    with write_atomically(folder / "submission" / f"{name}.label") as stream:
+def _submit_bytes(name: str, folder: Path, codes: np.ndarray) -> Path:
+    with write_atomically(folder / f"{name}.label") as stream:
         stream.write(codes.astype(np.uint8).tobytes())
+    return folder / f"{name}.label"
+
+
+def _find_dales(root: Path, config: Config) -> common.Splits:
+    """It has no validation split. Unless `held_out` names tiles, every tenth one serves."""
+
+    def tiles(split: str) -> list[Source]:
+        files = sorted(root.glob(f"{split}/[!.]*"), reverse=True)
+        by_name = {f.stem: f for f in files if f.suffix.lower() in (".las", ".laz", ".ply")}
+        return [Source.of_file(by_name[name]) for name in sorted(by_name)]
+
+    training = tiles("train")
+    held_out = config.held_out or [source.name for source in training[1::10]]
+    return common.split_by_name(training, config.replace(held_out=held_out)) | {
+        "test": tiles("test")
+    }
 
 
 NPM3D = common.Benchmark(
     name="NPM3D",
     home="the Paris-Lille-3D benchmark of Mines Paris (10 classes)",
     layout="Lille1_1.ply, Lille1_2.ply, Lille2.ply, Paris.ply; to submit, also its test files",
-    find=functools.partial(_find, r"Lille\d(_\d)?|Paris|ajaccio_\d+|dijon_\d+", _submit_lines),
+    find=functools.partial(
+        _find, r"Lille\d(_\d)?|Paris|ajaccio_\d+|dijon_\d+", common.submit_lines
+    ),
     recipe={
         **common.PUBLISHED,
         "classes": common.numbered(
@@ -90,8 +104,9 @@ SENSATURBAN = common.Benchmark(
             "ground vegetation building wall bridge parking rail traffic_road street_furniture "
             "car footpath bike water"
         ),
-        "held_out": [f"cambridge_block_{n}" for n in (1, 7, 13, 20, 28)]
-        + [f"birmingham_block_{n}" for n in (4, 7)],
+        # The organisers' own split.
+        "held_out": [f"birmingham_block_{n}" for n in (1, 5)]
+        + [f"cambridge_block_{n}" for n in (7, 10)],
         "architecture": common.DEFORMABLE_ENCODER + common.DECODER,
         "deform_radius": 6,
         "features": ["one", "color", "absolute_height"],
@@ -100,4 +115,26 @@ SENSATURBAN = common.Benchmark(
         "crops_per_batch": 6,
         "class_weights": "inverse_sqrt",
     },
+)
+
+DALES = common.Benchmark(
+    name="DALES",
+    home="the Dayton Annotated Laser Earth Scan of the University of Dayton",
+    layout="train/<tile>.las and test/<tile>.las, or the same as PLY",
+    find=_find_dales,
+    recipe={
+        "classes": common.numbered(
+            "ground vegetation car truck power_line fence pole building", first_code=1
+        ),
+        "features": ["one", "above_terrain"],
+        "cell_size": 0.25,
+        "crop_shape": "cylinder",
+        "crop_radius": 12,
+        "crops_per_batch": 6,
+        "width": 64,
+        "learning_rate": 5e-3,
+        "epochs": 200,
+        "steps_per_epoch": 500,
+    },
+    scored_split="test",
 )

@@ -1,13 +1,16 @@
 """The data set that the settings name."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kpconv.cloud import Cloud
 from kpconv.config import Config
-from kpconv.data.source import Source
+from kpconv.data.source import Source, sources_of_clouds
 from kpconv.datasets.dataset import Benchmark, Dataset, Split
-from kpconv.datasets.outdoor import NPM3D, SENSATURBAN, TORONTO3D
+from kpconv.datasets.outdoor import DALES, NPM3D, SENSATURBAN, TORONTO3D
+from kpconv.datasets.pointcept import POINTCEPT, SCANNET
 from kpconv.datasets.s3dis import LARGE_RECIPE, S3DIS
 from kpconv.datasets.semantic_kitti import SEMANTIC_KITTI
 from kpconv.datasets.shapes import MODELNET40, SHAPENET_PART
@@ -21,13 +24,16 @@ BENCHMARKS = {
         NPM3D,
         TORONTO3D,
         SENSATURBAN,
+        DALES,
+        SCANNET,
+        POINTCEPT,
         SEMANTIC_KITTI,
         MODELNET40,
         SHAPENET_PART,
     )
 }
 _LARGE_S3DIS = "S3DIS_large"
-_OWN_DATA: dict[str, Dataset] = {
+_OWN_DATA = {
     "cloud_segmentation": UserFiles(),
     "slam_segmentation": UserFiles(),
     "part_segmentation": UserShapes(),
@@ -47,6 +53,26 @@ def dataset_for(config: Config) -> Dataset:
     raise SettingsError(
         f"There is no data set {config.dataset!r}. There are: {', '.join(BENCHMARKS)}."
     )
+
+
+def dataset_of_clouds(
+    config: Config, train: Sequence[Cloud] | None, val: Sequence[Cloud] | None
+) -> Dataset:
+    is_named = (train is not None and config.train_data) or (val is not None and config.val_data)
+    if config.dataset or config.edits or is_named:
+        raise SettingsError(
+            "Clouds take the place of the settings train_data and val_data, and go with neither "
+            "dataset nor edits. Give the one or the other."
+        )
+    training = None if train is None else sources_of_clouds(train, "train")
+    validation = None if val is None else sources_of_clouds(val, "val")
+    contents = {source.variant: source.name for source in training or ()}
+    if shared := [source for source in validation or () if source.variant in contents]:
+        raise DataError(
+            f"{shared[0].name} and {contents[shared[0].variant]} are the same cloud. "
+            "Its score would mean nothing: keep it in one split."
+        )
+    return replace(_OWN_DATA[config.task], train=training, val=validation)
 
 
 def recipe_settings(name: str) -> dict[str, Any]:

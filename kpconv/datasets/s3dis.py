@@ -27,13 +27,22 @@ _MOST_FAULTS_IN_A_LINE = 6
 
 
 def _find(root: Path, config: Config) -> common.Splits:
-    areas = {}
-    for folder in sorted(root.glob("Area_*")):
-        if files := sorted(folder.glob("*/Annotations/[!.]*.txt")):
-            areas[folder.name] = Source(folder.name, tuple(files), functools.partial(_read, files))
-    for file in sorted(root.glob("original_ply/Area_*.ply")):
-        areas.setdefault(file.stem, Source.of_file(file))
-    return common.split_by_name(list(areas.values()), config)
+    """A cloud is an area, or with `rooms` one of its rooms. The original's PLY files have none."""
+    sources: list[Source] = []
+    for area in sorted(root.glob("Area_*")):
+        for folder in sorted(area.glob("*")) if config.rooms else [area]:
+            name = f"{area.name}_{folder.name}" if config.rooms else area.name
+            if files := sorted(folder.glob("*/" * (folder == area) + "Annotations/[!.]*.txt")):
+                sources.append(Source(name, tuple(files), functools.partial(_read, files)))
+    found = set(map(_area_of, sources))
+    files = sorted(root.glob("original_ply/Area_*.ply"))
+    sources += [Source.of_file(file) for file in files if file.stem not in found]
+    return common.split_by_name(sources, config, _area_of)
+
+
+def _area_of(source: Source) -> str:
+    is_native = source.files[0].suffix == ".txt"
+    return source.files[0].parents[2].name if is_native else source.name
 
 
 def _read(files: list[Path]) -> Iterator[Cloud]:
@@ -82,8 +91,13 @@ S3DIS = common.Benchmark(
 
 # KPConvX-L (Thomas et al., CVPR 2024). Four crops at a time, six times over, make its step of 24.
 LARGE_RECIPE = {
-    **overlay(S3DIS.recipe, {"network": "kpconvx_large"}),
+    **overlay(S3DIS.recipe, {"network": "kpconvx_paper_large"}),
     "dataset": S3DIS.name,
+    "rooms": True,
+    "features": ["one", "standard_color", "z"],
+    "sampling": "clouds",
+    "augment_noise": 0.005,
+    "test_protocol": "whole",
     "cell_size": 0.04,
     "crop_radius": 2.1,
     "crops_per_batch": 4,
@@ -96,6 +110,7 @@ LARGE_RECIPE = {
     "momentum": 0.9,
     "weight_decay": 0.05,
     "warmup": 30 / 450,
+    "warmup_curve": "exponential",
     "steady_epochs": 35,
     "tenfold_decay_epochs": 120,
     "epochs": 450,

@@ -153,10 +153,11 @@ class _Sequence:
             np.linalg.inv(to_camera) @ _as_matrices(common.parse_rows(poses, poses, 12)) @ to_camera
         )
 
-    def _submit(self, scan: Path, folder: Path, codes: np.ndarray) -> None:
-        path = folder / "submission/sequences" / self.folder.name / f"predictions/{scan.stem}.label"
+    def _submit(self, scan: Path, folder: Path, codes: np.ndarray) -> Path:
+        path = folder / "sequences" / self.folder.name / f"predictions/{scan.stem}.label"
         with write_atomically(path) as stream:
             stream.write(self.labels.to_raw[codes].astype("<u4").tobytes())
+        return path
 
 
 def _as_matrices(rows: np.ndarray) -> np.ndarray:

@@ -12,13 +12,14 @@ from kpconv.cloud import Cloud
 from kpconv.data.cache import cache_folder
 from kpconv.io import write_cloud
 
+_VERSION = 2  # Raise it when a layout changes, or an old copy would be used.
 _SCENE_KINDS = ("floor", "wall", "box", "pole", "ball")
 _COLORS = np.array([[120, 110, 90], [220, 220, 210], [60, 80, 190], [90, 90, 90], [60, 150, 60]])
 
 
 def simulated_root(name: str) -> Path:
     """Made on first use, in the cache."""
-    root = cache_folder() / "simulated" / name
+    root = cache_folder() / "simulated" / f"{name}_{_VERSION}"
     if not root.exists():
         root.parent.mkdir(parents=True, exist_ok=True)
         partial = Path(tempfile.mkdtemp(dir=root.parent))
@@ -91,6 +92,23 @@ def _write_scenes(
         if name in labelled.split():
             fields[label_field] = np.array(codes, np.uint8)[kinds]
         write_cloud(root / f"{name}.ply", Cloud(xyz, fields))
+
+
+def _write_dales(root: Path, rng: np.random.Generator) -> None:
+    for name in ("train/tile_1", "train/tile_2", "train/tile_3", "test/tile_4"):
+        xyz, kinds = _scene(40, rng)
+        codes = np.array([1, 8, 3, 7, 2], np.uint8)[kinds]
+        write_cloud(root / f"{name}.las", Cloud(xyz, {"classification": codes}))
+
+
+def _write_pointcept(root: Path, rng: np.random.Generator, labels: str, codes: list[int]) -> None:
+    for number, split in enumerate(["train"] * 3 + ["val", "test"]):
+        (xyz, kinds), folder = _scene(2.2, rng), root / split / f"scene{number:04d}_00"
+        arrays = {"coord": xyz.astype(np.float32), "color": _colors(kinds, rng)}
+        arrays |= {} if split == "test" else {labels: np.array(codes, np.int16)[kinds]}
+        folder.mkdir(parents=True)
+        for name, values in arrays.items():
+            np.save(folder / f"{name}.npy", values)
 
 
 def _write_kitti(root: Path, rng: np.random.Generator) -> None:
@@ -168,9 +186,12 @@ _WRITERS = {
         rng,
         18,
         [0, 2, 9, 8, 1],
-        "train/cambridge_block_1 train/cambridge_block_2 train/birmingham_block_3",
+        "train/cambridge_block_7 train/cambridge_block_2 train/birmingham_block_3",
         "test/birmingham_block_2",
     ),
+    "DALES": _write_dales,
+    "ScanNet": lambda root, rng: _write_pointcept(root, rng, "segment20", [1, 0, 6, 13, 4]),
+    "Pointcept": lambda root, rng: _write_pointcept(root, rng, "segment", [0, 1, 2, 3, 4]),
     "SemanticKitti": _write_kitti,
     "ModelNet40": _write_modelnet,
     "ShapeNetPart": _write_shapenet,

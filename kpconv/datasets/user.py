@@ -5,7 +5,7 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -28,15 +28,23 @@ _SPARSE = 0.25  # the share of labelled points below which a strip may hold none
 _SQUARE_IN_CELLS = 8
 
 
+@dataclass(frozen=True)
 class UserFiles:
     """Clouds with a label for each point."""
 
+    # What a program gave in place of the files of `train_data` and `val_data`.
+    train: list[Source] | None = None
+    val: list[Source] | None = None
+
+    def _has_val(self, config: Config) -> bool:
+        return bool(self.val or config.val_data)
+
     def sources(self, config: Config, split: Split | None) -> list[Source]:
         training = split == "train"
-        if config.val_data and not training:
-            return self.at(config.val_data, config)
+        if self._has_val(config) and not training:
+            return self.val or self.at(config.val_data, config)
         sources = self.labelled(config)
-        if config.val_data or config.holdout == 0:
+        if self._has_val(config) or config.holdout == 0:
             return sources
         if config.holdout_shape == "squares":
             return [_squares(source, config, training) for source in sources]
@@ -46,7 +54,7 @@ class UserFiles:
         ]
 
     def labelled(self, config: Config) -> list[Source]:
-        return with_edits(self.at(config.train_data, config), config.edits, config)
+        return self.train or with_edits(self.at(config.train_data, config), config.edits, config)
 
     def at(self, paths: list[str], config: Config) -> list[Source]:
         return sources_of_files(find_clouds(paths), config.columns)
@@ -62,12 +70,17 @@ class UserFiles:
         proposed = propose(measured, config)
         listed = {code for codes in proposed.classes.values() for code in codes}
         labels = sum(count for each in measured for code, count in each.codes if code in listed)
-        is_open = "holdout_shape" not in config.model_fields_set
+        # Squares hold out only the labels, and not the other fields that a loss may read.
+        is_open = not (
+            "holdout_shape" in config.model_fields_set or config.batch_fields or self.val
+        )
         is_sparse = labels < _SPARSE * sum(each.points for each in measured)
         return proposed.replace(holdout_shape="squares") if is_open and is_sparse else proposed
 
     def describe(self, config: Config, split: Split | None) -> str:
-        if config.val_data or config.holdout == 0:
+        if self.val:
+            return f"{len(self.val):,} clouds"
+        if self._has_val(config) or config.holdout == 0:
             return ", ".join(config.val_data) or "none; the scores are of the training labels"
         if config.holdout_shape == "squares":
             return f"small squares, with about {config.holdout:.0%} of the labels"
@@ -138,11 +151,11 @@ class UserShapes(UserFiles):
     """Shapes with a label for each point. Whole files are held out."""
 
     def sources(self, config: Config, split: Split | None) -> list[Source]:
-        if config.val_data or config.holdout == 0:
+        if self._has_val(config) or config.holdout == 0:
             return super().sources(config, split)
         by_folder = defaultdict(list)
-        for source in self.at(config.train_data, config):
-            by_folder[source.files[0].parent].append(source)
+        for source in self.train or self.at(config.train_data, config):
+            by_folder[tuple(file.parent for file in source.files)].append(source)
         training, held_out = [], []
         for sources in by_folder.values():
             count = min(max(round(config.holdout * len(sources)), 1), len(sources) - 1)
@@ -154,14 +167,16 @@ class UserShapes(UserFiles):
         return training if split == "train" else held_out
 
     def propose(self, config: Config) -> Config:
-        measured = measure_all(self.at(config.train_data, config), config)
+        measured = measure_all(self.labelled(config), config)
         proposal = {"features": ["one"], "cell_size": propose_shape_cell(measured, config)}
         proposal |= {"crops_per_batch": 16, "crop_radius": 1.0}
         given = config.model_dump(exclude_unset=True)
         return propose(measured, config.replace(**{**proposal, **given}))
 
     def describe(self, config: Config, split: Split | None) -> str:
-        return ", ".join(config.val_data) or f"{config.holdout:.0%} of the shapes in each folder"
+        if self._has_val(config):
+            return super().describe(config, split)
+        return f"{config.holdout:.0%} of the shapes in each folder"
 
 
 class UserShapeClasses(UserShapes):
@@ -183,7 +198,7 @@ class UserShapeClasses(UserShapes):
         return sources
 
     def propose(self, config: Config) -> Config:
-        if not config.classes:
+        if not (config.classes or self.train):
             names = {_class_of(file, config.train_data) for file in find_clouds(config.train_data)}
             if len(names) < 2:
                 raise DataError(

@@ -1,11 +1,13 @@
 """Reads the features of each point from a cloud's fields."""
 
+import math
+
 import numpy as np
 
 from kpconv.cloud import Cloud, match_field
 from kpconv.config import Config
 from kpconv.errors import DataError, SettingsError
-from kpconv.features.table import Feature, with_channels
+from kpconv.features.table import Feature, scaled_names, with_channels
 from kpconv.io.columns import unnamed_hint
 
 
@@ -24,9 +26,10 @@ class ChannelReader:
         self._check_fields(cloud, [name for f, _ in present for name in f.fields], label_field)
         channels = np.zeros((len(cloud), self.width), np.float32)
         for feature, own in present:
-            fields = [_read_field(cloud, name) for name in feature.fields]
+            fields = [_read_field(cloud, name, feature) for name in feature.fields]
+            names = scaled_names(feature)
             for number, column in enumerate(feature.read(xyz, *fields) if feature.read else ()):
-                if scaling := self._config.feature_scaling.get(feature.name):
+                if scaling := self._config.feature_scaling.get(names[number]):
                     # Before float32, which would flatten a field such as GPS time.
                     column = (column.astype(np.float64) - scaling[0]) / scaling[1]
                 channels[:, own.start + number] = column
@@ -60,10 +63,12 @@ class ChannelReader:
             raise SettingsError(f"{label_field!r} holds the labels, so it cannot be a feature.")
 
 
-def _read_field(cloud: Cloud, name: str) -> np.ndarray:
-    values = cloud.find(name)
-    if values is None or values.ndim != 1 or values.dtype.kind not in "biuf":
-        raise DataError(f"{cloud.name}: the field {name!r} must hold one number a point.")
+def _read_field(cloud: Cloud, name: str, feature: Feature) -> np.ndarray:
+    values, width = cloud.find(name), feature.width if feature.is_array else 1
+    if values is None or math.prod(values.shape[1:]) != width or values.dtype.kind not in "biuf":
+        count = f"{width} numbers" if width > 1 else "one number"
+        raise DataError(f"{cloud.name}: the field {name!r} must hold {count} a point.")
+    values = values.reshape(len(values), *[width] * feature.is_array)
     # NaN marks a missing value. A field of nothing else is a mistake.
     if values.dtype.kind == "f" and (
         bad := np.count_nonzero(np.abs(values) >= 1e30) or len(values) * np.isnan(values).all()

@@ -1,17 +1,23 @@
 """Every input feature, each defined once. docs/settings.md says what their values mean."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from kpconv.cloud import match_field
 from kpconv.features import crop_terrain, gains, terrain
 from kpconv.geometry.arguments import times
 
 # Heights are linear up to about this many cells, and logarithmic beyond.
 _HEIGHT_KNEE, _RELIEF_KNEE = 8, 0.25
+_COLOR_MEANS, _COLOR_DEVIATIONS = np.array(
+    [[0.514, 0.495, 0.449], [0.183, 0.184, 0.193]]
+)  # S3DIS's
 
 
 @dataclass
@@ -28,6 +34,10 @@ class CropView:
         return crop_terrain.height_above_slope(self.points, self.cell_size)
 
 
+def _blank(values: np.ndarray, rng: np.random.Generator, chance: float) -> np.ndarray:
+    return 0 * values if rng.random() < chance else values
+
+
 @dataclass(frozen=True)
 class Feature:
     """A feature is read for each point and averaged over each cell, or computed in a crop."""
@@ -36,13 +46,15 @@ class Feature:
     width: int = 1
     fields: tuple[str, ...] = ()  # that a file must have
     # From the points (N, 3) in metres and those fields, `width` columns. None if nothing is read.
-    read: Callable[..., Sequence[np.ndarray]] | None = lambda xyz, *fields: fields
+    read: Callable[..., Iterable[np.ndarray]] | None = lambda xyz, *fields: fields
     # Measures the factor that brings one file's values to the scale of all.
     gain: type[gains.Gain] | None = None
     # From a crop and what was read (N, width), the network's input. Augmentation acts here.
     compute: Callable[[CropView, np.ndarray], np.ndarray] = lambda crop, values: values
-    # The setting that gives the chance of a training crop having zeros instead.
+    # The setting that gives the chance of a training crop losing it, and how it is then lost.
     drop_setting: str | None = None
+    distort: Callable[[np.ndarray, np.random.Generator, float], np.ndarray] = _blank
+    is_array: bool = False  # whether its one field holds all its channels
     optional: bool = False  # whether a model trained with such crops takes files that lack it
     proposed: bool = False  # for new runs, provided that its fields vary in every training file
     # What its value is measured against. A feature of the crop rules out labelling in tiles.
@@ -53,6 +65,16 @@ def _returns(xyz: np.ndarray, number: np.ndarray, count: np.ndarray) -> list[np.
     """Whether the pulse went on, whether it had hit something before, and how often it split."""
     count = np.maximum(count, 1).astype(np.float32)
     return [np.maximum(number, 1) < count, number > 1, 1 - 1 / count]
+
+
+def _distort_colors(colors: np.ndarray, rng: np.random.Generator, chance: float) -> np.ndarray:
+    """As Thomas et al. (2024) do: at times more contrast, and at times one colour for the crop."""
+    if rng.random() < 0.2:
+        stretched = (colors - colors.min(axis=0)) / np.maximum(np.ptp(colors, axis=0), 1e-6)
+        colors = colors + rng.random() * (stretched - colors)
+    if rng.random() < chance:
+        return _COLOR_MEANS + _COLOR_DEVIATIONS * rng.choice([-2, 0, 2], 3)
+    return colors
 
 
 def _normals(crop: CropView, normals: np.ndarray) -> np.ndarray:
@@ -97,6 +119,15 @@ _TABLE = [
         drop_setting="augment_color_drop",
         proposed=True,
     ),
+    Feature(
+        "standard_color",
+        3,
+        ("red", "green", "blue"),
+        gain=gains.ColorDepth,
+        compute=lambda crop, colors: (colors - _COLOR_MEANS) / _COLOR_DEVIATIONS,
+        drop_setting="augment_color_drop",
+        distort=_distort_colors,
+    ),
     Feature("height", read=None, compute=_height, proposed=True, frame="crop"),
     Feature("relief", 3, read=None, compute=_relief, proposed=True, frame="crop"),
     Feature(
@@ -124,8 +155,32 @@ FEATURES = {feature.name: feature for feature in _TABLE}
 
 
 def find_feature(name: str) -> Feature:
-    """A name that the table lacks stands for the file's field of that name."""
+    """Any other name stands for the file's field of that name; `name*8`, for one of 8 channels."""
+    if several := re.fullmatch(r"(?:field:)?(.+)\*([1-9]\d{0,3})", name):
+        return Feature(name, int(several[2]), (several[1],), _channels, is_array=True)
     return FEATURES.get(name) or Feature(name, fields=(name.removeprefix("field:"),))
+
+
+def _channels(xyz: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return values.T
+
+
+def with_widths(names: Sequence[str], shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """Name each feature that is a field of several channels with its width."""
+
+    def named(name: str) -> str:
+        feature = find_feature(name)
+        is_open = name not in FEATURES and not feature.is_array
+        field = match_field(feature.fields[0], shapes) if is_open else None
+        return f"{name}*{math.prod(shapes[field])}" if field and shapes[field] else name
+
+    return list(map(named, names))
+
+
+def scaled_names(feature: Feature) -> list[str]:
+    """What the setting `feature_scaling` calls each channel."""
+    channels = range(feature.width)
+    return [f"{feature.name}.{n}" if feature.is_array else feature.name for n in channels]
 
 
 def input_width(names: Sequence[str]) -> int:

@@ -87,7 +87,9 @@ def surfaces(lows: np.ndarray, floors: np.ndarray, cell_size: float) -> np.ndarr
     # Where ground returns are few, an opening rests on the undergrowth between them.
     fine.append(_mean(_lowest(patches, 3), _SMOOTHING))
     # A patch of nothing but stray echoes may have no terrain in its window.
-    *fine, smooth = (_inner(np.where(s < np.inf, s, nearby), FINE_REACH * _PATCHES) for s in fine)
+    *fine, smooth = (
+        _inner(np.where(np.isfinite(s), s, nearby), FINE_REACH * _PATCHES) for s in fine
+    )
 
     # On a slope, the next bucket's floor is above all of this one. So with a dilation that is one
     # bucket wider, a wide surface takes over from the fine one only where something is shaved off.

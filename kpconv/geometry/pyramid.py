@@ -24,6 +24,7 @@ from kpconv.runtime import thread_count
 from kpconv.specs import PyramidSpec, links_of
 
 Stack = tuple[np.ndarray, np.ndarray]  # points, and the length of each item
+_NEAREST = 20  # neighbours, where the settings give no number
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,11 @@ def _linked_by_cells(
     for level, (xyz, sizes) in enumerate(zip(pyramid.points, pyramid.lengths, strict=True)):
         radius = spec.conv_radius * spec.cells[level]
         limit = spec.limits[level] if spec.limits else None
-        pyramid.neighbors.append(own_neighbors(xyz, sizes, radius, limit, ordered))
+        pyramid.neighbors.append(
+            nearest_neighbors(xyz, xyz, limit or _NEAREST, sizes, sizes, threads=1)
+            if spec.takes_nearest
+            else own_neighbors(xyz, sizes, radius, limit, ordered)
+        )
     return pyramid
 
 

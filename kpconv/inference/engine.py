@@ -8,19 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kpconv.batch import Batch
-from kpconv.config import MOST_VOTES, Config
+from kpconv.config import Config
 from kpconv.data.batches import prefetch
-from kpconv.data.cells import Subsampler
-from kpconv.data.crops import Cells
+from kpconv.data.cells import Subsampler, subsample_source
+from kpconv.data.crops import NOWHERE, Cells
 from kpconv.data.disk import filled, release
 from kpconv.data.source import Source
-from kpconv.errors import DataError, KPConvError, ModelError, SettingsError
+from kpconv.errors import DataError, KPConvError, ModelError
+from kpconv.geometry.arguments import to_numpy
 from kpconv.inference import tiles
 from kpconv.inference.labelling import Labelling
 from kpconv.inference.mosaics import plan_mosaics
+from kpconv.inference.voting import Voting, plan_voting
 from kpconv.inference.windows import Piece, window_jobs
 from kpconv.model.onnx import OnnxNetwork
 from kpconv.nn import KPFCNN
@@ -68,7 +70,7 @@ class Engine:
         return labelling
 
     def label_all(
-        self, sources: Sequence[Source], votes: int, labelled: bool = False
+        self, sources: Sequence[Source], votes: int | None, labelled: bool = False
     ) -> Iterator[tuple[Source, Labelling]]:
         for mosaic in self.label_mosaics(sources, votes, labelled):
             yield from mosaic.parts
@@ -76,15 +78,17 @@ class Engine:
     def label_mosaics(
         self,
         sources: Sequence[Source],
-        votes: int,
+        votes: int | None,
         labelled: bool = False,
         on_error: OnError | None = None,
         margin: float = 0,
     ) -> Iterator[Mosaic]:
         """Adjoining files come together, whatever their order. `on_error` takes any failure."""
-        if not 1 <= votes <= MOST_VOTES:
-            raise SettingsError(
-                f"votes must be at least 1 and at most {MOST_VOTES:,}, got {votes}."
+        voting = plan_voting(votes, self.config)
+        if self.config.outputs or not self.config.classes:
+            raise ModelError(
+                "The model gives no class scores, so it cannot label points. In Python, "
+                "Predictor.outputs gives its values."
             )
         for group in plan_mosaics(sources):
             subsampler = Subsampler(self.config, labelled and all(s.labelled for s in group))
@@ -96,7 +100,7 @@ class Engine:
                 continue
             with passing_failure(on_error, *(source for source, _ in added)):
                 around = subsampler.borrow(self.task.halo_width if margin else None)
-                parts = self._label_together(subsampler, added, around, votes)
+                parts = self._label_together(subsampler, added, around, voting)
             mosaic.margins.extend(parts[len(added) :])
             for source, labelling in parts[: len(added)]:
                 with passing_failure(on_error, source):
@@ -114,7 +118,7 @@ class Engine:
         subsampler: Subsampler,
         added: list[tuple[Source, slice]],
         around: list[tuple[Source, slice]],
-        votes: int,
+        voting: Voting,
     ) -> list[tuple[Source, Labelling]]:
         cells, all_counts = subsampler.finish()
         sums, parts = filled((len(cells), len(self.config.classes)), 0, np.float32), []
@@ -126,7 +130,7 @@ class Engine:
             parts.append((source, Labelling(self.task, own, counts, sums)))
         name = added[0][0].name + (f" and {len(added) - 1:,} more" if len(added) > 1 else "")
         with progress(name) as report, evaluating(self.net):
-            for batch, weights, done in self._pieces(name, cells, votes):
+            for batch, weights, done in self._pieces(name, cells, voting):
                 weighted = self.probabilities(batch) * weights[:, None]
                 if not np.isfinite(weighted).all():
                     raise ModelError(f"The model's output on {name} is not finite.")
@@ -137,10 +141,28 @@ class Engine:
                 del batch, weighted  # Or they would outlive the building of the next.
         return parts
 
-    def _pieces(self, name: str, cells: Cells, votes: int) -> Iterator[Piece]:
-        arguments = name, cells, votes, self.config, self.device
-        if not self.uses_tiles:
-            return prefetch(window_jobs(*arguments), self.device)
+    def average(self, source: Source, compute: Callable[[Batch], Tensor]) -> np.ndarray:
+        """(points, C): any result of the network's, in one pass. A point at NaN has NaN."""
+        cells, _ = subsample_source(source, self.config, labelled=False)
+        if len(cells) == 0:
+            raise DataError(f"{source.name} has no point that the network could run on.")
+        sums, totals = None, np.zeros((len(cells), 1), np.float32)
+        with evaluating(self.net):
+            for batch, weights, _ in self._pieces(source.name, cells, plan_voting(1, self.config)):
+                with autocast(self.config.precision, self.device):
+                    values = self.task.for_each_point(compute(batch), batch).float().cpu()
+                values, rows = values.reshape(len(weights), -1), to_numpy(batch.cells)
+                sums = torch.zeros(len(cells), values.shape[1]) if sums is None else sums
+                sums.index_add_(0, torch.from_numpy(rows), values * torch.tensor(weights[:, None]))
+                np.add.at(totals[:, 0], rows, weights)
+        result = (to_numpy(sums) / totals)[cells.point_rows(slice(None))]
+        result[cells.inverse == NOWHERE] = np.nan
+        return result
+
+    def _pieces(self, name: str, cells: Cells, voting: Voting) -> Iterator[Piece]:
+        if not self.uses_tiles or voting.protocol != "single":
+            return prefetch(window_jobs(name, cells, voting, self.device), self.device)
+        arguments = name, cells, voting.passes, self.config, self.device
         is_fused = type(self.net) is KPFCNN and is_worth_chaining(
             torch.zeros(1, device=self.device)
         )
@@ -151,6 +173,9 @@ class Engine:
         """(N, classes), for a batch that is on the device."""
         with autocast(self.config.precision, self.device):
             logits = self.net(batch)
+        if getattr(logits, "shape", ())[1:] != (len(self.config.classes),):
+            given = tuple(logits.shape) if torch.is_tensor(logits) else type(logits).__name__
+            raise ModelError(f"The network gave {given}, and not a logit for each class.")
         return self.task.point_probabilities(logits, batch).cpu().numpy()
 
 

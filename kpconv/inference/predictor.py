@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from kpconv.cloud import Cloud
 from kpconv.data.source import Source
+from kpconv.errors import ModelError
 from kpconv.inference.engine import Engine
 from kpconv.inference.labelling import Prediction
 from kpconv.inference.output import CodeChanges, Output
@@ -62,9 +64,41 @@ class Predictor:
 
         Raises:
             DataError: A field is missing, or the coordinates are in degrees or not finite.
+            ModelError: The model gives no class scores.
             SettingsError: `votes` is below 1.
         """
         return self._engine.label(Source.of_cloud(cloud), votes).prediction(slice(None))
+
+    def embed(self, cloud: Cloud) -> np.ndarray:
+        """Give each point the features that the network's head would get.
+
+        Args:
+            cloud: As for `predict`.
+
+        Returns:
+            (N, C) float32, in the cloud's order. The points of a cell share a row.
+
+        Raises:
+            DataError: As for `predict`, or the cloud is empty.
+            ModelError: The model is exported, or is a network of your own with no `embed`.
+        """
+        if not callable(embed := getattr(self._engine.net, "embed", None)):
+            raise ModelError(f"{type(self._engine.net).__name__} has no embed(batch) method.")
+        return self._engine.average(Source.of_cloud(cloud), embed)
+
+    def outputs(self, cloud: Cloud) -> np.ndarray:
+        """Give each point the network's own outputs, such as the values of a regression.
+
+        Args:
+            cloud: As for `predict`.
+
+        Returns:
+            (N, outputs) float32, in the cloud's order.
+
+        Raises:
+            DataError: As for `predict`, or the cloud is empty.
+        """
+        return self._engine.average(Source.of_cloud(cloud), self._engine.net)
 
     def predict_file(
         self,

@@ -1,19 +1,17 @@
 """Scores a trained network, and writes what viewers and the benchmarks' servers take."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.cache import report_unlisted
-from kpconv.data.labels import label_codes
 from kpconv.data.loader import Loader
 from kpconv.data.source import Source
 from kpconv.datasets.dataset import Split
@@ -22,7 +20,8 @@ from kpconv.errors import DataError, SettingsError
 from kpconv.inference.engine import Engine
 from kpconv.inference.labelling import Labelling
 from kpconv.inference.mosaics import with_footprints
-from kpconv.io import write_cloud
+from kpconv.inference.results import SUBMISSION, all_codes, pack_submission, write_clouds
+from kpconv.inference.voting import plan_voting
 from kpconv.io.formats import PathLike
 from kpconv.metrics import Scores
 from kpconv.model.checkpoint import CHECKPOINTS
@@ -33,10 +32,13 @@ from kpconv.model.loading import (
     load_weights,
     network_for,
 )
+from kpconv.nn.networks import with_outputs_of
 from kpconv.progress import progress
 from kpconv.runtime import choose_device
 from kpconv.tasks import task_for
 from kpconv.tasks.task import Task
+
+_log = logging.getLogger(__name__)
 
 
 class ModelTester:
@@ -60,7 +62,7 @@ class ModelTester:
         chkp_path: PathLike | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        self._weights = "the network's own weights"
+        self._weights, config = "the network's own weights", with_outputs_of(net, config)
         if chkp_path is not None:
             checkpoint = load_checkpoint(chkp_path)
             load_weights(net, checkpoint)
@@ -69,13 +71,19 @@ class ModelTester:
         self._engine = Engine(net, config, choose_device(device))
 
     def test(
-        self, loader: Loader, votes: int = 1, *, out: PathLike | None = None, ply: bool = True
+        self,
+        loader: Loader,
+        votes: int | None = None,
+        *,
+        out: PathLike | None = None,
+        ply: bool = True,
     ) -> Scores:
         """Label a loader's clouds as `Predictor` does, and pool them in one confusion matrix.
 
         Args:
             loader: From `prepare`. Its whole clouds are scored, not its crops.
-            votes: Passes to average. Each one after the first is shifted and augmented.
+            votes: Passes to average. Each one after the first is shifted and augmented. By default
+                the setting `test_protocol` decides, whose own default is one pass.
             out: A folder for a benchmark's submission files.
             ply: Whether `out` also gets `predictions/` and `probs/`.
 
@@ -88,19 +96,31 @@ class ModelTester:
         return self._score(loader.sources, votes, Judge(self._engine.task), out, ply)
 
     def _score(
-        self, sources: Sequence[Source], votes: int, judge: "Judge", out: PathLike | None, ply: bool
+        self,
+        sources: Sequence[Source],
+        votes: int | None,
+        judge: "Judge",
+        out: PathLike | None,
+        ply: bool,
     ) -> Scores:
+        voting, submitted = plan_voting(votes, self._engine.config), []
+        if voting.protocol != "single":
+            message = "Testing %s clouds: %s. That is about %.0f times the work of --votes 1."
+            _log.info(message, f"{len(sources):,}", voting.words, voting.work)
         with progress("Testing") as report:
             results = self._engine.label_all(sources, votes, labelled=True)
             for done, (source, labelling) in enumerate(results, 1):
                 refuse_own_labels(source, labelling)
                 judge.add(source, labelling)
-                if out is not None:
-                    write_test_files(Path(out), source, labelling, ply)
+                if out is not None and ply:
+                    write_clouds(Path(out), source, labelling)
+                if out is not None and source.submit is not None:
+                    submitted.append(source.submit(Path(out, SUBMISSION), all_codes(labelling)))
                 report(done / len(sources), "")
+        if out is not None and submitted and not all(source.labelled for source in sources):
+            pack_submission(Path(out, SUBMISSION), submitted)
         report_unlisted(judge.unlisted, "test data")
-        passes = "1 vote" if votes == 1 else f"{votes} votes"
-        return replace(judge.scores(), protocol=f"{self._weights}, {passes}")
+        return replace(judge.scores(), protocol=f"{self._weights}, {voting.words}")
 
 
 def refuse_own_labels(source: Source, labelling: Labelling) -> None:
@@ -126,30 +146,10 @@ class Judge:
         return self.tally.scores()
 
 
-def write_test_files(folder: Path, source: Source, labelling: Labelling, ply: bool) -> None:
-    config, prediction = labelling.task.config, labelling.prediction(slice(None))
-    if source.submit is not None:
-        source.submit(folder, prediction.labels)
-    if not ply:
-        return
-    xyz = np.concatenate([part.xyz for part in source.read()])
-    fields = {"preds": prediction.labels, "confidence": prediction.confidence}
-    ours = tuple(fields)
-    if source.labelled:
-        fields["class"] = label_codes(config)[labelling.cells.truth]
-    name = f"{source.name}.ply"
-    write_cloud(
-        folder / "predictions" / name,
-        Cloud(xyz, fields, predicted_fields=ours, predicted_classes=config.classes),
-    )
-    probabilities = dict(zip(config.classes, prediction.probabilities.T, strict=True))
-    write_cloud(folder / "probs" / name, Cloud(xyz, probabilities))
-
-
 def score_model(
     model: PathLike,
     data: Sequence[Path],
-    votes: int,
+    votes: int | None,
     device: str | None,
     changes: dict[str, Any],
     split: Split | None = None,

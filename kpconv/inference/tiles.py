@@ -33,7 +33,8 @@ _WIDEST_TILE = 256  # buckets; float32 then places a point to a 4,000th of a cel
 def suits_tiles(config: Config) -> bool:
     """Whether the model has a short reach among fine cells, and nothing that depends on a crop."""
     in_the_world = "crop" not in frames_of(config.features) and not config.turn_grids
-    return has_context(config) and in_the_world and config.crop_shape != "whole"
+    is_local = config.crop_shape != "whole" and config.neighbor_search == "radius"
+    return has_context(config) and in_the_world and is_local
 
 
 def halo_widths(config: Config, votes: int) -> np.ndarray:

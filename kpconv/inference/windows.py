@@ -19,16 +19,14 @@ from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import stack_crops, to_device
-from kpconv.data.crops import Cells, Crop, crop_axes
+from kpconv.data.crops import MOST_POINTS_IN_A_CROP, Cells, Crop, crop_axes
 from kpconv.data.disk import release, row_slices
 from kpconv.data.proposal import neighbor_limits
 from kpconv.geometry import grid_subsample
+from kpconv.inference.voting import COVER, Voting
 
 _log = logging.getLogger(__name__)
 
-# The farthest that a point lies from its nearest centre, in radii. A point is then in 1.6
-# cylinders on average.
-_COVER = 0.87
 # By the number of axes that count: the sides of a box whose corners and middle are sites, such
 # that no place is farther than 1 from a site.
 _BOX = {0: [1] * 3, 2: [math.sqrt(3), 3, 1], 3: [4 / math.sqrt(5)] * 3}
@@ -42,17 +40,18 @@ class Window:
     vote: int
     site: tuple[int, ...]  # in half boxes
     centre: np.ndarray
+    radius: float | None = None  # if not that of the settings
 
-    def augmentation(self, points: int, config: Config) -> Augmentation:
+    def augmentation(self, points: int, voting: Voting) -> Augmentation:
         rng = np.random.default_rng([self.vote, *(index % 2**64 for index in self.site)])
-        drawn = Augmentation.draw(rng, points, config)
+        drawn = Augmentation.draw(rng, points, voting.config)
         # A network that was trained on turned grids expects them, even without augmentation.
-        return drawn if self.vote else Augmentation(grid=drawn.grid)
+        return drawn if self.vote or voting.protocol != "single" else Augmentation(grid=drawn.grid)
 
 
-def plan_windows(cells: Cells, votes: int, config: Config) -> list[Window]:
+def plan_windows(cells: Cells, votes: int, config: Config, cover: float = COVER) -> list[Window]:
     counted = crop_axes(config)
-    box = _COVER * config.crop_radius * np.array(_BOX[counted.sum()])
+    box = cover * config.crop_radius * np.array(_BOX[counted.sum()])
     windows = []
     for vote in range(votes):
         shift, sites = vote * _SHIFT % 1, []
@@ -65,6 +64,22 @@ def plan_windows(cells: Cells, votes: int, config: Config) -> list[Window]:
             centre = (site / 2 + shift) * box * counted
             windows.append(Window(vote, tuple(map(int, site)), centre))
     return windows
+
+
+def _plan(name: str, cells: Cells, voting: Voting) -> list[Window]:
+    if voting.protocol == "whole" and len(cells) > MOST_POINTS_IN_A_CROP:
+        _log.warning("%s is too large to take whole, so it is tested in windows.", name)
+    elif voting.protocol == "whole" and len(cells):
+        centre = cells.xyz.mean(axis=0)
+        radius = 1 + float(np.linalg.norm(cells.xyz - centre, axis=1).max())
+        return [Window(vote, (0, 0, 0), centre, radius) for vote in range(voting.passes)]
+    return plan_windows(cells, voting.passes, voting.config, voting.cover)
+
+
+def _weights(crop: Crop, window: Window, voting: Voting) -> np.ndarray:
+    if window.radius:
+        return np.ones(len(crop))
+    return crop.closeness >= (1 - voting.inner**2) ** 2 if voting.inner else crop.closeness
 
 
 def _nearest_sites(places: np.ndarray, box: np.ndarray, counted: np.ndarray) -> np.ndarray:
@@ -89,26 +104,26 @@ class Piece(NamedTuple):
 
 
 def window_jobs(
-    name: str, cells: Cells, votes: int, config: Config, device: torch.device
+    name: str, cells: Cells, voting: Voting, device: torch.device
 ) -> Iterator[Callable[[], Piece]]:
     """Each job builds one batch of windows, and may run on any thread."""
-    windows = plan_windows(cells, votes, config)
-    if len(windows) > votes:
+    windows, config = _plan(name, cells, voting), voting.config
+    if len(windows) > voting.passes:
         _log.info("%s: %s", name, f"{len(cells.inverse):,} points in {len(windows):,} windows")
     if windows and not config.neighbor_limits:  # The original's checkpoints store none.
         sample = windows[:: -(-len(windows) // _CROPS_TO_MEASURE_LIMITS)]
-        crops = [cells.crop(0, window.centre, config) for window in sample]
+        crops = [cells.crop(0, window.centre, config, window.radius) for window in sample]
         config = config.replace(neighbor_limits=neighbor_limits(crops, config))
 
     def build(group: list[tuple[Window, Crop]], done: int) -> Piece:
         crops = [crop for _, crop in group]
-        batch = stack_crops(crops, [w.augmentation(len(crop), config) for w, crop in group], config)
-        weights = np.concatenate([crop.closeness for crop in crops], dtype=np.float32)
+        batch = stack_crops(crops, [w.augmentation(len(crop), voting) for w, crop in group], config)
+        weights = np.concatenate([_weights(c, w, voting) for w, c in group], dtype=np.float32)
         return Piece(to_device(batch, device), weights, done / len(windows))
 
     group: list[tuple[Window, Crop]] = []
     for done, window in enumerate(windows):
-        crop = cells.crop(0, window.centre, config)
+        crop = cells.crop(0, window.centre, config, window.radius)
         if not cells.owned[crop.rows].any():
             continue
         if group and sum(len(c) for _, c in group) + len(crop) > config.batch_points:

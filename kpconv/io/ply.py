@@ -4,7 +4,7 @@ import codecs
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -19,32 +19,50 @@ from kpconv.io.columns import cloud_from_columns, flat_fields
 from kpconv.io.files import explaining_damage
 
 _LONGEST_HEADER = 1 << 20
+_POINTS_AT_ONCE = 1_000_000
 _CLASSES, _OVERWRITTEN = "kpconv classes ", "kpconv overwrote "
 
 
 def read(path: Path, given_columns: Sequence[str]) -> Iterator[Cloud]:
     ply = _open(path)
     vertices = _vertices(ply, path).data
-    columns = {_unescaped(name): vertices[name] for name in vertices.dtype.names or ()}
     classes = [text.removeprefix(_CLASSES) for text in ply.comments if text.startswith(_CLASSES)]
-    yield replace(
-        cloud_from_columns(path, columns),
-        predicted_fields=tuple(
-            name for name in map(_unescaped, _marked(ply, MARK)) if name in columns
-        ),
-        predicted_classes=decode_classes("".join(classes)),
-        _overwritten=_marked(ply, _OVERWRITTEN),
-    )
+    for first in range(0, max(len(vertices), 1), _POINTS_AT_ONCE):
+        part = vertices[first : first + _POINTS_AT_ONCE]
+        if isinstance(vertices, np.memmap) and vertices.filename and len(part):
+            # The pages of a map would stay in memory for as long as the map does.
+            offset = vertices.offset + first * vertices.itemsize
+            part = np.fromfile(path, vertices.dtype, len(part), offset=offset)
+        columns = {_unescaped(name): part[name] for name in part.dtype.names or ()}
+        yield replace(
+            cloud_from_columns(path, columns),
+            predicted_fields=tuple(
+                name for name in map(_unescaped, _marked(ply, MARK)) if name in columns
+            ),
+            predicted_classes=decode_classes("".join(classes)),
+            _overwritten=_marked(ply, _OVERWRITTEN),
+        )
 
 
 def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
-    columns = dict(zip("xyz", cloud.xyz.T, strict=True))
-    for name, values in flat_fields(cloud).items():
-        columns[_property_name(name, columns)] = _storable(values, name, cloud.name)
-    marks = _marks([_property_name(n, {}) for n in cloud.predicted_fields], cloud.predicted_classes)
-    marks += [_OVERWRITTEN + _property_name(name, {}) for name in cloud._overwritten]
-    vertices = plyfile.PlyElement.describe(_records(columns), "vertex")
-    plyfile.PlyData([vertices], comments=marks).write(stream)
+    write_parts(stream, [cloud], len(cloud))
+
+
+def write_parts(stream: BinaryIO, parts: Iterable[Cloud], points: int) -> None:
+    """Every part has the fields and the types of the first."""
+    for number, cloud in enumerate(parts):
+        columns = dict(zip("xyz", cloud.xyz.T, strict=True))
+        for name, values in flat_fields(cloud).items():
+            columns[_property_name(name, columns)] = _storable(values, name, cloud.name)
+        records = _records({n: v.astype(v.dtype.newbyteorder("=")) for n, v in columns.items()})
+        if number == 0:
+            ours = [_property_name(name, {}) for name in cloud.predicted_fields]
+            marks = _marks(ours, cloud.predicted_classes)
+            marks += [_OVERWRITTEN + _property_name(name, {}) for name in cloud._overwritten]
+            properties = plyfile.PlyElement.describe(records, "vertex").properties
+            vertices = plyfile.PlyElement("vertex", properties, points)
+            stream.write(f"{plyfile.PlyData([vertices], comments=marks).header}\n".encode("ascii"))
+        stream.write(records.tobytes())
 
 
 def copy(
@@ -119,6 +137,9 @@ def _check_size(path: Path, header: bytes, body_size: int) -> None:
 def _vertices(ply: plyfile.PlyData, path: Path) -> plyfile.PlyElement:
     for element in ply.elements:
         if element.name.lower() in ("vertex", "vertices", "point", "points"):
+            return element
+    for element in ply.elements:  # DALES calls its points "testing".
+        if {"x", "y", "z"} <= {prop.name for prop in element.properties}:
             return element
     raise DataError(f"{path} has no vertex element.")
 

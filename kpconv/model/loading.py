@@ -10,10 +10,10 @@ from torch import nn
 from kpconv.config import NETWORK, PREDICTION, Config, settings_that_shape
 from kpconv.errors import ModelError, SettingsError
 from kpconv.io.formats import PathLike
-from kpconv.model import onnx
+from kpconv.model import kpconvx, onnx, original
 from kpconv.model.catalogue import BUILT_IN
 from kpconv.model.checkpoint import BEST, CHECKPOINTS, CURRENT, Checkpoint, read_content
-from kpconv.model.original import translate_checkpoint
+from kpconv.nn.networks import KPCNN, KPFCNN, with_outputs_of
 from kpconv.tasks import task_for
 
 
@@ -70,8 +70,10 @@ def _read(path: Path) -> Checkpoint:
     if path.suffix.lower() == onnx.SUFFIX:
         return onnx.read_exported(path)
     content = read_content(path)
-    translate = Checkpoint.from_content if "format_version" in content else translate_checkpoint
-    return translate(content, path)
+    if "format_version" in content:
+        return Checkpoint.from_content(content, path)
+    is_kpconvx = kpconvx.STEM in content["model_state_dict"]
+    return (kpconvx if is_kpconvx else original).translate_checkpoint(content, path)
 
 
 def change_for_use(config: Config, changes: dict[str, Any], on_own_data: bool = False) -> Config:
@@ -87,7 +89,11 @@ def change_for_use(config: Config, changes: dict[str, Any], on_own_data: bool = 
     return changed
 
 
-def check_settings_fit(config: Config, checkpoint: Checkpoint) -> None:
+def check_settings_fit(
+    config: Config,
+    checkpoint: Checkpoint,
+    remedy: str = "Use its own settings, which are Predictor(model).config.",
+) -> None:
     """Weights can fit a network in shape, and still be wrong for its input or its classes."""
     fixed = settings_that_shape(NETWORK) - {"network"} | {"cell_size", "features"}
     pairs = {name: (getattr(checkpoint.config, name), getattr(config, name)) for name in fixed}
@@ -97,8 +103,7 @@ def check_settings_fit(config: Config, checkpoint: Checkpoint) -> None:
     for name, (stored, given) in sorted(pairs.items()):
         if stored != given:
             raise ModelError(
-                f"{checkpoint.path} was trained with {name}={stored!r}, not {given!r}. "
-                "Use its own settings, which are Predictor(model).config."
+                f"{checkpoint.path} was trained with {name}={stored!r}, not {given!r}. {remedy}"
             )
 
 
@@ -107,6 +112,31 @@ def build_network(config: Config) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         return task_for(config).network_type(config)
+
+
+def save_model(net: nn.Module, config: Config, path: PathLike) -> None:
+    """Save a network from a loop of your own, for `Predictor` and for every command.
+
+    Args:
+        net: One of kpconv's, or your own, which `Predictor(path, net=...)` then needs again.
+        config: The settings that its batches were made with.
+        path: The file to write, such as "mine.tar". It names none of your folders.
+
+    Raises:
+        ModelError: The network is one of kpconv's, and was built from other settings.
+    """
+    net = getattr(net, "_orig_mod", net)  # from torch.compile
+    net = (
+        net.module
+        if isinstance(net, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        else net
+    )
+    weights = {name: tensor.cpu() for name, tensor in net.state_dict().items()}
+    checkpoint = Checkpoint(with_outputs_of(net, config), weights, path=Path(path)).without_paths()
+    if isinstance(net, KPFCNN | KPCNN):
+        built = replace(checkpoint, config=net._config, path=Path("The network"))
+        check_settings_fit(checkpoint.config, built, "Give the settings that it was built from.")
+    checkpoint.save(Path(path))
 
 
 def network_for(checkpoint: Checkpoint) -> nn.Module:

@@ -42,6 +42,11 @@ _FEATURES = {
     "slam_segmentation": {1: "", 2: "z", 3: "z,remission", 4: "x,y,z", 5: "x,y,z,remission"},
     "classification": {1: "", 4: "normals"},
 }
+# Its SensatUrban models were trained on three of the organisers' four validation blocks.
+_HELD_OUT = {
+    "SensatUrban": [f"cambridge_block_{n}" for n in (1, 7, 13, 20, 28)]
+    + [f"birmingham_block_{n}" for n in (4, 7)]
+}
 _HEAD = {
     "head_mlp.mlp.weight": "head.0.weight",
     "head_mlp.batch_norm.bias": "head.0.bias",
@@ -91,6 +96,8 @@ def read_parameters(file: Path, classes: int) -> Config:
     theirs = {m[1]: m[2].strip() for line in lines if (m := re.match(r"\s*(\w+)\s*=(.*)", line))}
     benchmark = find_benchmark(theirs["dataset"])
     settings: dict[str, Any] = dict(benchmark.recipe) if benchmark else {"crop_shape": "sphere"}
+    if benchmark and benchmark.name in _HELD_OUT:
+        settings["held_out"] = _HELD_OUT[benchmark.name]
     settings |= {ours: theirs[name] for name, ours in SETTING_NAMES.items() if name in theirs}
 
     features = _FEATURES[settings["task"]].get(int(theirs["in_features_dim"]))
@@ -101,6 +108,7 @@ def read_parameters(file: Path, classes: int) -> Config:
     mirrors = zip("xyz", theirs["augment_symmetries"].split(), strict=False)
     settings |= {
         "turn_grids": True,
+        "test_protocol": "original",
         "architecture": theirs["architecture"].split(),
         "features": f"one,{features}",
         "augment_mirror": [axis for axis, flag in mirrors if flag == "1"],

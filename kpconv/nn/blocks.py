@@ -9,6 +9,7 @@ from kpconv import ops
 from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.features.table import input_width
+from kpconv.geometry.kernels import shell_points
 from kpconv.nn.convolutions import KPConv, KPConvD, KPConvX
 from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled, can_chain
 from kpconv.ops.chain import Layer, run_chain
@@ -51,6 +52,23 @@ class Simple(Block):
         return self.norm(self.conv(x, queries, supports, table), None, SLOPE)
 
 
+class ShellStem(Simple):
+    """The stem of the KPConvX paper, whose kernel is that of the depthwise layers."""
+
+    def build(self, in_channels: int, width: int, config: Config) -> None:
+        radius, shells = config.conv_radius * config.cell_at(self.level), shell_points()
+        self.conv = KPConv(
+            in_channels,
+            width,
+            radius=radius,
+            extent=radius,
+            kernel_size=len(shells),
+            aggregation="closest",
+        )
+        self.conv.kernel_points.copy_(torch.from_numpy(radius * shells))
+        self.norm = self.norms(width)
+
+
 class Bottleneck(Block):
     """The residual block: narrow to a quarter, convolve, widen, add the shortcut."""
 
@@ -74,8 +92,12 @@ class Inverted(Block):
     skip_chance = 0.0  # for each crop, that training leaves only the shortcut
 
     def build(self, in_channels: int, width: int, config: Config) -> None:
-        layer = KPConvX if self.spec.gated else KPConvD
-        self.conv = layer(in_channels, radius=config.conv_radius * config.cell_at(self.level))
+        radius = config.conv_radius * config.cell_at(self.level)
+        self.conv = (
+            KPConvX(in_channels, radius=radius, gate_norm=self.spec.gate_norm)
+            if self.spec.gated
+            else KPConvD(in_channels, radius=radius)
+        )
         self.norm = self.norms(in_channels)
         hidden = self.hidden_width(in_channels, width)
         self.widen = Unary(self.spec, in_channels, hidden, config)
@@ -98,11 +120,13 @@ class Inverted(Block):
             return run_chain(
                 x, layers, self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
             )
-        wide = self.widen(self.norm(self.conv._convolve(x, assignment), None, SLOPE), batch)
+        lengths = batch.lengths[self.level]
+        wide = self.widen(
+            self.norm(self.conv._convolve(x, assignment, lengths), None, SLOPE), batch
+        )
         x = self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
         if not (self.training and self.skip_chance):
             return self.narrow(wide, x, SLOPE)
-        lengths = batch.lengths[self.level]
         # Drawn on the CPU, whose random state a resumed run restores.
         kept = (torch.rand(len(lengths), 1) >= self.skip_chance) / (1 - self.skip_chance)
         kept = kept.to(x, non_blocking=True).repeat_interleave(lengths, 0, output_size=len(x))
@@ -136,6 +160,14 @@ class Context(Block):
 class MaxPool(Block):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return ops.max_pool(x, batch.pools[self.level])
+
+
+class RealMaxPool(Block):
+    """Padding does not count as a zero, so the KPConvX authors' own tables serve too."""
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        pools = batch.pools[self.level]
+        return ops.max_pool(x, torch.where(pools < x.shape[0], pools, pools[:, :1]))
 
 
 class Upsample(Block):

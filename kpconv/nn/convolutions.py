@@ -7,11 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from kpconv import geometry, ops
+from kpconv.batch import members_of
 from kpconv.geometry.kernels import shell_points
 from kpconv.nn.layers import SLOPE, Linear
 from kpconv.ops.checks import check_choice
 from kpconv.ops.convolution import AGGREGATIONS, INFLUENCES
-from kpconv.ops.depthwise import CHANNELS_PER_GATE, Assignment, assign_neighbors, convolve_depthwise
+from kpconv.ops.depthwise import (
+    CHANNELS_PER_GATE,
+    Assignment,
+    as_moments,
+    assign_neighbors,
+    convolve_depthwise,
+)
 
 _EXTENT_IN_RADII = 0.48
 _KERNEL_NOISE = 0.01
@@ -189,13 +196,17 @@ class KPConvD(nn.Module):
         self.weights = nn.Parameter(torch.empty(len(points), channels).uniform_(-bound, bound))
         self.radius = radius
 
-    def forward(self, x: Tensor, points: Tensor, neighbors: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, points: Tensor, neighbors: Tensor, lengths: Tensor | None = None
+    ) -> Tensor:
         """Convolve.
 
         Args:
             x: (N, C) features.
             points: (N, 3) positions.
             neighbors: (N, H) indices of each point's neighbours, padded with N.
+            lengths: (B,) the number of points of each stacked item; by default there is one. Only
+                gates that are normalised by item read it.
 
         Returns:
             (N, C) features.
@@ -203,15 +214,15 @@ class KPConvD(nn.Module):
         Raises:
             ValueError: A shape or an index is not valid.
         """
-        return self._convolve(x, self._assign(points, neighbors))
+        return self._convolve(x, self._assign(points, neighbors), lengths)
 
     def _assign(self, points: Tensor, neighbors: Tensor) -> Assignment:
         return assign_neighbors(points, neighbors, self.kernel_points, self.radius)
 
-    def _convolve(self, x: Tensor, assignment: Assignment) -> Tensor:
-        return convolve_depthwise(x, self.weights, assignment, *self._gates(x))
+    def _convolve(self, x: Tensor, assignment: Assignment, lengths: Tensor | None) -> Tensor:
+        return convolve_depthwise(x, self.weights, assignment, *self._gates(x, lengths))
 
-    def _gates(self, x: Tensor) -> tuple[Tensor, ...]:
+    def _gates(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, ...]:
         return ()
 
     def extra_repr(self) -> str:
@@ -221,18 +232,21 @@ class KPConvD(nn.Module):
 class KPConvX(KPConvD):
     """KPConvD whose weights each point gates by its own features. It is called as KPConvD is.
 
-    The gates are normalised within each point, where the authors' norm spans the whole batch.
-
     Args:
         channels: C, a multiple of 4, since four channels share a gate.
         radius: That of the neighbour search, in the unit of the points.
+        gate_norm: What a kernel point's gates are normalised over. "item" is the paper's form: all
+            the points of an item. "point" is each point alone, which then cannot open or close a
+            kernel point as a whole.
 
     Raises:
         ValueError: A size is not positive, or `channels` is not a multiple of 4.
     """
 
-    def __init__(self, channels: int, *, radius: float) -> None:
+    def __init__(self, channels: int, *, radius: float, gate_norm: str = "point") -> None:
         super().__init__(channels, radius=radius)
+        check_choice("gate_norm", gate_norm, ("point", "item"))
+        self._is_by_item = gate_norm == "item"
         if channels % CHANNELS_PER_GATE:
             raise ValueError(f"channels must be a multiple of {CHANNELS_PER_GATE}, got {channels}")
         shape = len(self.kernel_points), channels // CHANNELS_PER_GATE
@@ -244,6 +258,25 @@ class KPConvX(KPConvD):
         self.gate_scale = nn.Parameter(torch.ones(shape))
         self.gate_shift = nn.Parameter(torch.zeros(shape))
 
-    def _gates(self, x: Tensor) -> tuple[Tensor, ...]:
+    def _gates(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, ...]:
         logits = self.gate_logits(x).unflatten(1, self.gate_scale.shape)
-        return logits, self.gate_scale, self.gate_shift
+        gates = logits, self.gate_scale, self.gate_shift
+        return (*gates, _item_moments(logits, lengths)) if self._is_by_item else gates
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_is_by_item": False} | state)  # as release 1 pickled it
+
+
+def _item_moments(logits: Tensor, lengths: Tensor | None) -> Tensor:
+    """(N, K, 2): for each point, the moments of each kernel point's logits over its whole item."""
+    flat = logits.flatten(1).to(torch.promote_types(logits.dtype, torch.float32))
+    count = flat.shape[0]
+    members = flat.new_ones(1, count) if lengths is None else members_of(lengths, count).to(flat)
+    shares = members / members.sum(dim=1, keepdim=True).clamp(min=1)
+    with torch.autocast(flat.device.type, enabled=False):
+        mean, square = (
+            (shares @ values).unflatten(1, logits.shape[1:]).mean(dim=2)
+            for values in (flat, flat * flat)
+        )
+        moments = as_moments((square - mean * mean).clamp(min=0), mean)
+        return (members.T @ moments.flatten(1)).unflatten(1, moments.shape[1:])

@@ -83,7 +83,9 @@ class Projection(nn.Module):
         self.linear = Linear(in_channels, out_channels, bias=False)
         self.norm = norms(out_channels)
 
-    def forward(self, x: Tensor | Upsampled, shortcut: Tensor | None, slope: float) -> Tensor:
+    def forward(
+        self, x: Tensor | Upsampled, shortcut: Tensor | None = None, slope: float = NO_ACTIVATION
+    ) -> Tensor:
         if isinstance(x, Upsampled) and shortcut is None and can_chain(self, x.coarse):
             weight, bias, *_ = self.folded(slope)
             of_coarse, of_skip = weight.split([x.coarse.shape[1], x.skip.shape[1]], dim=1)

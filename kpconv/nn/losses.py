@@ -1,7 +1,8 @@
-"""The loss of the labels, and the regulariser of deformable layers."""
+"""The loss of the labels, a user's own loss, and the regulariser of deformable layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,9 @@ class CrossEntropy:
     weights: Tensor  # (labels,)
     allowed: Tensor  # (labels, classes): a partial label allows several
     targets: Callable[[Batch], Tensor]  # the label of each row of the logits
+    smoothing: float = 0
+    focal_gamma: float = 0
+    lovasz_weight: float = 0
 
     def totals(self, batch: Batch) -> Tensor:
         """The weight of the batch's labels, and their number."""
@@ -47,9 +51,51 @@ class CrossEntropy:
         # By class and then by point, which is several times faster than along short rows.
         every, counted = logits.float().T.contiguous(), labels != IGNORED
         allowed = every.masked_fill(~self.allowed.T[:, labels] & counted, -torch.inf)
-        losses = every.logsumexp(dim=0) - allowed.logsumexp(dim=0)
+        normalizer = every.logsumexp(dim=0)
+        losses = normalizer - allowed.logsumexp(dim=0)
+        if self.focal_gamma:  # The floor keeps the gradient finite where a point is certain.
+            losses = losses * (1 - (-losses).exp()).clamp(min=1e-6) ** self.focal_gamma
+        if self.smoothing:
+            losses = torch.lerp(losses, normalizer - every.mean(dim=0), self.smoothing)
+        if self.lovasz_weight:
+            losses = losses + self.lovasz_weight * _lovasz((every - normalizer).exp(), labels)
         right = (allowed.amax(dim=0) == every.amax(dim=0)) & counted
         return torch.stack([(losses * (self.weights[labels] * counted)).sum(), right.sum()])
+
+
+def _lovasz(probabilities: Tensor, labels: Tensor) -> Tensor:
+    """A smooth 1 - IoU (Berman et al., 2018), as a mean over the classes that the batch has.
+
+    `probabilities` is (classes, N). Ignored and partial labels have no error, so they sort last.
+    """
+    classes = torch.arange(len(probabilities), device=labels.device)[:, None]
+    truth = (labels == classes).float()
+    errors, order = ((truth - probabilities).abs() * truth.sum(dim=0)).sort(descending=True)
+    truth = truth.gather(1, order)
+    sizes = truth.sum(dim=1, keepdim=True)
+    missed = 1 - (sizes - truth.cumsum(1)) / (sizes + (1 - truth).cumsum(1))
+    steps = missed.diff(prepend=missed.new_zeros(len(missed), 1))
+    return (errors * steps * (sizes > 0)).sum() / (sizes > 0).sum().clamp(min=1)
+
+
+@dataclass(frozen=True)
+class OwnLoss:
+    """A user's function, behind the methods of `CrossEntropy`. Each batch counts alike."""
+
+    function: Callable[[Any, Batch], Tensor]
+    scores: CrossEntropy | None  # gives the accuracy; None if there are no class scores
+
+    def totals(self, batch: Batch) -> Tensor:
+        one = batch.features.new_ones(())
+        return torch.stack([one, self.scores.totals(batch)[1] if self.scores else one])
+
+    def sums(self, outputs: Any, batch: Batch) -> Tensor:
+        loss = self.function(outputs.float() if torch.is_tensor(outputs) else outputs, batch)
+        if not torch.is_tensor(loss) or loss.numel() != 1:
+            given = tuple(loss.shape) if torch.is_tensor(loss) else type(loss).__name__
+            raise ModelError(f"The loss must return a tensor of one number, but gave {given}.")
+        right = self.scores.sums(outputs.detach(), batch)[1] if self.scores else loss.new_zeros(())
+        return torch.stack([loss.reshape(()).float(), right.float()])
 
 
 def deformation_regularizer(net: nn.Module) -> Tensor:

@@ -13,7 +13,7 @@ from kpconv.config import Config, head_rows
 from kpconv.errors import SettingsError
 from kpconv.features.table import input_width
 from kpconv.nn.blocks import Inverted
-from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Linear, Upsampled, can_chain
+from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Linear, Norms, Projection, Upsampled, can_chain
 from kpconv.ops.chain import Layer, run_chain
 from kpconv.ops.depthwise import Assignment
 from kpconv.specs import links_of, parse_blocks
@@ -27,10 +27,14 @@ LAST_LAYER = ("head.2.weight", "head.2.bias")  # the tensors with a row for each
 class _BlockNetwork(nn.Module):
     """The blocks of an architecture in order, with a skip around each level, then a head."""
 
-    def __init__(self, config: Config, head_width: int) -> None:
+    def __init__(self, config: Config, head_width: int, outputs: int | None) -> None:
         super().__init__()
-        if not config.classes:
-            raise SettingsError("The settings have no classes. Set them, or call kpconv.prepare.")
+        self._config = config = config if outputs is None else config.replace(outputs=outputs)
+        if not (config.classes or config.outputs):
+            raise SettingsError(
+                "The settings have no classes. Set them, or call kpconv.prepare; or for a network "
+                "that gives no class scores, give its number of `outputs`."
+            )
         self.names, self._specs = config.architecture, parse_blocks(*config.architecture)
         self._is_unchecked = links_of(self._specs) == {"cells"}  # Only the first batch is.
         self.blocks = nn.ModuleList()
@@ -47,12 +51,15 @@ class _BlockNetwork(nn.Module):
                 skipped.append(channels)
             channels = block.out_channels + (skipped.pop() if spec.step < 0 else 0)
         self._set_stochastic_depth(config.stochastic_depth)
+        self._head_rows = [1] * config.outputs if config.outputs else head_rows(config)
+        norms = Norms(config.batch_norm, config.batch_norm_momentum)
         self.head = nn.Sequential(
-            Linear(channels, head_width),
-            nn.LeakyReLU(SLOPE, inplace=True),
-            Linear(head_width, sum(head_rows(config))),
+            Projection(channels, head_width, norms)
+            if config.head_norm
+            else Linear(channels, head_width),
+            nn.LeakyReLU(SLOPE, inplace=not config.head_norm),
+            Linear(head_width, sum(self._head_rows)),
         )
-        self._head_rows = head_rows(config)
 
     def _set_stochastic_depth(self, deepest: float) -> None:
         """The chance of being skipped rises evenly along the encoder."""
@@ -68,8 +75,29 @@ class _BlockNetwork(nn.Module):
             batch: Its features and its pyramid must be those of the network's settings.
 
         Returns:
-            Logits: (N, classes) from a KPFCNN, and (B, classes) from a KPCNN.
+            Logits: (N, classes) from a KPFCNN, and (B, classes) from a KPCNN. With `outputs`, that
+            many columns.
         """
+        logits = self._run_head(self._run_blocks(batch))
+        if max(self._head_rows) == 1:
+            return logits
+        # By class and then by point, which is several times faster than along short rows.
+        groups = logits.T.contiguous().split(self._head_rows)
+        return torch.stack([group.logsumexp(dim=0) for group in groups], dim=1)
+
+    def embed(self, batch: Batch) -> Tensor:
+        """Run the network up to its head.
+
+        Args:
+            batch: As for `forward`.
+
+        Returns:
+            Features: (N, C) from a KPFCNN, and (B, C) from a KPCNN.
+        """
+        x = self._run_blocks(batch)
+        return x.joined() if isinstance(x, Upsampled) else x
+
+    def _run_blocks(self, batch: Batch) -> Tensor | Upsampled:
         if self._is_unchecked and not torch.compiler.is_compiling():
             self._is_unchecked = False
             _check_pools_by_cell(batch)
@@ -82,18 +110,13 @@ class _BlockNetwork(nn.Module):
                 skips.append(x)
             if isinstance(block, Inverted):
                 if spec.level not in assignments:
-                    assignments = {spec.level: block.assign(batch)}
+                    assignments[spec.level] = block.assign(batch)
                 x = block(x, batch, assignments[spec.level])
             else:
                 x = block(x, batch, skips.pop()) if spec.step < 0 else block(x, batch)
-        logits = self._run_head(x)
-        if max(self._head_rows) == 1:
-            return logits
-        # By class and then by point, which is several times faster than along short rows.
-        groups = logits.T.contiguous().split(self._head_rows)
-        return torch.stack([group.logsumexp(dim=0) for group in groups], dim=1)
+        return x
 
-    def _run_head(self, x: Tensor) -> Tensor:
+    def _run_head(self, x: Tensor | Upsampled) -> Tensor:
         # A user may have replaced the head.
         layers: list[Any] = list(self.head.children())
         is_ours = list(map(type, layers)) == [Linear, nn.LeakyReLU, Linear]
@@ -102,6 +125,12 @@ class _BlockNetwork(nn.Module):
         first, _, last = layers
         hidden = Layer(first.weight, first.bias, SLOPE)
         return run_chain(x, [hidden, Layer(last.weight, last.bias, NO_ACTIVATION)]).contiguous()
+
+
+def with_outputs_of(net: nn.Module, config: Config) -> Config:
+    """The settings from which the network can be built again."""
+    outputs = net._config.outputs if isinstance(net, _BlockNetwork) else config.outputs
+    return config if outputs == config.outputs else config.replace(outputs=outputs)
 
 
 def _check_pools_by_cell(batch: Batch) -> None:
@@ -120,6 +149,8 @@ class KPFCNN(_BlockNetwork):
 
     Args:
         config: Its `architecture`, `features` and `classes` decide the layers.
+        outputs: The width of the head, for values that are not class scores. It then needs a loss
+            of your own. By default the setting of that name, or else a logit for each class.
 
     Attributes:
         names: The name of each block.
@@ -130,14 +161,14 @@ class KPFCNN(_BlockNetwork):
         SettingsError: There are no classes, or the blocks do not end at the first level.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, outputs: int | None = None) -> None:
         specs = parse_blocks(*config.architecture)
         if sum(spec.step for spec in specs) or any(spec.summarizes for spec in specs):
             raise SettingsError(
                 "To label points, the architecture needs a nearest_upsample for each of its "
                 f"{config.levels - 1} strided blocks, and no global_average."
             )
-        super().__init__(config, config.width)
+        super().__init__(config, config.width, outputs)
 
 
 class KPCNN(_BlockNetwork):
@@ -145,6 +176,8 @@ class KPCNN(_BlockNetwork):
 
     Args:
         config: Its `architecture`, `features` and `classes` decide the layers.
+        outputs: The width of the head, for values that are not class scores. It then needs a loss
+            of your own. By default the setting of that name, or else a logit for each class.
 
     Attributes:
         names, blocks, head: As in `KPFCNN`.
@@ -153,10 +186,10 @@ class KPCNN(_BlockNetwork):
         SettingsError: There are no classes, or the last block does not pool each item.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, outputs: int | None = None) -> None:
         *body, last = (spec.summarizes for spec in parse_blocks(*config.architecture))
         if any(body) or not last:
             raise SettingsError(
                 "To label whole shapes, the architecture must end in global_average."
             )
-        super().__init__(config, _CLASSIFIER_WIDTH)
+        super().__init__(config, _CLASSIFIER_WIDTH, outputs)

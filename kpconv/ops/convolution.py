@@ -126,9 +126,15 @@ def _plain_nearest(
 
 
 def _examples(random: Random) -> list[tuple]:
-    shared = random.learnt(20, 8), random.learnt(15, 8, 8), random.fixed(6, 3), random.fixed(20, 3)
-    kernels = (random.fixed(15, 3), None), (random.learnt(6, 15, 3), random.learnt(6, 15))
-    return [(*shared, random.table(6, 18, 20), *kernel, 0.4, "linear", "sum") for kernel in kernels]
+    inputs = [random.features(20, 8), random.features(15, 8, 8)]
+    inputs += [random.fixed(3, 3), random.fixed(20, 3), random.table(3, 18, 20)]
+    kernels = (random.fixed(15, 3), None), (random.learnt(3, 15, 3), random.learnt(3, 15))
+    return [
+        (*inputs, *kernel, 0.4, influence, aggregation)
+        for kernel in kernels
+        for influence in INFLUENCES
+        for aggregation in AGGREGATIONS
+    ]
 
 
 def _backward_shapes(

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 _BACKENDS = ("fused", "reference")
 _FEATURE_TYPES = {"cpu": [torch.float32], "triton": [torch.float32, torch.bfloat16, torch.float16]}
 # Wide enough for a GPU that is set to multiply in TF32; a faulty kernel is wrong by far more.
-_TOLERANCE = 1e-2
+_TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _chosen: str | None = None
 _in_forked_child = False
 
@@ -89,8 +89,10 @@ def register(module: str, name: str, schema: str, fake: Callable[..., Any]) -> A
 class Random:
     """Makes the tensors of an op's examples: always the same ones, on one device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._generator = device, torch.Generator().manual_seed(0)
+    def __init__(self, device: torch.device, *types: torch.dtype) -> None:
+        """Features are converted to each of `types` in turn."""
+        self._device, self._types = device, types
+        self._generator = torch.Generator().manual_seed(0)
 
     def fixed(self, *shape: int) -> Tensor:
         values = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
@@ -100,11 +102,16 @@ class Random:
         """Its gradient is checked too."""
         return self.fixed(*shape).requires_grad_()
 
+    def features(self, *shape: int) -> Tensor:
+        """Learnt, and of the type that is being checked."""
+        return functools.reduce(Tensor.to, self._types, self.fixed(*shape)).requires_grad_()
+
     def table(self, rows: int, columns: int, supports: int) -> Tensor:
         return ((self.fixed(rows, columns) + 0.5) * (supports + 1)).int()
 
 
 OPS: list["Op"] = []
+Choices = tuple[str, ...]  # the arguments that name a variant, such as an influence
 
 
 @dataclass(eq=False)
@@ -126,10 +133,13 @@ class Op:
 
         Kernels take positions as float32 only, and give them no gradient.
         """
-        out = self._fused(*arguments) if self.is_fused(features, positions) else NotImplemented
+        is_fused = self.is_fused(features, positions, _choices_in(arguments))
+        out = self._fused(*arguments) if is_fused else NotImplemented
         return self.reference(*arguments) if out is NotImplemented else out
 
-    def is_fused(self, features: Sequence[Tensor], positions: Sequence[Tensor] = ()) -> bool:
+    def is_fused(
+        self, features: Sequence[Tensor], positions: Sequence[Tensor] = (), choices: Choices = ()
+    ) -> bool:
         default = os.environ.get("KPCONV_BACKEND", "fused")
         backend = _chosen or ("fused" if default == "triton" else _check_name(default))
         device = [*features, *positions][0].device
@@ -142,50 +152,75 @@ class Op:
             and all(t.device == device and t.dtype in _FEATURE_TYPES[family] for t in features)
             and all(t.device == device and t.dtype == torch.float32 for t in positions)
             and not (learning and any(t.requires_grad for t in positions))
-            and (device.type == "cpu" or (device.type == "cuda" and _works(self, device)))
+            and (device.type == "cpu" or self._passes(device, features, choices))
         )
+
+    def _passes(self, device: torch.device, features: Sequence[Tensor], choices: Choices) -> bool:
+        """On a GPU, each type and each choice is checked before it is first used."""
+        types = {torch.float32, *(tensor.dtype for tensor in features)}
+        if torch.is_autocast_enabled("cuda"):
+            types.add(torch.get_autocast_dtype("cuda"))
+        return device.type == "cuda" and all(_works(self, device, t, choices) for t in types)
 
     def _fused(self, *arguments: Any) -> Tensor:
         module = self.reference.__module__.rpartition(".")[2]
         return (self.operator or find_kernel(module, self.name, arguments[0].device))(*arguments)
 
-    def find_fault(self, device: torch.device) -> str | None:
-        """The self-check: how the kernels fail on the examples, or None if they match the twin."""
+    def find_fault(
+        self, device: torch.device, dtype: torch.dtype = torch.float32, choices: Choices = ()
+    ) -> str | None:
+        """The self-check: how the kernels fail on the examples, or None if they match the twin.
+
+        With `choices`, only the examples that make them are run.
+        """
         try:
             with (
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 torch.autocast(device.type, enabled=False),
             ):
-                results = (self._results(run, device) for run in (self._fused, self.reference))
-                for (what, ours), (_, expected) in zip(*results, strict=True):
-                    if not (ours - expected).abs().max() <= _TOLERANCE * expected.abs().max():
-                        return f"{what} differs from the reference"
+                fused = self._results(self._fused, Random(device, dtype), choices)
+                plain = self._results(self.reference, Random(device, dtype, torch.float32), choices)
+                for (what, ours), (_, expected) in zip(fused, plain, strict=True):
+                    error = (ours - expected).abs().max()
+                    if not error <= _TOLERANCES[dtype] * expected.abs().max():
+                        return f"{what} differs from the reference in {dtype}"
         except Exception as error:  # A compiler or a driver can fail in any way.
             return ": ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
         return None
 
     def _results(
-        self, run: Callable[..., Any], device: torch.device
+        self, run: Callable[..., Any], random: Random, choices: Choices
     ) -> Iterator[tuple[str, Tensor]]:
-        random = Random(device)
         for arguments in self.examples(random):
-            out = run(*arguments)
-            yield from (
-                (self.name, part.detach()) for part in (out if type(out) is tuple else [out])
-            )
+            if choices not in ((), own := _choices_in(arguments)):
+                continue
+            out, name = run(*arguments), " ".join([self.name, *own])
+            yield from ((name, part.detach()) for part in (out if type(out) is tuple else [out]))
             if learnt := [value for value in arguments if getattr(value, "requires_grad", False)]:
-                for gradient in torch.autograd.grad(out, learnt, random.fixed(*out.shape)):
-                    yield f"a gradient of {self.name}", gradient
+                given = random.features(*out.shape).detach()
+                for gradient in torch.autograd.grad(out, learnt, given, materialize_grads=True):
+                    yield f"a gradient of {name}", gradient
+
+
+def _choices_in(arguments: Sequence[Any]) -> Choices:
+    return tuple(value for value in arguments if isinstance(value, str))
 
 
 @functools.cache
-def _works(op: Op, device: torch.device) -> bool:
-    if fault := op.find_fault(device):
+def _works(op: Op, device: torch.device, dtype: torch.dtype, choices: Choices) -> bool:
+    if fault := op.find_fault(device, dtype, choices):
         _log.warning("%s failed its check on %s (%s). Using plain torch.", op.name, device, fault)
     return fault is None
 
 
 def find_faults(device: torch.device) -> dict[str, str | None]:
-    """The self-check of each op that has kernels for this device."""
-    return {op.name: op.find_fault(device) for op in OPS if kernel_family(device) in op.families}
+    """The whole self-check of each op that has kernels for this device."""
+    family = kernel_family(device)
+    return {
+        op.name: next(
+            filter(None, (op.find_fault(device, t) for t in _FEATURE_TYPES[family])), None
+        )
+        for op in OPS
+        if family in op.families
+    }

@@ -86,14 +86,14 @@ torch.library.register_autograd(_upsample, _gradients, setup_context=_save_sourc
 MAX_POOL = Op(
     "max_pool",
     _plain_max_pool,
-    lambda random: [(random.learnt(20, 8), random.table(6, 18, 20))],
+    lambda random: [(random.features(20, 8), random.table(6, 18, 20))],
     ("cpu", "triton"),
     lambda x, pools: _maxima_and_sources(x, pools)[0],
 )
 UPSAMPLE = Op(
     "upsample",
     gather,
-    lambda random: [(random.learnt(20, 8), random.table(6, 1, 20)[:, 0])],
+    lambda random: [(random.features(20, 8), random.table(6, 1, 20)[:, 0])],
     ("cpu", "triton"),
     _upsample,
 )

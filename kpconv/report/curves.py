@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,13 +13,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from kpconv.config import Config
 from kpconv.errors import KPConvError, ModelError
 from kpconv.inference.tester import output_names
 from kpconv.metrics import Scores
 from kpconv.model.original import PARAMETERS, read_parameters
 from kpconv.model.settings_file import read_settings
 from kpconv.report.picture import add_key, check_target, png_of, save
-from kpconv.training.run_folder import SETTINGS, TRAINING_LOG
+from kpconv.training.run_folder import SETTINGS, TRAINING_LOG, VALIDATION_LOSS
 
 _TRAINING_COLUMNS = 6
 _ROUNDING = 1.1e-3  # of a value and of a mean, each to three decimals
@@ -33,6 +35,8 @@ class History:
     seconds: np.ndarray
     classes: list[str]
     ious: np.ndarray  # (validations, classes); NaN for a class that is known to be absent
+    settings: dict[str, Any]  # empty if they cannot be read
+    val_losses: np.ndarray  # of a run with no class scores
 
     @property
     def mious(self) -> np.ndarray:
@@ -46,6 +50,10 @@ class History:
     def verdict(self) -> str:
         """In words: whether the run has converged, and its worst class."""
         mious = self.mious
+        if len(self.val_losses):
+            epoch, count = self.val_losses.argmin() + 1, len(self.val_losses)
+            lowest = f"{self.val_losses.min():.4g}, at epoch {epoch} of {count}"
+            return f"{self.name} has no class scores. Its lowest validation loss is {lowest}."
         if len(mious) < _FEWEST_TO_JUDGE or len(self.losses) < 100:
             state = "is too short to judge: train for longer, or with a smaller steps_per_epoch"
         else:
@@ -75,9 +83,12 @@ def read_history(run: Path, name: str) -> History:
         size = math.isqrt(confusions.shape[1])
         by_epoch = [Scores([*map(str, range(size))], row.reshape(size, size)) for row in confusions]
         ious = np.array([list(scores.iou.values()) for scores in by_epoch], float)
-    names, present = _column_names(run, ious.shape[1]), _present_columns(ious)
+    settings, val_losses = _read_settings(run, ious.shape[1]), _read_rows(run / VALIDATION_LOSS)
+    names, present = _column_names(settings, ious.shape[1]), _present_columns(ious)
     names = list(itertools.compress(names, present))
-    return History(name, epochs, steps[:, 2], seconds, names, ious[:, present])
+    return History(
+        name, epochs, steps[:, 2], seconds, names, ious[:, present], settings, val_losses.ravel()
+    )
 
 
 def _present_columns(ious: np.ndarray) -> np.ndarray:
@@ -103,16 +114,20 @@ def _read_rows(file: Path) -> np.ndarray:
         raise ModelError(f"{file} is damaged: each line must hold {width} numbers.") from None
 
 
-def _column_names(run: Path, count: int) -> list[str]:
+def _read_settings(run: Path, classes: int) -> dict[str, Any]:
     try:
         if (run / SETTINGS).exists():
-            settings = read_settings(run / SETTINGS)
-        else:
-            settings = read_parameters(run / PARAMETERS, count).model_dump()
-        by_category = settings["task"] == "part_segmentation"
-        names = list(settings["categories"] or ["shape"] if by_category else settings["classes"])
+            return Config(**read_settings(run / SETTINGS)).model_dump(mode="json")
+        return read_parameters(run / PARAMETERS, classes).model_dump(mode="json")
     except (KPConvError, OSError, LookupError, ValueError):  # The curves are still worth seeing.
-        names = []
+        return {}
+
+
+def _column_names(settings: dict[str, Any], count: int) -> list[str]:
+    by_category = settings.get("task") == "part_segmentation"
+    names = list(
+        settings["categories"] or ["shape"] if by_category else settings.get("classes", ())
+    )
     return names if len(names) == count else [f"class {number}" for number in range(count)]
 
 
@@ -133,6 +148,7 @@ def save_convergence(runs: Sequence[Path], out: Path) -> None:
 def draw_convergence(runs: Sequence[History]) -> Figure:
     figure = Figure(figsize=(_WIDTH, 3.6), layout="constrained")
     loss, score, speed = figure.subplots(1, 3)
+    by_loss = all(len(run.val_losses) for run in runs)
     for number, run in enumerate(runs):
         size = max(1, len(run.epochs) // _POINTS_ON_A_CURVE)
         epochs, losses, durations = (
@@ -142,11 +158,13 @@ def draw_convergence(runs: Sequence[History]) -> Figure:
         loss.plot(epochs, losses, color=f"C{number}")
         # The first steps hold the start-up, or no time at all.
         speed.plot(epochs[1:], 1 / np.maximum(durations[1:], 1e-3), color=f"C{number}")
-        _plot_by_epoch(score, run.mious, number)
+        _plot_by_epoch(score, run.val_losses if by_loss else run.mious, number)
     _style(loss, "Training loss")
-    _style(score, "Validation mIoU")
+    _style(score, "Validation loss" if by_loss else "Validation mIoU")
     _style(speed, "Steps a second")
-    if max(len(run.mious) for run in runs) < 2:  # One score has no range of its own.
+    if (
+        max(len(run.mious) for run in runs) < 2 and not by_loss
+    ):  # One score has no range of its own.
         score.set_ylim(0, 1.02)
     loss.set_ylim(bottom=0)
     speed.set_ylim(bottom=0)

@@ -19,6 +19,7 @@ def check_installation() -> Iterator[tuple[str, str, bool]]:
         f"{name} {version(name)}" for name in ("kpconv", "torch", "numba", "numpy")
     )
     yield "versions", f"{packages}, Python {platform.python_version()}", False
+    yield "system", platform.platform(), False
     is_native = extension().__name__.endswith("native")
     yield "geometry", "C++ extension" if is_native else "portable code; no C++ extension", False
     yield "back end", os.environ.get("KPCONV_BACKEND", "fused"), False
@@ -31,7 +32,9 @@ def check_installation() -> Iterator[tuple[str, str, bool]]:
         yield f"cuda:{number}", torch.cuda.get_device_name(number), False
         device = torch.device("cuda", number)
         yield _check_kernels("GPU kernels", device, "Plain torch is used instead.")
-    if not torch.cuda.is_available():
+    if torch.backends.mps.is_available():
+        yield "GPU", "Apple's, which --device mps runs in plain torch", False
+    elif not torch.cuda.is_available():
         yield "GPU", "none that this build of torch can use", False
     yield "cache", describe_cache(), False
 

@@ -22,6 +22,7 @@ from kpconv.inference.tester import refuse_own_labels, scored_sources
 from kpconv.metrics import Scores
 from kpconv.progress import duration
 from kpconv.report.colors import label_layers
+from kpconv.report.comparison import difference_rows, repeats
 from kpconv.report.curves import History, draw_classes, draw_convergence, read_histories
 from kpconv.report.page import image, row, save_page, table
 from kpconv.report.picture import check_target, draw_layers
@@ -38,13 +39,16 @@ def write_report(
     histories = read_histories(runs)
     parts = [
         _overview(histories),
+        *_comparison(histories),
         "<h2>Training</h2>",
         image(draw_convergence(histories), "Curves"),
     ]
     if by_class := draw_classes(histories):
         parts += ["<h2>Validation IoU of each class</h2>", image(by_class, "IoU by class")]
     for run, history in zip(runs, histories, strict=True) if scored else ():
-        parts += [f"<h2>Mistakes of {escape(history.name)}</h2>", *_mistakes(run, data, device)]
+        if len(history.val_losses) == 0:
+            title = f"<h2>Mistakes of {escape(history.name)}</h2>"
+            parts += [title, *_mistakes(run, data, device)]
     save_page(out, ", ".join(history.name for history in histories), parts)
 
 
@@ -62,6 +66,23 @@ def _overview(runs: Sequence[History]) -> str:
         rows.append(row([run.name], "th") + row(cells))
     verdicts = "".join(f"<p><b>{escape(run.verdict())}</b></p>" for run in runs)
     return verdicts + table(rows) + "<p>These scores are of the crops sampled after each epoch.</p>"
+
+
+def _comparison(runs: Sequence[History]) -> Iterator[str]:
+    settings = [run.settings for run in runs]
+    if rows := difference_rows([run.name for run in runs], settings):
+        yield "<h2>Settings that differ</h2>"
+        yield table(
+            [row(rows[0], "th"), *(row(each[:1], "th") + row(each[1:]) for each in rows[1:])]
+        )
+    for group in repeats(settings):
+        scored = [runs[number] for number in group if len(runs[number].mious)]
+        if len(last := [run.mious[-1] for run in scored]) > 1:
+            yield (
+                f"<p>{escape(', '.join(run.name for run in scored))} differ only in their seed. "
+                f"Their last mIoU has a mean of {np.mean(last):.3f}, and a deviation of "
+                f"{np.std(last, ddof=1):.3f}.</p>"
+            )
 
 
 def _mistakes(run: Path, data: list[Path], device: str | None) -> Iterator[str]:
@@ -195,8 +216,8 @@ def _worst_areas(labelling: Labelling, source: Source) -> list[Area]:
 
 def _in_own_coordinates(source: Source, cells: Cells) -> np.ndarray:
     """(M, 2): the x and y of one of each cell's points, as the file has them."""
-    xy, done = np.zeros((len(cells), 2)), 0
-    for cloud in source.read():
-        rows, done = cells.inverse[done : done + len(cloud)], done + len(cloud)
-        xy[rows[rows >= 0]] = cloud.xyz[rows >= 0, :2]
+    xy = np.zeros((len(cells), 2))
+    for points, xyz in source.positions():
+        rows = cells.inverse[points]
+        xy[rows[rows >= 0]] = xyz[rows >= 0, :2]
     return xy

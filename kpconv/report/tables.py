@@ -25,8 +25,8 @@ def _title(key: str) -> str:
     return key.replace("miou", "mIoU").replace("rmse", "RMSE, m").replace("_", " ")
 
 
-def format_spread(mean: dict[str, Any], deviation: dict[str, Any], runs: int) -> str:
-    rows = [[f"over {runs} runs", "mean", "deviation"]]
+def format_spread(mean: dict[str, Any], deviation: dict[str, Any], runs: list[str]) -> str:
+    rows = [[f"over {len(runs)} runs", "mean", "deviation"]]
     rows += [
         [name, fraction(iou), fraction(deviation["iou"][name])] for name, iou in mean["iou"].items()
     ]
@@ -34,7 +34,7 @@ def format_spread(mean: dict[str, Any], deviation: dict[str, Any], runs: int) ->
     rows += [
         [_title(k), fraction(v), fraction(deviation[k])] for k, v in mean.items() if k != "iou"
     ]
-    return format_table(rows)
+    return f"{printable(', '.join(runs))}\n{format_table(rows)}"
 
 
 def format_scores(scores: Scores) -> str:

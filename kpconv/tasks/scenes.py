@@ -1,5 +1,6 @@
 """The tasks on scenes: a label for each point of large clouds, or of each scan in a sequence."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
 from kpconv.config import Config, has_context, pyramid_spec
 from kpconv.data.crops import crop_axes
+from kpconv.data.disk import release
 from kpconv.data.labels import class_codes, label_codes
 from kpconv.data.loader import Loader
 from kpconv.data.sampling import PotentialSampler
 from kpconv.features.table import frames_of
 from kpconv.features.terrain import WIDE_REACH
-from kpconv.io import write_cloud
+from kpconv.io import ply, write_cloud
 from kpconv.io.files import write_atomically
 from kpconv.metrics import Scores, rescale
 from kpconv.specs import BUCKET_IN_CELLS
@@ -29,22 +31,11 @@ class _CloudValidation(VotingValidation):
         return this_pass, lines
 
     def write_snapshot(self, epoch: int) -> None:
-        codes = label_codes(self.task.config)
         sampler = self.loader.sampler
-        for cloud, (rows, votes) in self.votes.results().items():
+        for cloud in self.votes.clouds():
             source, cells = self.loader.sources[cloud], self.loader.clouds[cloud]
-            classes = np.full(len(cells), IGNORED)
-            classes[rows] = votes.argmax(axis=1)
-            predicted = np.where(cells.inverse >= 0, classes[cells.inverse], IGNORED)
-            xyz = np.concatenate([part.xyz for part in source.read()])
-            write_cloud(
-                self.folder / f"val_preds_{epoch}" / f"{source.name}.ply",
-                Cloud(
-                    xyz,
-                    {"preds": codes[predicted], "class": codes[cells.truth]},
-                    predicted_classes=self.task.config.classes,
-                ),
-            )
+            with write_atomically(self.folder / f"val_preds_{epoch}/{source.name}.ply") as stream:
+                ply.write_parts(stream, self._voted_parts(cloud), len(cells.inverse))
             if (
                 isinstance(sampler, PotentialSampler)
                 and sampler.potentials
@@ -56,6 +47,16 @@ class _CloudValidation(VotingValidation):
                         cells.xyz[sampler.candidates(cloud)], {"pots": sampler.potentials[cloud]}
                     ),
                 )
+
+    def _voted_parts(self, cloud: int) -> Iterator[Cloud]:
+        config, cells = self.task.config, self.loader.clouds[cloud]
+        codes, classes = label_codes(config), self.votes.classes(cloud)
+        for points, xyz in self.loader.sources[cloud].positions():
+            rows = cells.inverse[points]
+            predicted = np.where(rows >= 0, classes[rows.clip(min=0)], IGNORED)
+            fields = {"preds": codes[predicted], "class": codes[cells.truth[points]]}
+            release(cells.inverse)
+            yield Cloud(xyz, fields, predicted_classes=config.classes)
 
 
 class CloudSegmentation(Task):

@@ -49,8 +49,8 @@ class Classification(_ShapeTask):
     def target_counts(self, clouds: CloudSet) -> np.ndarray:
         return np.count_nonzero(clouds.class_cells, axis=0)
 
-    def point_probabilities(self, logits: Tensor, batch: Batch) -> Tensor:
-        return super().point_probabilities(logits, batch).repeat_interleave(batch.lengths[0], dim=0)
+    def for_each_point(self, values: Tensor, batch: Batch) -> Tensor:
+        return values.repeat_interleave(batch.lengths[0], dim=0)
 
     def headline(self, scores: Scores) -> tuple[str, float | None]:
         return "accuracy", scores.accuracy

@@ -86,8 +86,9 @@ class VotingValidation(Validation):
 
     def vote_scores(self) -> Scores:
         tally: Tally = self.task.tally_type(self.task.config)
-        for cloud, (rows, votes) in self.votes.results().items():
-            tally.add(self.loader.clouds[cloud].labels[rows], votes.argmax(axis=1))
+        for cloud in self.votes.clouds():
+            classes = self.votes.classes(cloud)
+            tally.add(self.loader.clouds[cloud].labels[classes >= 0], classes[classes >= 0])
         return tally.scores()
 
     def state(self) -> dict[Any, Any]:
@@ -125,14 +126,20 @@ class Task:
             torch.tensor(shares @ weights, dtype=torch.float32, device=device),
             torch.tensor(allowed, device=device),
             self.targets,
+            *(self.config.label_smoothing, self.config.focal_gamma, self.config.lovasz_weight),
         )
 
     def target_counts(self, clouds: CloudSet) -> np.ndarray:
         return clouds.class_points
 
+    def for_each_point(self, values: Tensor, batch: Batch) -> Tensor:
+        """From the rows that the network gives."""
+        return values
+
     def point_probabilities(self, logits: Tensor, batch: Batch) -> Tensor:
         # By class and then by point, which is several times faster than along short rows.
-        return logits.float().T.contiguous().softmax(dim=0).T.contiguous()
+        probabilities = logits.float().T.contiguous().softmax(dim=0).T.contiguous()
+        return self.for_each_point(probabilities, batch)
 
     def decide(self, probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
         return probabilities.argmax(axis=1)

@@ -40,7 +40,7 @@ def inherited_settings(
     If the old classes live on too, the run is gentle, and is held to the old answers.
     """
     old = start.config
-    layers = old.model_dump(include=settings_that_shape(NETWORK) - {"architecture"})
+    layers = old.model_dump(include=settings_that_shape(NETWORK) - {"architecture", "outputs"})
     defaults = overlay({"task": old.task, **recipe}, layers)
     if (defaults | given)["task"] != old.task:
         return defaults
@@ -122,7 +122,9 @@ def _head_by_class(
             shared = min(rows, old.subclasses.get(match, 1))
             pairs += [(row + number, starts[match] + number) for number in range(shared)]
         row += rows
-    head = {}
+    head: dict[str, Tensor] = {}
+    if config.outputs or old.outputs:  # The rows are not classes.
+        return head
     for name in LAST_LAYER:
         new, stored = fresh.get(name), checkpoint.weights.get(name)
         if new is None or stored is None or new.shape[1:] != stored.shape[1:]:

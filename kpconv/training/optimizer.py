@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.nn import deformation_regularizer
-from kpconv.nn.losses import CrossEntropy
+from kpconv.nn.losses import CrossEntropy, OwnLoss
 from kpconv.runtime import autocast
 from kpconv.training.muon import Muon
 from kpconv.training.ranks import Ranks
@@ -28,7 +28,7 @@ class Optimizer:
         self,
         net: nn.Module,
         config: Config,
-        loss: CrossEntropy,
+        loss: CrossEntropy | OwnLoss,
         device: torch.device,
         ranks: Ranks | None = None,
         retention: Callable[[Tensor, Batch], Tensor] | None = None,
@@ -49,7 +49,6 @@ class Optimizer:
             }
             for slow in (False, True)
         ]
-        # The fused forms can skip a step on the device, so no step waits for a check.
         shared = {"lr": 0.0, "weight_decay": config.weight_decay, "fused": True}
         self._inner: torch.optim.Optimizer = (
             torch.optim.SGD(groups, momentum=config.momentum, **shared)  # type: ignore[arg-type]
@@ -60,7 +59,7 @@ class Optimizer:
     def step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """The batches of all ranks count as one: the loss is the weighted mean over their labels.
 
-        On a GPU nothing waits for a result until the whole step is queued.
+        On a GPU nothing waits for a result until every gradient is queued.
         """
         totals = torch.stack([self._loss.totals(batch) for batch in batches]).sum(dim=0)
         totals = self._ranks.total(totals).clamp(min=1e-12)
@@ -76,13 +75,12 @@ class Optimizer:
 
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         failed = (~(sums.sum() + nn.utils.get_total_norm(gradients)).isfinite()).float()
-        nn.utils.clip_grad_value_(self._parameters, self._config.gradient_clip, foreach=True)
+        nn.utils.clip_grad_value_(self._parameters, self._config.gradient_clip)
         for group in self._inner.param_groups:
             group["lr"] = learning_rate * group["rate_factor"]
-        self._inner.found_inf = failed  # type: ignore[attr-defined]
-        self._inner.step()
         result = StepResult(*torch.cat([sums, failed[None]]).tolist())
         if not result.failed:
+            self._inner.step()
             self._muon.move(learning_rate)
         return result
 

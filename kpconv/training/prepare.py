@@ -1,14 +1,16 @@
 """From settings that name the data to complete settings and loaders."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
+from kpconv.cloud import Cloud
 from kpconv.config import READING, Config, settings_that_shape
 from kpconv.data.cache import CloudSet, report_unlisted
 from kpconv.data.labels import allowed_classes, label_names
 from kpconv.data.loader import Loader
 from kpconv.data.proposal import calibrate
-from kpconv.datasets.registry import dataset_for
+from kpconv.datasets.registry import dataset_for, dataset_of_clouds
 from kpconv.datasets.simulator import CLASSES, rehearsal_sources
 from kpconv.datasets.user import refuse_shared_files
 from kpconv.errors import DataError, SettingsError
@@ -19,11 +21,16 @@ _log = logging.getLogger(__name__)
 _FEWEST_CELLS = 32
 
 
-def prepare(config: Config) -> tuple[Config, Loader, Loader]:
+def prepare(
+    config: Config, train: Sequence[Cloud] | None = None, val: Sequence[Cloud] | None = None
+) -> tuple[Config, Loader, Loader]:
     """Read the training data, and propose from it the settings that were not given.
 
     Args:
-        config: It names the data, in `train_data` or `dataset`.
+        config: It names the data, in `train_data` or `dataset`, unless `train` is given.
+        train: Anything with a length that gives a `Cloud` for each index. They are read one at a
+            time, and their cells are cached on disk by their content.
+        val: The same, to validate on. By default, `val_data`, or a part of the training data.
 
     Returns:
         The complete settings, the training loader and the validation loader. Iterating over a
@@ -31,13 +38,14 @@ def prepare(config: Config) -> tuple[Config, Loader, Loader]:
 
     Raises:
         DataError: A file cannot be read, has too few labels, or is in both splits.
-        SettingsError: No data is named, or there are fewer than two classes.
+        SettingsError: No data is named, or there are fewer than two classes and no `batch_fields`.
     """
-    if not (config.train_data or config.dataset):
+    if not (config.train_data or config.dataset) and train is None:
         raise SettingsError("There is no training data. Name its files or folders in train_data.")
-    dataset = dataset_for(config)
+    are_files = train is None and val is None
+    dataset = dataset_for(config) if are_files else dataset_of_clouds(config, train, val)
     config = dataset.propose(config)
-    if config.val_data:
+    if config.val_data and config.train_data:
         refuse_shared_files(
             *(
                 [file for source in dataset.at(paths, config) for file in source.files]
@@ -49,7 +57,7 @@ def prepare(config: Config) -> tuple[Config, Loader, Loader]:
     is_enough = validation.class_points.any() and training.class_cells.sum() >= _FEWEST_CELLS
     if config.holdout_shape == "squares" and config.holdout and not (config.val_data or is_enough):
         _log.warning("The labels are too few to hold any out.")
-        return prepare(config.replace(holdout=0))
+        return prepare(config.replace(holdout=0), train, val)
     _check_labels(training, validation, config)
     config = calibrate(training, config)
     _log.info(_describe(config, training, validation, dataset.describe(config, "val")))
@@ -77,7 +85,7 @@ def _for_rehearsal(config: Config) -> Config:
 def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> None:
     report_unlisted(training.unlisted, "training data")
     report_unlisted(validation.unlisted, "validation data")
-    if len(config.classes) < 2:
+    if len(config.classes) < 2 and not config.batch_fields:
         raise SettingsError("Training needs at least two classes.")
     if (cells := training.class_cells.sum()) < _FEWEST_CELLS:
         raise DataError(
@@ -97,7 +105,7 @@ def _describe(config: Config, training: CloudSet, validation: CloudSet, held_out
     shares = zip(label_names(config), training.class_points / total, strict=True)
     lines = [
         f"Training on {total:,} points in {len(training):,} clouds: "
-        + ", ".join(f"{name} {share:.1%}" for name, share in shares),
+        + ", ".join(f"{name or 'no class'} {share:.1%}" for name, share in shares),
         f"Validating on {validation.class_points.sum():,} held-out points: {held_out}",
         "Settings (change one with --set NAME=VALUE):",
         f"  cell_size={config.cell_size:g} crop_shape={config.crop_shape} "

@@ -14,10 +14,11 @@ from kpconv.errors import ModelError
 from kpconv.model.checkpoint import CHECKPOINTS, CURRENT
 from kpconv.model.settings_file import read_settings
 
-SETTINGS, TRAINING_LOG = "settings.yaml", "training.txt"
+SETTINGS, TRAINING_LOG, VALIDATION_LOSS = "settings.yaml", "training.txt", "val_loss.txt"
 TRAINING_HEADER = "epochs steps out_loss offset_loss train_accuracy time"
 _LOGS = (
     TRAINING_LOG,
+    VALIDATION_LOSS,
     "val_IoUs.txt",
     "vote_IoUs.txt",
     "subpart_IoUs.txt",

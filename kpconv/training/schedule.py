@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kpconv.config import Config
 
 _DEFAULT_MINUTES = 10
+_FIRST_RATE = 0.02  # of the highest
 
 
 @dataclass
@@ -43,7 +44,12 @@ class Schedule:
     def learning_rate(self) -> float:
         config, done = self.config, self.done
         if done < config.warmup:
-            return config.learning_rate * (0.02 + 0.98 * done / config.warmup)
+            risen = done / config.warmup
+            is_linear = config.warmup_curve == "linear"
+            share = (
+                _FIRST_RATE + (1 - _FIRST_RATE) * risen if is_linear else _FIRST_RATE ** (1 - risen)
+            )
+            return config.learning_rate * share
         if config.tenfold_decay_epochs is None:
             return config.learning_rate * _cosine((done - config.warmup) / (1 - config.warmup))
         # Squeezed into minutes, a decay over hundreds of epochs would leave no time to learn.

@@ -22,6 +22,7 @@ from kpconv.metrics import Scores
 from kpconv.model.checkpoint import BEST, CURRENT, START, Checkpoint
 from kpconv.model.loading import load_checkpoint, load_weights
 from kpconv.model.settings_file import write_settings
+from kpconv.nn.losses import OwnLoss
 from kpconv.progress import Report, duration, progress
 from kpconv.runtime import choose_device
 from kpconv.tasks import task_for
@@ -32,6 +33,12 @@ from kpconv.training.diagnostics import (
     save_kernel_points,
 )
 from kpconv.training.finetuning import can_remember, freeze_encoder, load_what_fits
+from kpconv.training.objective import (
+    LossFunction,
+    check_same_kind_of_loss,
+    choose_loss,
+    settings_with_loss,
+)
 from kpconv.training.optimizer import Optimizer
 from kpconv.training.ranks import Ranks
 from kpconv.training.retention import Retention
@@ -45,7 +52,7 @@ from kpconv.training.run_folder import (
     run_of,
 )
 from kpconv.training.schedule import Schedule
-from kpconv.training.validation import ValidationPass
+from kpconv.training.validation import LossValidationPass, ValidationPass
 
 _log = logging.getLogger(__name__)
 
@@ -58,19 +65,22 @@ class ModelTrainer:
     Under torchrun, the processes train together.
 
     Args:
-        net: Any module that maps a `Batch` to logits.
+        net: Any module that maps a `Batch` to logits, or to whatever `loss` takes.
         config: Complete settings, from `prepare`.
         chkp_path: A run to continue where it stopped, in its own folder.
         finetune: Instead, take only the weights of `chkp_path` that fit, and start a new run.
         device: Such as "cpu" or "cuda:1". By default, a GPU if there is one.
         out: The run folder, which must be new or empty. By default, a dated one in `results/`.
+        loss: A function of the network's outputs and their `Batch` that returns a scalar, in place
+            of the cross-entropy. Outputs that are not a logit for each class are judged by this
+            loss on the validation crops, where lower is better.
 
     Attributes:
         out: The run folder.
 
     Raises:
         ModelError: The checkpoint cannot be opened, or continued with these settings.
-        SettingsError: The device cannot be used.
+        SettingsError: The device cannot be used, or the network needs a `loss`.
     """
 
     def __init__(
@@ -82,7 +92,9 @@ class ModelTrainer:
         device: torch.device | str | None = None,
         *,
         out: PathLike | None = None,
+        loss: LossFunction | None = None,
     ) -> None:
+        config, self._own_loss = settings_with_loss(net, config, loss), loss
         self._resumed: Checkpoint | None = None
         self._old: Checkpoint | None = None  # the model whose answers are to be remembered
         if chkp_path is not None and finetune:
@@ -119,15 +131,21 @@ class ModelTrainer:
             val_loader: From `prepare`. Some of its batches are scored after each epoch.
 
         Returns:
-            The scores of the last validation; None if no epoch ended.
+            The scores of the last validation; None if no epoch ended. Without class scores, they
+            hold only `details["loss"]`.
 
         Raises:
             ModelError: The run folder is in use, or a loss or a gradient is not finite.
         """
         self._training = training_loader
         engine = Engine(self._net, self._config, self._device)
-        self._validation = ValidationPass(engine, val_loader, self._ranks, self.out)
-        loss = self._task.loss(self._task.target_counts(training_loader.clouds), self._device)
+        loss = choose_loss(self._net, self._task, training_loader, self._own_loss, self._device)
+        validating = engine, val_loader, self._ranks, self.out
+        self._validation = (
+            LossValidationPass(*validating, loss)
+            if isinstance(loss, OwnLoss) and loss.scores is None
+            else ValidationPass(*validating)
+        )
         retention = Retention(self._old, self._config, self._device) if self._old else None
         self._optimizer = Optimizer(
             self._net, self._config, loss, self._device, self._ranks, retention
@@ -199,12 +217,13 @@ class ModelTrainer:
         schedule.epoch, schedule.step = schedule.epoch + 1, 0
         self._tick()
 
-        name, self._score = self._task.headline(scores)
-        is_best = self._best_score is None or (self._score or 0) >= self._best_score
+        name, score = self._validation.headline(scores)
+        is_best = self._best_score is None or self._validation.is_better(score, self._best_score)
+        self._score = score
         # A few held-out labels cannot tell a better model from a luckier one.
         is_best |= self._config.holdout_shape == "squares" and not self._config.val_data
         if is_best:
-            self._best_score = self._score or 0
+            self._best_score = score
             if schedule.epoch == 1:  # A run must never have weights and no way to continue.
                 self._save_progress(self._training.copy_potentials())
             self._save_weights(BEST)
@@ -217,7 +236,7 @@ class ModelTrainer:
             schedule.epoch,
             duration(schedule.seconds),
             name,
-            self._score or 0,
+            score,
             " (best)" if is_best else "",
             100 * waiting,
         )
@@ -295,6 +314,7 @@ def _check_resumable(checkpoint: Checkpoint, config: Config, out: PathLike | Non
     check_is_run(checkpoint.path)
     if out is not None and Path(out).resolve() != run_of(checkpoint.path).resolve():
         raise ModelError(f"A run continues in its own folder, not in {out}.")
+    check_same_kind_of_loss(checkpoint.config, config)
     free = settings_that_shape(RUN)
     for name, value in config:
         if name not in free and value != (old := getattr(checkpoint.config, name)):

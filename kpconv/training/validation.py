@@ -3,18 +3,22 @@
 import contextlib
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from kpconv.batch import Batch
 from kpconv.data.batches import split_by_crop
 from kpconv.data.loader import Loader
 from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.engine import Engine
 from kpconv.metrics import Scores
-from kpconv.runtime import evaluating
-from kpconv.tasks.task import CropResult
+from kpconv.nn.losses import OwnLoss
+from kpconv.runtime import autocast, evaluating
+from kpconv.tasks.task import CropResult, Task, Validation
 from kpconv.training.diagnostics import explain_divergence
 from kpconv.training.ranks import Ranks
+from kpconv.training.run_folder import VALIDATION_LOSS
 
 
 class ValidationPass:
@@ -23,7 +27,18 @@ class ValidationPass:
     def __init__(self, engine: Engine, loader: Loader, ranks: Ranks, folder: Path) -> None:
         self._engine, self._ranks, self._folder = engine, ranks, folder
         self.loader = loader
-        self.memory = engine.task.validation_type(engine.task, loader, folder)
+        self.memory = self._memory_type()(engine.task, loader, folder)
+
+    def _memory_type(self) -> type[Validation]:
+        return self._engine.task.validation_type
+
+    def headline(self, scores: Scores) -> tuple[str, float]:
+        """The score that makes a checkpoint the best, and its name."""
+        name, score = self._engine.task.headline(scores)
+        return name, score or 0
+
+    def is_better(self, score: float, best: float) -> bool:
+        return score >= best
 
     def run(self, epoch: int, most_seconds: float) -> tuple[Scores, dict[str, str]]:
         """The scores, and a line for each of the task's logs."""
@@ -32,14 +47,65 @@ class ValidationPass:
         batches = self.loader.epoch(epoch, 0, ranks.rank, self._engine.device)
         with evaluating(net), contextlib.closing(batches):
             for batch in batches:
-                probabilities = self._engine.probabilities(batch)
-                if ranks.largest(not np.isfinite(probabilities).all()):
+                result = self._result(batch)
+                if ranks.largest(not np.isfinite(result).all()):
                     raise explain_divergence(net, [batch], self._folder, ranks, "validation")
-                by_crop = split_by_crop(batch, batch.cells, batch.labels, probabilities)
-                seen = list(map(CropResult, to_numpy(batch.clouds).tolist(), *by_crop))
-                for crops in ranks.to_first(seen):
-                    for crop in crops:
+                for results in ranks.to_first(self._by_crop(batch, result)):
+                    for crop in results:
                         self.memory.add(crop)
                 if ranks.largest(time.monotonic() - start) > most_seconds:
                     break
         return ranks.from_first([self.memory.finish()] if ranks.is_first else [])[0]
+
+    def _result(self, batch: Batch) -> np.ndarray:
+        return self._engine.probabilities(batch)
+
+    def _by_crop(self, batch: Batch, result: np.ndarray) -> list[Any]:
+        by_crop = split_by_crop(batch, batch.cells, batch.labels, result)
+        return list(map(CropResult, to_numpy(batch.clouds).tolist(), *by_crop))
+
+
+class _MeanLoss(Validation):
+    def __init__(self, task: Task, loader: Loader, folder: Path) -> None:
+        super().__init__(task, loader, folder)
+        self._losses: list[float] = []
+
+    def add(self, crop: Any) -> None:
+        self._losses.append(crop)
+
+    def conclude(self, scores: Scores) -> tuple[Scores, dict[str, str]]:
+        loss, self._losses = float(np.mean(self._losses)), []
+        return Scores([], np.zeros((0, 0)), details={"loss": loss}), {
+            VALIDATION_LOSS: f"{loss:.6g}"
+        }
+
+
+class LossValidationPass(ValidationPass):
+    """For a network with no class scores. Its crops are the same each time, so losses compare."""
+
+    def __init__(
+        self, engine: Engine, loader: Loader, ranks: Ranks, folder: Path, loss: OwnLoss
+    ) -> None:
+        super().__init__(engine, loader, ranks, folder)
+        self._loss = loss
+
+    def run(self, epoch: int, most_seconds: float) -> tuple[Scores, dict[str, str]]:
+        self.loader.sampler.potentials = None
+        return super().run(0, most_seconds)
+
+    def headline(self, scores: Scores) -> tuple[str, float]:
+        return "loss", scores.details["loss"]
+
+    def is_better(self, score: float, best: float) -> bool:
+        return score <= best
+
+    def _memory_type(self) -> type[Validation]:
+        return _MeanLoss
+
+    def _result(self, batch: Batch) -> np.ndarray:
+        with autocast(self._engine.config.precision, self._engine.device):
+            outputs = self._engine.net(batch)
+        return to_numpy(self._loss.sums(outputs, batch)[:1])
+
+    def _by_crop(self, batch: Batch, result: np.ndarray) -> list[Any]:
+        return result.tolist()

@@ -10,7 +10,7 @@ import numpy as np
 from numba import prange
 
 from kpconv.ops.cpu import simd
-from kpconv.ops.cpu.gates import QUAD, GateRow, add_gate_gradients, make_gate_row, open_gates
+from kpconv.ops.cpu.gates import QUAD, GateRow, Gates, add_gate_gradients, make_gate_row, open_gates
 from kpconv.ops.cpu.launcher import inline, kernel, share
 from kpconv.ops.cpu.simd import LANES
 
@@ -24,14 +24,6 @@ class Entries(NamedTuple):
     neighbors: np.ndarray  # (Q, H)
     nearest: np.ndarray
     strengths: np.ndarray
-
-
-class Gates(NamedTuple):
-    """Or their gradients, where the last two have a part for each thread."""
-
-    logits: np.ndarray  # (Q, K, C / 4)
-    scale: np.ndarray  # (K, C / 4)
-    shift: np.ndarray
 
 
 @inline
@@ -105,7 +97,7 @@ def _list_entries(entries: Entries, gates: Gates | None, query: int, row: GateRo
         row.strengths[count] = entries.strengths[query, column]
         count += entries.strengths[query, column] > 0
     if gates is not None:
-        open_gates(gates.logits, gates.scale, gates.shift, query, count, row)
+        open_gates(gates, query, count, row)
     return count
 
 
@@ -184,8 +176,7 @@ def _spread_query(
                 of_gates = simd.sum_quads(gated * values * weight)
                 simd.store(row.grad_gates, (i * channels + c) // QUAD, of_gates)
     if gates is not None and grad_gates is not None:
-        logits, scale, shift = grad_gates
-        add_gate_gradients(gates.scale, query, count, row, thread, logits, scale, shift)
+        add_gate_gradients(gates, query, count, row, thread, grad_gates)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The gates of one query's neighbours: a norm over each kernel point's logits, then a sigmoid."""
+"""The gates of one query's neighbours: a norm of each kernel point's logits, then a sigmoid."""
 
 import math
 from typing import NamedTuple
@@ -13,6 +13,15 @@ from kpconv.ops.reference import GATE_NORM_EPSILON
 
 QUAD = 4  # the channels that share a gate, and so the gates of one vector
 _SATURATED = 20.0  # A sigmoid is within 3e-9 of its limit from here on.
+
+
+class Gates(NamedTuple):
+    """Or their gradients, where the scale and the shift have a part for each thread."""
+
+    logits: np.ndarray  # (Q, K, C / 4)
+    scale: np.ndarray  # (K, C / 4)
+    shift: np.ndarray
+    moments: np.ndarray  # (Q, K, 2); or no rows, if each query's own logits give them
 
 
 class GateRow(NamedTuple):
@@ -54,23 +63,30 @@ def _sigmoid(z: simd.Vector) -> simd.Vector:
 
 
 @inline
-def open_gates(
-    logits: np.ndarray, scale: np.ndarray, shift: np.ndarray, query: int, count: int, row: GateRow
-) -> None:
+def _own_moments(logits: np.ndarray, start: int, size: int) -> tuple[np.float32, np.float32]:
+    sums, squares, share = simd.zeros(QUAD), simd.zeros(QUAD), np.float32(1 / size)
+    for g in range(0, size, QUAD):
+        sums = sums + simd.load(logits, start + g, QUAD)
+    mean = simd.total(sums) * share
+    for g in range(0, size, QUAD):
+        centred = simd.load(logits, start + g, QUAD) - mean
+        squares = simd.fma(centred, centred, squares)
+    variance = simd.total(squares) * share + np.float32(GATE_NORM_EPSILON)
+    return mean, np.float32(1) / np.float32(math.sqrt(variance))
+
+
+@inline
+def open_gates(gates: Gates, query: int, count: int, row: GateRow) -> None:
+    logits, scale, shift, moments = gates
     kernel_size, size = scale.shape
-    share = np.float32(1 / size)
     for i in range(count):
-        own = row.kernel_points[i] * size
-        start = query * kernel_size * size + own
-        sums, squares = simd.zeros(QUAD), simd.zeros(QUAD)
-        for g in range(0, size, QUAD):
-            sums = sums + simd.load(logits, start + g, QUAD)
-        mean = simd.total(sums) * share
-        for g in range(0, size, QUAD):
-            centred = simd.load(logits, start + g, QUAD) - mean
-            squares = simd.fma(centred, centred, squares)
-        variance = simd.total(squares) * share + np.float32(GATE_NORM_EPSILON)
-        inverse = row.inverse_deviations[i] = np.float32(1) / math.sqrt(variance)
+        k = row.kernel_points[i]
+        own, start = k * size, (query * kernel_size + k) * size
+        if len(moments):
+            mean, inverse = moments[query, k, 0], moments[query, k, 1]
+        else:
+            mean, inverse = _own_moments(logits, start, size)
+        row.inverse_deviations[i] = inverse
         for g in range(0, size, QUAD):
             normalized = (simd.load(logits, start + g, QUAD) - mean) * inverse
             simd.store(row.normalized, i * size + g, normalized)
@@ -82,16 +98,10 @@ def open_gates(
 
 @inline
 def add_gate_gradients(
-    scale: np.ndarray,
-    query: int,
-    count: int,
-    row: GateRow,
-    thread: int,
-    grad_logits: np.ndarray,
-    grad_scale: np.ndarray,
-    grad_shift: np.ndarray,
+    gates: Gates, query: int, count: int, row: GateRow, thread: int, gradients: Gates
 ) -> None:
     """Writes the query's `grad_logits`. `row.grad_gates` holds each gate times its gradient."""
+    scale, (grad_logits, grad_scale, grad_shift, grad_moments) = gates.scale, gradients
     size, share = scale.shape[1], np.float32(1 / scale.shape[1])
     for g in range(0, scale.size, QUAD):
         simd.store(grad_logits, query * scale.size + g, simd.zeros(QUAD))
@@ -108,6 +118,11 @@ def add_gate_gradients(
             simd.store(row.grad_gates, i * size + g, grad)
             sums, products = sums + grad, simd.fma(grad, normalized, products)
         mean, slope = simd.total(sums) * share, simd.total(products) * share
+        if len(grad_moments):
+            k, inverse = row.kernel_points[i], row.inverse_deviations[i]
+            grad_moments[query, k, 0] -= simd.total(sums) * inverse
+            grad_moments[query, k, 1] += simd.total(products) / inverse
+            mean = slope = np.float32(0)
         for g in range(0, size, QUAD):
             along = simd.load(row.normalized, i * size + g, QUAD) * slope
             across = simd.load(row.grad_gates, i * size + g, QUAD) - along - mean

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +18,12 @@ _log = logging.getLogger(__name__)
 # numba's `workqueue` threading layer aborts the process when two threads call at once.
 _lock = threading.Lock()
 _caller = threading.local()  # numba keeps a thread count for each caller, and is slow to set it.
-# OpenMP first: it shares torch's threads, where another layer's would compete with them.
+# OpenMP first: it shares torch's threads, where another layer's would compete with them. But on
+# macOS the two would each load an OpenMP of their own, which aborts or hangs.
 if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
-    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    numba.config.THREADING_LAYER_PRIORITY = (
+        ["workqueue", "tbb", "omp"] if sys.platform == "darwin" else ["omp", "tbb", "workqueue"]
+    )
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
 _LARGE = 8 << 20  # floats
 

@@ -12,12 +12,11 @@ from kpconv.ops.triton import launch
 _SMALLEST_BLOCK = 16  # that tl.dot takes
 
 
-def _table_blocks(neighbors: Tensor, kernel_points: Tensor) -> dict[str, Any]:
+def _table_blocks(kernel_points: Tensor) -> dict[str, Any]:
     return {
         "K": kernel_points.shape[-2],
         "BLOCK_K": max(triton.next_power_of_2(kernel_points.shape[-2]), _SMALLEST_BLOCK),
         "BLOCK_H": _SMALLEST_BLOCK,
-        "H_BLOCKS": triton.cdiv(neighbors.shape[1], _SMALLEST_BLOCK),
         "num_warps": 1,
     }
 
@@ -40,7 +39,7 @@ class _Layer:
         self.tensors = x, queries, supports, neighbors, kernel_points, modulations
         self.numbers = len(supports), neighbors.shape[1], extent
         self.constants = {
-            **_table_blocks(neighbors, kernel_points),
+            **_table_blocks(kernel_points),
             "C": x.shape[1],
             "BLOCK_C": min(max(triton.next_power_of_2(x.shape[1]), _SMALLEST_BLOCK), 64),
             "INFLUENCE": influence,
@@ -91,7 +90,5 @@ def nearest_to_kernel(
         len(supports),
         neighbors.shape[1],
     )
-    launch(
-        kernels.find_nearest, (len(queries),), *arguments, **_table_blocks(neighbors, kernel_points)
-    )
+    launch(kernels.find_nearest, (len(queries),), *arguments, **_table_blocks(kernel_points))
     return nearest

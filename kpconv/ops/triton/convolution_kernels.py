@@ -1,7 +1,6 @@
 """One program for each query. Its (neighbours, K) influences live in registers only.
 
-Loop bounds are constants, so a kernel is compiled for each layer shape but never for a number of
-points: `support_count` is kept out of Triton's specialisation.
+A kernel is compiled for each layer's shape, but never for a number of points or a table's width.
 """
 
 import triton
@@ -79,7 +78,7 @@ def _influence(
     return tl.where(counts, strength, 0.0), tl.where(counts, slope, 0.0)
 
 
-@triton.jit(do_not_specialize=["support_count"])
+@triton.jit(do_not_specialize=["support_count", "width"])
 def sum_features(
     x,
     queries,
@@ -93,7 +92,6 @@ def sum_features(
     extent,
     K: tl.constexpr,
     C: tl.constexpr,
-    H_BLOCKS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -107,13 +105,14 @@ def sum_features(
     c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     qx, qy, qz, kx, ky, kz = _kernel_of(queries, kernel_points, query, K, BLOCK_K, DEFORMED)
     total = tl.zeros((BLOCK_K, BLOCK_C), tl.float32)
-    for block in range(H_BLOCKS):
+    first = 0
+    while first < width:
         index, real, dx, dy, dz = _gaps(
             supports,
             neighbors + query * width,
             width,
             support_count,
-            block * BLOCK_H,
+            first,
             qx,
             qy,
             qz,
@@ -128,13 +127,14 @@ def sum_features(
         )
         features = tl.load(x + index * C + c, real & (c < C), 0.0).to(tl.float32)
         total = tl.dot(tl.trans(strength), features, total, input_precision=PRECISION)
+        first += BLOCK_H
     k = tl.arange(0, BLOCK_K)[:, None]
     if MODULATED:
         total *= tl.load(modulations + query * K + k, k < K, 0.0)
     tl.store(sums + (query * K + k) * C + c, total, (k < K) & (c < C))
 
 
-@triton.jit(do_not_specialize=["support_count"])
+@triton.jit(do_not_specialize=["support_count", "width"])
 def spread_gradients(
     x,
     queries,
@@ -150,7 +150,6 @@ def spread_gradients(
     extent,
     K: tl.constexpr,
     C: tl.constexpr,
-    H_BLOCKS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -170,13 +169,14 @@ def spread_gradients(
         modulation = tl.load(modulations + query * K + k, k < K, 0.0)[None, :]
     part = tl.arange(0, 4)[None, :]
     of_kernel = tl.zeros((BLOCK_K, 4), tl.float32)
-    for block in range(H_BLOCKS):
+    first = 0
+    while first < width:
         index, real, dx, dy, dz = _gaps(
             supports,
             neighbors + query * width,
             width,
             support_count,
-            block * BLOCK_H,
+            first,
             qx,
             qy,
             qz,
@@ -190,8 +190,8 @@ def spread_gradients(
             squared, real, extent, K, BLOCK_K, INFLUENCE, CLOSEST, DEFORMED
         )
         of_strength = tl.zeros((BLOCK_H, BLOCK_K), tl.float32)
-        for first in range(0, C, BLOCK_C):
-            c = first + tl.arange(0, BLOCK_C)[None, :]
+        for start in range(0, C, BLOCK_C):
+            c = start + tl.arange(0, BLOCK_C)[None, :]
             place = grad_sums + (query * K + k[:, None]) * C + c
             of_sums = tl.load(place, (k[:, None] < K) & (c < C), 0.0).to(tl.float32)
             if WANTS_X:
@@ -208,11 +208,12 @@ def spread_gradients(
             of_kernel += tl.where(part == 1, tl.sum(grad_gap * dy, axis=0)[:, None], 0.0)
             of_kernel += tl.where(part == 2, tl.sum(grad_gap * dz, axis=0)[:, None], 0.0)
             of_kernel += tl.where(part == 3, tl.sum(of_strength * strength, axis=0)[:, None], 0.0)
+        first += BLOCK_H
     if WANTS_KERNEL:
         tl.store(grad_kernel + (query * K + k[:, None]) * 4 + part, of_kernel, k[:, None] < K)
 
 
-@triton.jit(do_not_specialize=["support_count"])
+@triton.jit(do_not_specialize=["support_count", "width"])
 def find_nearest(
     queries,
     supports,
@@ -222,7 +223,6 @@ def find_nearest(
     support_count,
     width,
     K: tl.constexpr,
-    H_BLOCKS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_H: tl.constexpr,
 ):
@@ -230,12 +230,14 @@ def find_nearest(
     row, k = neighbors + query * width, tl.arange(0, BLOCK_K)
     qx, qy, qz, kx, ky, kz = _kernel_of(queries, kernel_points, query, K, BLOCK_K, True)
     best, column = tl.full((BLOCK_K,), float("inf"), tl.float32), tl.full((BLOCK_K,), -1, tl.int32)
-    for block in range(H_BLOCKS):
+    first = 0
+    while first < width:
         _index, real, dx, dy, dz = _gaps(
-            supports, row, width, support_count, block * BLOCK_H, qx, qy, qz, kx, ky, kz, BLOCK_H
+            supports, row, width, support_count, first, qx, qy, qz, kx, ky, kz, BLOCK_H
         )
         squared = tl.where(real, dx * dx + dy * dy + dz * dz, float("inf"))
         least = tl.min(squared, axis=0)
-        column = tl.where(least < best, block * BLOCK_H + tl.argmin(squared, axis=0), column)
+        column = tl.where(least < best, first + tl.argmin(squared, axis=0), column)
         best = tl.minimum(best, least)
+        first += BLOCK_H
     tl.store(nearest + query * K + k, tl.load(row + column, column >= 0, support_count), k < K)

@@ -19,7 +19,7 @@ def _block(query_count, C: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_C: tl.cons
     return query, c, (query < query_count) & (c < C)
 
 
-@triton.jit(do_not_specialize=["query_count", "support_count"])
+@triton.jit(do_not_specialize=["query_count", "support_count", "width"])
 def take_maxima(
     x,
     pools,
@@ -27,7 +27,7 @@ def take_maxima(
     winners,
     query_count,
     support_count,
-    H: tl.constexpr,
+    width,
     C: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -35,12 +35,14 @@ def take_maxima(
     query, c, inside = _block(query_count, C, BLOCK_Q, BLOCK_C)
     best = tl.full((BLOCK_Q, BLOCK_C), float("-inf"), tl.float32)
     winner = tl.full((BLOCK_Q, BLOCK_C), -1, tl.int32)
-    for column in range(H):
-        index = tl.load(pools + query * H + column, query < query_count, -1).to(tl.int64)
+    column = 0
+    while column < width:
+        index = tl.load(pools + query * width + column, query < query_count, -1).to(tl.int64)
         real = (index >= 0) & (index < support_count)
         values = tl.load(x + index * C + c, inside & real, 0.0).to(tl.float32)
         winner = tl.where(values > best, index.to(tl.int32), winner)
         best = tl.maximum(values, best, propagate_nan=tl.PropagateNan.ALL)
+        column += 1
     tl.store(out + query * C + c, best, inside)
     tl.store(winners + query * C + c, winner, inside)
 
@@ -76,7 +78,7 @@ def max_pool(x: Tensor, pools: Tensor) -> tuple[Tensor, Tensor]:
     winners = torch.empty_like(out, dtype=torch.int32)
     grid, constants = _blocks(*out.shape)
     launch(
-        take_maxima, grid, x, pools, out, winners, len(pools), len(x), H=pools.shape[1], **constants
+        take_maxima, grid, x, pools, out, winners, len(pools), len(x), pools.shape[1], **constants
     )
     return out, winners
 

@@ -1,0 +1,69 @@
+"""The fields that travel to `Batch.fields`: from each point, to each cell."""
+
+import numpy as np
+
+from kpconv.cloud import Cloud
+from kpconv.errors import DataError
+
+# Among a record's fields and the cells' arrays, this sets a user's names apart from ours.
+PREFIX = "field:"
+_TYPES: dict[str, type] = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}
+
+
+class FieldReader:
+    """Reads those of the fields that its first cloud has, as new data need not have a target."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+        self._layout: list[tuple] | None = None
+
+    def read(self, cloud: Cloud) -> dict[str, np.ndarray]:
+        found = {name: values for name in self._names if (values := cloud.find(name)) is not None}
+        if wrong := [name for name, values in found.items() if values.dtype.kind not in _TYPES]:
+            raise DataError(f"{cloud.name}: the field {wrong[0]!r} does not hold numbers.")
+        fields: dict[str, np.ndarray] = {
+            PREFIX + name: v.astype(_TYPES[v.dtype.kind]) for name, v in found.items()
+        }
+        if self._layout is None:
+            self._layout = layout_of(fields)
+        elif layout_of(fields) != self._layout:
+            raise DataError(
+                f"{cloud.name} differs from the points before it in its batch_fields "
+                f"({', '.join(self._names)}): in which it has, or in their types or shapes."
+            )
+        return fields
+
+
+def layout_of(fields: dict[str, np.ndarray]) -> list[tuple]:
+    return [(name, values.dtype, values.shape[1:]) for name, values in fields.items()]
+
+
+def pool_field(values: np.ndarray, cell_of_point: np.ndarray, cells: int) -> np.ndarray:
+    """Each cell's mean of floats, without NaN; or its commonest integer, the smallest if tied."""
+    pool = _mean if values.dtype.kind == "f" else _commonest
+    out = np.empty((cells, *values.shape[1:]), values.dtype)
+    for channel in np.ndindex(values.shape[1:]):
+        out[:, *channel] = pool(values[:, *channel], cell_of_point, cells)
+    return out
+
+
+@np.errstate(invalid="ignore")
+def _mean(values: np.ndarray, cell_of_point: np.ndarray, cells: int) -> np.ndarray:
+    known = ~np.isnan(values)
+    sums = np.bincount(cell_of_point[known], values[known], cells)
+    return sums / np.bincount(cell_of_point[known], minlength=cells)
+
+
+def _commonest(values: np.ndarray, cell_of_point: np.ndarray, cells: int) -> np.ndarray:
+    distinct, ranks = np.unique(values, return_inverse=True)
+    base = max(len(distinct), 1)
+    pairs, counts = np.unique(cell_of_point.astype(np.int64) * base + ranks, return_counts=True)
+    ordered = pairs[np.lexsort((-counts, pairs // base))]
+    return distinct[ordered[np.searchsorted(ordered // base, np.arange(cells))] % base]
+
+
+def join_field(name: str, parts: list[np.ndarray]) -> np.ndarray:
+    """The crops of a batch, which come from several clouds, end to end."""
+    if len(kinds := {(str(part.dtype), *part.shape[1:]) for part in parts}) > 1:
+        raise DataError(f"The field {name!r} differs in type or shape between clouds: {kinds}.")
+    return np.concatenate(parts)
