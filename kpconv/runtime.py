@@ -4,7 +4,9 @@ torch is imported only where it is used, since geometry needs the cores and not 
 """
 
 import contextlib
+import ctypes
 import os
+import platform
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -35,6 +37,15 @@ def thread_count(requested: int | None) -> int:
     if torch := sys.modules.get("torch"):
         return torch.get_num_threads()
     return available_cores()
+
+
+def tune_allocator(**options: int) -> None:
+    """Set glibc's options, by their names in `mallopt`, unless the user has tuned it already."""
+    numbers = {"trim_threshold": -1, "mmap_threshold": -3, "arena_max": -8}
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        for name, value in options.items():
+            ctypes.CDLL(None).mallopt(numbers[name], value)
 
 
 def choose_device(device: "torch.device | str | None") -> "torch.device":

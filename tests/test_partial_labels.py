@@ -81,7 +81,7 @@ def test_a_small_sparse_file_is_not_drowned_and_gets_wider_crops(tmp_path):
 def test_the_simulator_makes_every_class_in_its_place():
     tiles = [simulate_landscape(seed, size=120, density=0.7) for seed in range(14)]
     found = {int(code) for tile in tiles for code in np.unique(tile.fields["classification"])}
-    assert found == {1, 2, 5, 6, 7, 9, 14, 15, 17, 18}
+    assert found == {0, 1, 2, 5, 6, 7, 9, 14, 15, 17, 18}
     for tile in tiles:
         z, codes = tile.xyz[:, 2], tile.fields["classification"]
         assert np.isfinite(tile.xyz).all()

@@ -54,7 +54,7 @@ def test_the_widest_window_finds_the_height_of_a_flat_roof(roof):
     xyz = plane(roof + 60, density=1)
     on_roof = (np.abs(xyz[:, :2] - 30 - roof / 2) < roof / 2).all(axis=1)
     xyz[on_roof, 2] += 8
-    np.testing.assert_allclose(heights_of(xyz)[:, -2], 8 * on_roof, atol=0.01)
+    np.testing.assert_allclose(heights_of(xyz)[:, 5], 8 * on_roof, atol=0.01)
 
 
 def test_a_roof_in_a_corner_is_walled_off_and_a_hill_is_not():
@@ -62,14 +62,14 @@ def test_a_roof_in_a_corner_is_walled_off_and_a_hill_is_not():
     on_roof = (xyz[:, :2] < 120).all(axis=1)
     hill = 30 * np.exp(-np.square((xyz[:, :2] - 220) / 40).sum(axis=1))
     xyz[:, 2] += 8 * on_roof + hill
-    widest, walled = heights_of(xyz)[:, -2:].T
+    widest, walled = heights_of(xyz)[:, 5:7].T
     assert widest[on_roof].max() < 0.1 < 20 < widest[hill > 25].min()
     assert np.abs(walled[on_roof] - 8).mean() < 0.1 and walled[hill > 1].max() < 2
 
 
 def test_a_hillside_is_terrain_for_every_window():
     xyz = plane(120, slope=0.8)
-    assert np.quantile(heights_of(xyz), 0.9, axis=0).max() < 0.8 * 2 * TERRAIN.cell_size
+    assert np.quantile(heights_of(xyz)[:, :7], 0.9, axis=0).max() < 0.8 * 2 * TERRAIN.cell_size
 
 
 @pytest.mark.parametrize(("density", "share"), [(12, 0.01), (0.3, 0.002)])

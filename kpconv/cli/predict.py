@@ -13,6 +13,7 @@ from kpconv.cli.console import print_json
 from kpconv.errors import DataError, SettingsError
 
 if TYPE_CHECKING:
+    from kpconv.inference.engine import Engine
     from kpconv.inference.folders import FolderResult
 
 Clouds = Annotated[list[Path], Argument(metavar="PATH...", help="Files, or folders of them.")]
@@ -57,10 +58,10 @@ def predict(
     from kpconv.data.source import Source
     from kpconv.inference import folders
     from kpconv.inference.output import Output
-    from kpconv.inference.predictor import label_file, load_engine
+    from kpconv.inference.predictor import label_file
 
     output = Output(options.listed(extra), into, _codes(keep))
-    engine = load_engine(model, device, options.parse_overrides(overrides))
+    engine = _load_engine(model, device, overrides)
     if folders.names_one_file(paths, out):
         if shard is not None:
             raise SettingsError("--shard divides several files, so --out must be a folder.")
@@ -93,7 +94,6 @@ def deliver(
     overrides: options.Overrides = None,
 ) -> None:
     """From raw tiles, write classified LAZ, terrain, surface and canopy rasters, and a report."""
-    from kpconv.inference.predictor import load_engine
     from kpconv.io import read_cloud
     from kpconv.products import delivery
     from kpconv.report.picture import check_target
@@ -105,7 +105,7 @@ def deliver(
         heights = []
     surveyed = read_cloud(control) if control else None
     check_target(out / REPORT, ".html")
-    engine = load_engine(model, device, options.parse_overrides(overrides))
+    engine = _load_engine(model, device, overrides)
     result, names = delivery.deliver(
         engine, paths, out, _share(shard, paths), resolution, heights, _codes(keep), control
     )
@@ -125,6 +125,15 @@ def apply(
 
     changes = apply_edits(edits, file, out, options.reading_config(None, None, overrides))
     _conclude(FolderResult(changes=changes), f"Wrote {out}: {changes.total():,} points changed")
+
+
+def _load_engine(model: str, device: str | None, overrides: list[str] | None) -> "Engine":
+    from kpconv.inference.predictor import load_engine
+    from kpconv.runtime import tune_allocator
+
+    # With a heap for each thread, what one frees is of no use to the next: 120 MB on two cores.
+    tune_allocator(arena_max=1)
+    return load_engine(model, device, options.parse_overrides(overrides))
 
 
 def _share(shard: str | None, paths: list[Path]) -> tuple[int, int]:

@@ -79,19 +79,20 @@ def as_batch(pyramid: Pyramid, **arrays: np.ndarray | None) -> Batch:
 
 Result = TypeVar("Result")
 
-_MOST_THREADS = 16
+_MOST_THREADS, _MOST_LARGE = 16, 4
 
 
 def prefetch(
-    jobs: Iterable[Callable[[], Result]], device: torch.device, burst: int = 4
+    jobs: Iterable[Callable[[], Result]], device: torch.device, are_large: bool = False
 ) -> Generator[Result, None, None]:
     """The results in order. Jobs may call C++ and NumPy, but no numba kernel.
 
     `jobs` is advanced on a thread of its own, since choosing crops takes time too. How far it is
-    advanced never depends on timing.
+    advanced never depends on timing. Of results that `are_large`, a CPU keeps only a few ready.
     """
     spare = available_cores() - (torch.get_num_threads() if device.type == "cpu" else 1)
-    threads = min(spare if spare > 0 else available_cores(), _MOST_THREADS)
+    most = _MOST_LARGE if are_large and device.type == "cpu" else _MOST_THREADS
+    threads = min(spare if spare > 0 else available_cores(), most)
     chooser, jobs = ThreadPoolExecutor(1, "kpconv-chooser"), iter(jobs)
     pool, pending = ThreadPoolExecutor(threads, "kpconv-prefetch"), deque[Future[list[Result]]]()
 
@@ -105,11 +106,11 @@ def prefetch(
     try:
         while True:
             if spare > 0:
-                queue_up_to(threads + 2)
+                queue_up_to(threads + (1 if are_large else 2))
             elif not pending:
                 # The network has every core, and another busy thread would stall it at each
-                # barrier. So batches are built between its steps, `burst` of them by each thread.
-                queue_up_to(burst * threads)
+                # barrier. So batches are built between its steps, several by each thread.
+                queue_up_to(threads * (1 if are_large else 4))
                 wait(pending)
             if not (ready := pending.popleft().result()):
                 return

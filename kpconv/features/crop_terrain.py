@@ -1,7 +1,7 @@
 """The features `height` and `relief`, measured within one crop. Stored models depend on them."""
 
 import numpy as np
-from scipy import ndimage
+import scipy  # Its parts load on first use, and the default network uses none.
 
 _COARSE_PATCH, _FINE_PATCH = 7, 2  # in cells
 _MOST_PATCHES_ACROSS = 512
@@ -49,12 +49,12 @@ def relief(points: np.ndarray, heights: np.ndarray, cell_size: float) -> np.ndar
     """(N, 3): above the lowest surface, once what is narrower than each window is shaved off it."""
     patches = _Patches(points, _FINE_PATCH * cell_size)
     lows = _fill_pits(patches.lowest(heights), _PIT_DEPTH * cell_size)
-    surfaces = [ndimage.grey_opening(lows, window, mode="nearest") for window in _WINDOWS]
+    surfaces = [scipy.ndimage.grey_opening(lows, window, mode="nearest") for window in _WINDOWS]
     above = [heights - surface.ravel()[patches.of_point] for surface in surfaces]
     return np.column_stack(above).clip(min=0)
 
 
 def _fill_pits(lows: np.ndarray, depth: float) -> np.ndarray:
     """A patch far below all those around it holds a stray echo, not the ground."""
-    around = ndimage.minimum_filter(lows, footprint=_AROUND, mode="constant", cval=np.inf)
+    around = scipy.ndimage.minimum_filter(lows, footprint=_AROUND, mode="constant", cval=np.inf)
     return np.where((lows + depth < around) & (around < np.inf), around, lows)

@@ -167,7 +167,7 @@ class Engine:
             torch.zeros(1, device=self.device)
         )
         most_cells = tiles.CELLS_IN_A_FUSED_TILE if is_fused else tiles.CELLS_IN_A_PLAIN_TILE
-        return prefetch(tiles.tile_jobs(*arguments, most_cells), self.device, burst=1)
+        return prefetch(tiles.tile_jobs(*arguments, most_cells), self.device, are_large=True)
 
     def probabilities(self, batch: Batch) -> np.ndarray:
         """(N, classes), for a batch that is on the device."""

@@ -12,7 +12,8 @@ from kpconv.features.table import input_width
 from kpconv.geometry.kernels import shell_points
 from kpconv.nn.convolutions import KPConv, KPConvD, KPConvX
 from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled, can_chain
-from kpconv.ops.chain import Layer, run_chain
+from kpconv.ops.chain import Kernel, Layer, run_chain
+from kpconv.ops.checks import check_positions
 from kpconv.ops.depthwise import Assignment
 from kpconv.ops.reference import add_and_activate
 
@@ -49,6 +50,10 @@ class Simple(Block):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         table = (batch.pools if self.spec.step else batch.neighbors)[self.level]
         queries, supports = batch.points[self.level + self.spec.step], batch.points[self.level]
+        if not self.spec.step and self.conv._is_small_and_plain() and can_chain(self, x):
+            table, (scale, shift) = check_positions(queries, supports, table), self.norm.folded()
+            kernel = Kernel(queries, table, self.conv.kernel_points, self.conv.extent)
+            return run_chain(x, [Layer(self.conv.weights * scale, shift, SLOPE, kernel=kernel)])
         return self.norm(self.conv(x, queries, supports, table), None, SLOPE)
 
 

@@ -73,21 +73,6 @@ def assign_neighbors(
 
 
 @inline
-def sum_row(
-    entries: Entries, query: int, x: np.ndarray, weights: np.ndarray, c: int, total: simd.Vector
-) -> simd.Vector:
-    """Adds the ungated sum of one query, for 16 channels from c."""
-    channels = x.shape[1]
-    for column in range(entries.neighbors.shape[1]):
-        # Padding has no strength, so any row serves for it, and the loop needs no branch.
-        support = min(entries.neighbors[query, column], len(x) - 1)
-        weight = simd.load(weights, entries.nearest[query, column] * channels + c, LANES)
-        values = simd.load(x, support * channels + c, LANES)
-        total = simd.fma(weight * entries.strengths[query, column], values, total)
-    return total
-
-
-@inline
 def _list_entries(entries: Entries, gates: Gates | None, query: int, row: GateRow) -> int:
     """Put the query's entries of some strength in `row`, with their gates; returns how many."""
     count = 0

@@ -134,6 +134,14 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
+def sqrt(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return call_llvm(builder, f"llvm.sqrt.{vector.suffix}", vector.llvm, *values)
+
+    return vector(vector), emit
+
+
+@intrinsic
 def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     """`chosen` may be a number."""
 
