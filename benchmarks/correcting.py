@@ -70,14 +70,15 @@ def correct(path: Path, folder: Path, settings: dict) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--water", nargs="*", default=["test/ca_lakes"])
-    parser.add_argument("--strokes", nargs="*", default=[f"val/{name}" for name in _CORRECTED])
+    surveys = aerial_data().parent / "surveys"
+    corrected = [surveys / f"val/{name}.laz" for name in _CORRECTED]
+    parser.add_argument("--water", nargs="*", type=Path, default=[surveys / "test/ca_lakes.laz"])
+    parser.add_argument("--strokes", nargs="*", type=Path, default=corrected)
     parser.add_argument("--set", nargs="+", metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    for work, names in ((add_water, arguments.water), (correct, arguments.strokes)):
-        for name in names:
+    for work, paths in ((add_water, arguments.water), (correct, arguments.strokes)):
+        for path in paths:
             with tempfile.TemporaryDirectory() as folder:
-                path = aerial_data().parent / f"surveys/{name}.laz"
                 work(path, Path(folder), parse_overrides(arguments.set))
 
 

@@ -32,8 +32,11 @@ from kpconv.datasets.simulator.landforms import (
 from kpconv.datasets.simulator.scene import Scene
 from kpconv.datasets.simulator.structures import (
     add_bridges,
+    add_factory,
+    add_hall,
     add_house,
     add_large_hall,
+    add_mansard_hall,
     add_street_wires,
 )
 from kpconv.model.catalogue import BUILT_IN
@@ -73,6 +76,11 @@ _STAGED = [
     (30, _STREETS, _WIRES, 120, 3),
     (10, _STREETS, (normalize_heights, *_WIRES), 160, 1),
     (4, _WOODED, (normalize_heights,), 160, 1),
+    (28, _FLAT, (add_factory,), 340, 0.8),
+    (10, _STREETS, (add_mansard_hall,) * 3, 150, 1),
+    (16, _FLAT, (level, add_hall), 200, 0.4),
+    (8, _FLAT, (level, add_large_hall), 280, 0.6),
+    (8, _FLAT, (level, add_quarry), 150, 0.6),
 ]
 
 

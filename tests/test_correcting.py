@@ -105,3 +105,13 @@ def test_a_new_class_from_two_patches_costs_no_old_one(cli, tmp_path):
     assert ((tuned.predict(yard).labels == 30) == on_box)[codes == 0].mean() > 0.97
     before, after = (model.predict(tile).labels for model in (Predictor("aerial"), tuned))
     assert all((after[before == code] == code).mean() > 0.9 for code in (2, 5, 6))
+
+
+def test_a_new_class_starts_just_below_the_one_that_its_points_had(cli, viewed, tile, tmp_path):
+    save_edits(tmp_path / "e.json", viewed)
+    options = ["--edits", tmp_path / "e.json", "--set", "learning_rate=1e-9", "--set", "holdout=0"]
+    cli("train", viewed, "--finetune", "aerial", *options, *SHORT, "--out", tmp_path / "run")
+    before, after = (Predictor(model).predict(tile) for model in ("aerial", tmp_path / "run"))
+    assert (before.labels == after.labels).mean() > 0.99
+    ponds = after.probabilities[before.labels == 2, -1]
+    assert np.median(ponds) == pytest.approx(1 / (1 + np.e), abs=0.02)

@@ -93,6 +93,7 @@ def test_positions_that_require_gradients_get_them():
     assert points.grad.isfinite().all() and points.grad.any()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("layer_type", LAYERS)
 def test_the_plain_path_has_every_derivative_in_any_pieces(layer_type, monkeypatch):
     monkeypatch.setattr("kpconv.ops.depthwise._VALUES_AT_ONCE", {"cpu": 100})

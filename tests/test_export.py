@@ -97,6 +97,7 @@ def test_a_missing_extra_is_named(cli, exported, trained, tmp_path, monkeypatch,
     [
         ("classification", "simple_deformable,max_pool,global_average"),
         ("classification", "abstraction,global_abstraction"),
+        ("classification", "stem_paper,kpconvx,cell_pool_paper,kpconvx_paper,global_average"),
         ("cloud_segmentation", "abstraction_msg,interpolate,propagation"),
     ],
 )

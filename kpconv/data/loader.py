@@ -19,7 +19,6 @@ from kpconv.data.crops import Context, Crop
 from kpconv.data.labels import find_label_field
 from kpconv.data.sampling import (
     BalancedSampler,
-    CloudSampler,
     Potentials,
     Sampler,
     fill_batch,
@@ -77,10 +76,11 @@ class Loader:
         """The epoch's batches, less the first `skip`."""
         return prefetch(self._jobs(number, skip, rank, device), device)
 
-    def sample(self) -> Batch:
-        """A batch of one crop, which leaves the epochs as they would have been."""
-        crop = CloudSampler(self.clouds, self.config).draw(np.random.default_rng(0))
-        return stack_crops([crop], [Augmentation()], self.config)
+    def sample(self, seed: int = 0) -> Batch:
+        """A batch that is not augmented, and leaves the epochs as they would have been."""
+        sampler = BalancedSampler(self.clouds, self.config)
+        crops = fill_batch(sampler, np.random.default_rng(seed), self.config)
+        return stack_crops(crops, [Augmentation()] * len(crops), self.config)
 
     def copy_potentials(self) -> Potentials | None:
         return copy.deepcopy(self.sampler.potentials)

@@ -2,11 +2,14 @@
 
 import itertools
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from kpconv.batch import Batch
 from kpconv.config import INPUT, NETWORK, Config, head_rows, settings_that_shape
 from kpconv.data.labels import LAS_CLASS_NAMES, LAS_OVERLAP
 from kpconv.datasets.registry import dataset_for
@@ -15,16 +18,18 @@ from kpconv.errors import ModelError, SettingsError
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import fitting_weights
 from kpconv.nn.layers import Block
-from kpconv.nn.networks import LAST_LAYER
+from kpconv.nn.networks import KPFCNN, LAST_LAYER
+from kpconv.runtime import evaluating
 from kpconv.specs import overlay
 
 _log = logging.getLogger(__name__)
 
 _SIMILAR_CELLS = 3  # the largest ratio of cell sizes at which data counts as similar
+_BATCHES_TO_SEED = 6
 _GENTLE = {
     "remember": 1.0,
     "frozen_norms": 1.0,
-    "learning_rate": 1e-3,
+    "learning_rate": 2e-3,
     "sampling": "tempered",
     "class_weights": "none",
     "steps_per_epoch": 100,
@@ -61,7 +66,8 @@ def inherited_settings(
     if recipe or not can_remember(old, final):
         return defaults
     limits = {"neighbor_limits": old.neighbor_limits, "rehearse": start.card is not None}
-    return _GENTLE | limits | defaults
+    known = {"trained_density": old.trained_density} if start.card else {}
+    return _GENTLE | limits | known | defaults
 
 
 def _with_new_codes(old: Config, new: Config) -> dict[str, list[int]]:
@@ -136,6 +142,30 @@ def _head_by_class(
         for to, source in pairs:
             head[name][to] = stored[source]
     return head
+
+
+@torch.no_grad()
+def seed_new_classes(net: nn.Module, old: Config, new: Config, batches: Iterable[Batch]) -> None:
+    """A new class starts as a slightly weaker copy of the output that its points excite most.
+
+    From random weights, it would take minutes to rival the old classes at all.
+    """
+    matches = match_classes(old, new)
+    owners = torch.tensor(head_rows(new))
+    owners = torch.arange(len(owners)).repeat_interleave(owners)
+    is_old = torch.tensor([name in matches for name in new.classes])[owners]
+    if is_old.all() or type(net) is not KPFCNN or new.outputs:
+        return
+    last, answers = net.head[-1], torch.zeros(len(new.classes), len(owners))
+    with evaluating(net):
+        for batch in itertools.islice(batches, _BATCHES_TO_SEED):
+            logits = net.head(net.embed(batch)).cpu().masked_fill(~is_old, -torch.inf)
+            labels = torch.as_tensor(batch.labels).cpu()
+            whole = (labels >= 0) & (labels < len(answers))
+            answers.index_add_(0, labels[whole], logits[whole].softmax(dim=1))
+    for row in (~is_old & answers.any(dim=1)[owners]).nonzero().flatten():
+        source = answers[owners[row]].argmax()
+        last.weight[row], last.bias[row] = last.weight[source], last.bias[source] - 1
 
 
 def freeze_encoder(net: nn.Module) -> None:

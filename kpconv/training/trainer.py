@@ -32,7 +32,12 @@ from kpconv.training.diagnostics import (
     report_memory,
     save_kernel_points,
 )
-from kpconv.training.finetuning import can_remember, freeze_encoder, load_what_fits
+from kpconv.training.finetuning import (
+    can_remember,
+    freeze_encoder,
+    load_what_fits,
+    seed_new_classes,
+)
 from kpconv.training.objective import (
     LossFunction,
     check_same_kind_of_loss,
@@ -146,6 +151,9 @@ class ModelTrainer:
             if isinstance(loss, OwnLoss) and loss.scores is None
             else ValidationPass(*validating)
         )
+        if self._old and self._resumed is None:
+            batches = (training_loader.sample(seed).to(self._device) for seed in itertools.count())
+            seed_new_classes(self._net, self._old.config, self._config, batches)
         retention = Retention(self._old, self._config, self._device) if self._old else None
         self._optimizer = Optimizer(
             self._net, self._config, loss, self._device, self._ranks, retention

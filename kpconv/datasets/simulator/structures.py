@@ -52,7 +52,32 @@ def add_large_hall(scene: Scene) -> None:
             return
 
 
-def _add_building(scene: Scene, frame: Frame, halves: np.ndarray, height: float) -> None:
+def add_factory(scene: Scene) -> None:
+    """Halls of several heights that fill a corner or a side of the tile, and run on beyond it."""
+    rng, extent, angle = scene.rng, scene.xy.max(axis=0), scene.rng.uniform(0, 6.283)
+    place = np.array([rng.choice([0.05, 0.95]), rng.choice([0.05, 0.5, 0.95])]) * extent
+    frame, height = Frame(place, angle), scene.draw(5, 14)
+    halves = scene.side * rng.uniform([0.4, 0.25], [0.75, 0.5])
+    _add_building(scene, frame, halves, height)
+    for _ in range(rng.integers(4)):
+        wing = Frame(frame.world(halves * rng.uniform(-0.6, 0.6, 2)), angle)
+        _add_building(scene, wing, halves * rng.uniform(0.15, 0.5, 2), height + scene.draw(1, 6))
+
+
+def add_mansard_hall(scene: Scene) -> None:
+    """Two of its sides slope from the roof almost to the ground, as an embankment's would."""
+    frame, halves = scene.frame(), scene.rng.uniform([15, 8], [45, 30])
+    pitch, top = scene.rng.uniform(0.7, 3), scene.rng.uniform(4, 12)
+
+    def roof(places: np.ndarray) -> np.ndarray:
+        return np.minimum(pitch * (halves[0] - np.abs(places[:, 0])), top)
+
+    _add_building(scene, frame, halves, scene.draw(1, 3), roof)
+
+
+def _add_building(
+    scene: Scene, frame: Frame, halves: np.ndarray, height: float, roof: Field | None = None
+) -> None:
     rng, places = scene.rng, np.abs(frame.local(scene.xy))
     inside = (places < halves).all(axis=1)
     if inside.sum() < 3 or inside.mean() > 0.7:
@@ -61,10 +86,10 @@ def _add_building(scene: Scene, frame: Frame, halves: np.ndarray, height: float)
     if np.ptp(ground) > 6 + 0.15 * halves[0]:  # Nobody builds across a cliff.
         return
     eaves = max(np.median(ground) + height, ground.max() + 1)
-    roof = _roof(scene, halves)
+    shape = roof or _roof(scene, halves)
     if halves.min() > 15 and scene.chance(0.2):
         inside &= (places > halves * rng.uniform(0.2, 0.6, 2)).any(axis=1)  # a courtyard
-    scene.cover(inside, lambda xy: eaves + roof(frame.local(xy)), BUILDING)
+    scene.cover(inside, lambda xy: eaves + shape(frame.local(xy)), BUILDING)
 
     for axis in range(2):
         seen = scene.density * 2 * halves[1 - axis] * height * max(rng.uniform(-0.15, 0.2), 0)
