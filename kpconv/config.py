@@ -316,8 +316,6 @@ class Config(pydantic.BaseModel):
                 "The architecture mixes blocks that need different pyramids. Keep to one of: "
                 "strided and deformable blocks; cell_pool; or PointNet++'s blocks."
             )
-        if self.neighbor_search == "nearest" and links_of(blocks) != {"cells"}:
-            raise ValueError("neighbor_search=nearest needs a network that pools by cell.")
         if sum(block.context for block in blocks) > 1:
             raise ValueError("The architecture can have only one context block.")
         if any(block.gated for block in blocks) and self.width % 4:

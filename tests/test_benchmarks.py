@@ -102,6 +102,7 @@ def test_a_hidden_test_set_gets_submission_files(cli, demo_run, tmp_path, name, 
     assert "No labels to score" in said.out
 
 
+@pytest.mark.slow
 def test_kitti_label_files_give_the_reported_iou(cli, demo_run, tmp_path):
     run, root = demo_run("SemanticKitti"), simulated_root("SemanticKitti")
     scores = cli(run, "--out", tmp_path, "--no-ply", "--json", program=score_models).json
@@ -124,6 +125,7 @@ def test_kitti_label_files_give_the_reported_iou(cli, demo_run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_earlier_frames_are_merged_in_the_scans_own_frame(cli, tmp_path):
     source = sources_of("SemanticKitti", simulated_root("SemanticKitti"), "val", frames=3)[2]
     (scan,), earlier = source.read(), list(source.halo())
@@ -136,6 +138,7 @@ def test_earlier_frames_are_merged_in_the_scans_own_frame(cli, tmp_path):
     assert len(np.load(tmp_path / "val_preds/08_0000002.npy")) == len(scan)
 
 
+@pytest.mark.slow
 def test_several_runs_give_a_spread_and_folds_are_pooled(cli, demo_run, tmp_path):
     options = as_options(SMALL | {"held_out": "Area_2", "epochs": 1, "steps_per_epoch": 2})
     cli(tmp_path / "fold", "--demo", *options, program=script("S3DIS"))
@@ -174,6 +177,7 @@ def test_modelnet_shapes_are_stood_upright():
     assert abs(np.corrcoef(bottle.xyz[:, 1], bottle.fields["ny"])[0, 1]) > 0.99
 
 
+@pytest.mark.slow
 def test_a_folder_for_each_class_trains_a_classifier(cli, tmp_path):
     rng = np.random.default_rng(0)
 

@@ -187,6 +187,7 @@ def test_a_users_raster_is_never_replaced(cli, tile, tmp_path):
     assert (tmp_path / "out/dtm/a.tif").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_terrain_spans_a_large_roof_and_a_canal_but_not_a_wide_gap():
     xy = np.random.default_rng(0).uniform(0, [600, 300], (200_000, 2))
     xy = xy[~((np.abs(xy[:, 0] - 420) < 10) | (np.abs(xy[:, 0] - 520) < 40))]

@@ -111,6 +111,7 @@ def test_every_operator_of_a_plain_step_exists_on_mps(survey, runs_on_mps, netwo
     assert [name for name in used if not runs_on_mps(name)] == []
 
 
+@pytest.mark.slow
 def test_a_mac_gets_a_threading_layer_without_openmp():
     code = (
         "import sys, numba, kpconv.ops.cpu; sys.platform = 'darwin';"

@@ -100,6 +100,7 @@ def test_a_large_file_is_counted_whole_and_sampled_evenly(survey, monkeypatch):
     np.testing.assert_allclose(summary.sample.xyz.mean(axis=0), whole.sample.xyz.mean(axis=0), 0, 1)
 
 
+@pytest.mark.slow
 def test_real_tiles_of_unlike_density_are_noticed(cli, real_data):
     said = cli("inspect", real_data / "data/aerial", "--json").json
     assert len(said["files"]) == 12

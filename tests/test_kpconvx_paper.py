@@ -82,6 +82,7 @@ def test_an_item_gets_the_same_logits_whatever_it_is_stacked_with(tile):
     assert_matches(stacked[-len(alone) :], alone, 1e-3)
 
 
+@pytest.mark.slow
 def test_their_run_folder_is_tested_on_whole_rooms(cli, stored, real_data, tmp_path):
     write_their_run(stored, tmp_path)
     data = ["--data", real_data / "data/S3DIS", "--out", tmp_path / "test", "--json"]

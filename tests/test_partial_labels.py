@@ -51,6 +51,7 @@ def test_a_partial_label_counts_only_against_what_it_rules_out():
     assert tally.scores().accuracy == pytest.approx(5 / 6)
 
 
+@pytest.mark.slow
 def test_tiles_with_only_their_ground_classified_train_and_score(cli, tmp_path):
     for seed in range(2):
         tile = simulate_survey(seed, size=50, density=4)

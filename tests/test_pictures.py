@@ -65,6 +65,7 @@ def test_mistakes_are_explained_and_no_file_of_the_users_is_replaced(
     assert (tmp_path / "mine.html").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_report_compares_runs_and_keeps_their_names_as_text(cli, trained, tmp_path):
     other = shutil.copytree(trained, tmp_path / HOSTILE)
     shutil.rmtree(other / "checkpoints")
@@ -103,6 +104,7 @@ def test_the_originals_runs_are_reported(cli, real_data, tmp_path):
     assert "public_npm3d" in (tmp_path / "r.html").read_text()
 
 
+@pytest.mark.slow
 def test_convergence_is_plotted(trained, tmp_path):
     python(ROOT / "utils/plot_convergence.py", trained, cwd=tmp_path)
     assert is_drawn(tmp_path / "convergence.png")

@@ -123,6 +123,7 @@ def test_the_output_is_the_input_with_two_more_fields(cli, trained, survey, tmp_
     assert after.header.are_points_compressed
 
 
+@pytest.mark.slow
 def test_several_files_are_scored_in_one_matrix(cli, predictor, trained, survey):
     clouds = [read_cloud(file) for file in survey.rglob("*.laz")]
     truth = np.concatenate([cloud.fields["classification"] for cloud in clouds])

@@ -41,6 +41,7 @@ def test_every_checkpoint_and_settings_file_opens_whole(release, name):
         assert config.model_dump(mode="json", include=set(stored)) == stored
 
 
+@pytest.mark.slow
 def test_the_commands_take_stored_runs(cli, release, real_data, tmp_path, monkeypatch):
     monkeypatch.chdir(real_data)  # The runs name their data from there.
     runs = [release / name for name in RUNS]

@@ -217,6 +217,7 @@ def test_a_saved_network_predicts_and_embeds(tile, tmp_path, settings):
         kpconv.save_model(net, config.replace(cell_size=1), tmp_path / "other.tar")
 
 
+@pytest.mark.slow
 def test_only_runs_that_differ_in_their_seed_are_averaged(cli, trained, tmp_path):
     def copy(name, **changes):
         run, old = shutil.copytree(trained, tmp_path / name), load_checkpoint(trained)

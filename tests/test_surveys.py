@@ -53,6 +53,7 @@ def test_chunks_and_blocks_do_not_change_the_output(cli, trained, survey, tmp_pa
     assert cli("test", trained, "--json").json == scores
 
 
+@pytest.mark.slow
 def test_adjoining_tiles_leave_no_seam(cli, trained, quarters, tmp_path):
     whole, folder = quarters
     expected = Predictor(trained).predict(whole)
@@ -140,6 +141,7 @@ def test_the_cache_is_shared_shown_and_cleared(cli, survey, tmp_path, monkeypatc
     assert files_in(tmp_path) == ["mine.txt"]
 
 
+@pytest.mark.slow
 def test_a_crop_of_millions_of_points_is_refused(cli, tmp_path):
     np.save(
         tmp_path / "dense.npy",

@@ -8,6 +8,7 @@ import torch
 from helpers import CLASS_OPTIONS, as_options, assert_matches
 
 from kpconv import Batch, Cloud, Config, Predictor, read_cloud, write_cloud
+from kpconv.cloud import join_clouds
 from kpconv.data import blocks
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import stack_crops
@@ -185,3 +186,16 @@ def test_fused_blocks_match_the_reference_on_a_batch_of_the_users_making():
         fused = net.eval()(batch)
         with use_backend("reference"):
             assert_matches(fused, net(batch))
+
+
+@pytest.mark.slow
+def test_a_default_training_survives_low_noise_that_it_never_saw(cli, survey, tmp_path):
+    length = ["--epochs", 1, "--set", "steps_per_epoch=80", "--set", "val_steps=1"]
+    cli("train", survey / "train", *CLASS_OPTIONS, *length, "--out", tmp_path / "run")
+    tile, rng = read_cloud(survey / "val/c.laz"), np.random.default_rng(0)
+    strays = tile[rng.random(len(tile)) < 0.002]
+    strays.xyz[:, 2] = tile.xyz[:, 2].min() - rng.uniform(3, 30, len(strays))
+    predictor = Predictor(tmp_path / "run")
+    clean, noisy = (predictor.predict(c).labels for c in (tile, join_clouds([tile, strays])))
+    assert (clean == tile.fields["classification"]).mean() > 0.9
+    assert (noisy[: len(tile)] == clean).mean() > 0.98

@@ -354,6 +354,7 @@ def test_kernel_points_and_memory_are_recorded_on_request(survey, tmp_path, capl
     assert kept[0] > kept[2] > 0
 
 
+@pytest.mark.slow
 def test_lone_points_and_an_ignored_code_train_and_are_predicted(tmp_path):
     rng = np.random.default_rng(0)
     xyz = np.vstack([rng.uniform(0, [20, 20, 0.01], (4000, 3)), rng.uniform(1e3, 1e5, (200, 3))])

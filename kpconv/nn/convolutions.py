@@ -269,9 +269,6 @@ class KPConvX(KPConvD):
         gates = logits, self.gate_scale, self.gate_shift
         return (*gates, _item_moments(logits, lengths)) if self._is_by_item else gates
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_is_by_item": False} | state)  # as release 1 pickled it
-
 
 def _item_moments(logits: Tensor, lengths: Tensor | None) -> Tensor:
     """(N, K, 2): for each point, the moments of each kernel point's logits over its whole item."""

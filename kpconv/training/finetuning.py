@@ -154,7 +154,8 @@ def seed_new_classes(net: nn.Module, old: Config, new: Config, batches: Iterable
     owners = torch.tensor(head_rows(new))
     owners = torch.arange(len(owners)).repeat_interleave(owners)
     is_old = torch.tensor([name in matches for name in new.classes])[owners]
-    if is_old.all() or type(net) is not KPFCNN or new.outputs:
+    has_our_head = LAST_LAYER[0] in net.state_dict() and not new.outputs
+    if is_old.all() or type(net) is not KPFCNN or not has_our_head:
         return
     last, answers = net.head[-1], torch.zeros(len(new.classes), len(owners))
     with evaluating(net):
