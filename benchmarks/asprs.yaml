@@ -30,5 +30,5 @@ weight_decay: 0.03
 warmup: 0.02
 steps_per_epoch: 500
 val_steps: 8
-epochs: 26
+epochs: 60
 checkpoint_every: 1000

@@ -140,7 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="asprs", help="for airborne scans")
     parser.add_argument("--command", choices=["predict", "deliver", "benchmark"], default="predict")
-    parser.add_argument("--millions", type=int, nargs="*", default=[5, 50])
+    parser.add_argument("--millions", type=int, nargs="*", default=[5, 50], help="of points")
     parser.add_argument("--tiles", type=int, nargs="*", default=[10, 100])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

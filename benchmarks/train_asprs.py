@@ -49,8 +49,8 @@ _FIELDS = ("return_number", "number_of_returns", "classification")
 _OTHER, _GROUND, _VEGETATION, _VEGETATION_OR_OTHER, _GROUND_OR_WATER = 1, 2, 5, 71, 72
 _RIVER_AS_GROUND = "us_river_bluffs_town"
 _TOWNS = ("suburb_", "city_")
-_LAST_STAGE = {"epochs": 2, "learning_rate": 0.002, "frozen_norms": 1, "remember": 0}
-_LAST_STAGE |= {"class_weights": [1, 0.4, 1, 1.3, 1, 2, 1.5, 1, 1, 1], "steps_per_epoch": 600}
+_LAST_STAGE = {"epochs": 3, "learning_rate": 0.0015, "frozen_norms": 1, "remember": 0}
+_LAST_STAGE |= {"class_weights": [1, 0.5, 1, 1.1, 1, 2.5, 2, 1.5, 1, 1]}
 # Kinds of land, by words in the tiles' names.
 _FLAT = ("bl_", "farmland", "field", "lowland", "mediterranean", "town", "village", "nl_ci")
 _FLAT += ("gardens", "power_line", "slope", "street", "wetland", "industry", "pine", *_TOWNS)
@@ -195,6 +195,20 @@ def train(run: Path, changes: dict, start: Path | None) -> None:
         start_run(settings, run, finetune=start and str(start / "checkpoints/current_chkp.tar"))
 
 
+def last_tiles(folder: Path) -> list[Path]:
+    """Only the French towns label cars, fences and low growth, and among all tiles they are few.
+
+    Quarries are kept too, and factories are not: a top bench looks like a roof at the tile's edge.
+    """
+    edits = [staging[2] for staging in _STAGED for _ in range(staging[0])]
+    chosen = []
+    for number, path in enumerate(sorted(folder.glob("*.laz"))):
+        own = edits[int(path.stem.rpartition("_")[2])] if "_staged_" in path.stem else ()
+        is_kept = number % 5 == 0 or path.name.startswith(_TOWNS) or add_quarry in own
+        chosen += [path] * (is_kept and add_factory not in own)
+    return chosen
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the training tiles and the run")
@@ -211,10 +225,7 @@ def main() -> None:
         list(pool.map(write, *zip(*training_tiles(data), strict=True)))
     read_tile.cache_clear()
     train(run, {"train_data": tiles}, None)
-    # Only the French towns label cars, fences and low growth, and among all tiles they are few.
-    every = sorted(tiles.glob("*.laz"))
-    chosen = [path for n, path in enumerate(every) if n % 3 == 0 or path.name.startswith(_TOWNS)]
-    train(last := arguments.work / "last", _LAST_STAGE | {"train_data": chosen}, run)
+    train(last := arguments.work / "last", _LAST_STAGE | {"train_data": last_tiles(tiles)}, run)
     if arguments.install:
         load_checkpoint(last, last=True).without_paths().save(BUILT_IN["asprs"].weights)
 
