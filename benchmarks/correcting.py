@@ -60,6 +60,8 @@ def correct(path: Path, folder: Path, settings: dict) -> None:
             break
         for _ in range(_STROKES):
             wrong = cloud.xyz[history[-1] & ~stroked, :2]
+            if len(wrong) == 0:
+                break
             crowds = KDTree(wrong).query_ball_point(wrong, _BRUSH, return_length=True)
             stroked[tree.query_ball_point(wrong[crowds.argmax()], _BRUSH)] = True
         own = {"classes": CLASSES.classes, "holdout": 0} | settings

@@ -29,7 +29,7 @@ _BATCHES_TO_SEED = 6
 _GENTLE = {
     "remember": 1.0,
     "frozen_norms": 1.0,
-    "learning_rate": 2e-3,
+    "learning_rate": 1e-3,
     "sampling": "tempered",
     "class_weights": "none",
     "steps_per_epoch": 100,
