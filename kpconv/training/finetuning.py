@@ -155,9 +155,10 @@ def seed_new_classes(net: nn.Module, old: Config, new: Config, batches: Iterable
     owners = torch.arange(len(owners)).repeat_interleave(owners)
     is_old = torch.tensor([name in matches for name in new.classes])[owners]
     has_our_head = LAST_LAYER[0] in net.state_dict() and not new.outputs
-    if is_old.all() or type(net) is not KPFCNN or not has_our_head:
+    if is_old.all() or not isinstance(net, KPFCNN) or not has_our_head:
         return
-    last, answers = net.head[-1], torch.zeros(len(new.classes), len(owners))
+    last: Any = net.head[-1]
+    answers = torch.zeros(len(new.classes), len(owners))
     with evaluating(net):
         for batch in itertools.islice(batches, _BATCHES_TO_SEED):
             logits = net.head(net.embed(batch)).cpu().masked_fill(~is_old, -torch.inf)
