@@ -108,13 +108,14 @@ def our_names(theirs: dict[str, Tensor]) -> dict[str, str]:
     for level in range(len(depths) - 1, 0, -1):
         blocks += ["an upsampling", f"decoder_unary_{level}"]
         blocks += [f"decoder_layer_{level}"] * (f"decoder_layer_{level}.conv.weights" in theirs)
-    homes = {f"{block}.": f"blocks.{number}." for number, block in enumerate(blocks)}
-    homes = {n: home + "project." * ("unary" in n) for n, home in homes.items()}
+    homes = {"head.0.": "head.0."}
+    for number, block in enumerate(blocks):
+        homes[f"{block}."] = f"blocks.{number}." + "project." * ("unary" in block)
 
     def translate(name: str) -> str:
         if name.startswith("head.1."):
             return name.replace("1", "2")
-        for prefix, home in (homes | {"head.0.": "head.0."}).items():
+        for prefix, home in homes.items():
             for part, ours in _PARTS.items() if name.startswith(prefix) else ():
                 if name.startswith(prefix + part):
                     rest = name.removeprefix(prefix + part).removeprefix("norm.batch_norm.")

@@ -51,7 +51,7 @@ def choose_loss(
     net: nn.Module, task: Task, loader: Loader, own: LossFunction | None, device: torch.device
 ) -> CrossEntropy | OwnLoss:
     config = task.config
-    if own is not None and isinstance(own, nn.Module):
+    if isinstance(own, nn.Module):
         own.to(device)
     if own is not None and (config.outputs or not _gives_class_scores(net, task, loader, device)):
         return OwnLoss(own, None)
