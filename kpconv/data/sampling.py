@@ -12,7 +12,7 @@ from kpconv.geometry import grid_subsample
 from kpconv.specs import BUCKET_IN_CELLS
 
 _MOST_CROPS_IN_A_BATCH = 16  # times crops_per_batch; lone points would never fill the budget
-_MOST_WIDENING = 4  # of a crop in a sparse cloud, which would otherwise hold a few points
+_MOST_WIDENING = 6  # of a crop in a sparse cloud, which would otherwise hold a few points
 
 Potentials = dict[int, np.ndarray]
 
@@ -95,7 +95,7 @@ class TemperedSampler(BalancedSampler):
         cells, widening = self._clouds[cloud], 1.0
         if has_context(self._config):  # Its results do not depend on the size of the crop.
             covered = len(cells) / (len(cells.buckets) * BUCKET_IN_CELLS**2)
-            widening = float(np.clip((2 * covered) ** -0.4, 1, _MOST_WIDENING))
+            widening = float(np.clip(covered**-0.5, 1, _MOST_WIDENING))
         row = _cell_with(cells, label, rng)
         return _crop_near(self._clouds, cloud, row, rng, self._config, widening)
 
