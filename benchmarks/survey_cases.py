@@ -53,10 +53,10 @@ def run(device: torch.device) -> Iterator[Result]:
         folder = Path(name)
         points, whole, out = write_survey(folder), folder / "whole.laz", folder / "out"
 
-        def label(command: str, path: Path) -> None:
+        def label(command: str, path: Path, *options: str) -> None:
             shutil.rmtree(out, ignore_errors=True)
             model = ["asprs"] if command == "predict" else []
-            kpconv(command, *model, path, "--out", out, "--device", device)
+            kpconv(command, *model, path, "--out", out, "--device", device, *options)
 
         def call(*command: object) -> None:
             subprocess.run(list(map(str, command)), check=True, capture_output=True)
@@ -64,6 +64,7 @@ def run(device: torch.device) -> Iterator[Result]:
         label("predict", folder / "tiles/00.laz")  # Compiles the kernels, if need be.
         contenders = {
             OURS: lambda: label("predict", whole),
+            "kpconv, bfloat16": lambda: label("predict", whole, "--set", "precision=bfloat16"),
             "kpconv, in 25 files": lambda: label("predict", folder / "tiles"),
             "kpconv deliver": lambda: label("deliver", whole),
             "laspy, read and write": lambda: call(

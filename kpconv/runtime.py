@@ -66,7 +66,7 @@ def choose_device(device: "torch.device | str | None") -> "torch.device":
 
 
 def autocast(precision: str, device: "torch.device") -> "torch.autocast":
-    """bfloat16 is for GPUs: the fused CPU kernels are float32."""
+    """Only on a GPU: the fused CPU kernels take float32."""
     import torch
 
     narrow = precision == "bfloat16" and device.type == "cuda"

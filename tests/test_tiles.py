@@ -21,6 +21,8 @@ from kpconv.io.las.points import LasFile
 from kpconv.model.loading import build_network
 from kpconv.nn import KPFCNN
 from kpconv.ops import use_backend
+from kpconv.ops.chain import rounding_products
+from kpconv.ops.cpu.microkernel import HAS_BFLOAT16
 
 SETTINGS = {"cell_size": 0.5, "crop_radius": 10, "steps_per_epoch": 60, "val_steps": 1}
 TERRAIN = Config(features="above_terrain", cell_size=0.5, classes=CLASSES)
@@ -186,6 +188,18 @@ def test_fused_blocks_match_the_reference_on_a_batch_of_the_users_making():
         fused = net.eval()(batch)
         with use_backend("reference"):
             assert_matches(fused, net(batch))
+        with rounding_products():
+            assert (net(batch) - fused).abs().max() < 0.02 * fused.abs().max()
+
+
+def test_bfloat16_moves_few_labels_and_only_where_the_processor_has_it(land):
+    exact, rounded = (
+        Predictor("asprs", "cpu", settings={"precision": precision}).predict(land)
+        for precision in ("float32", "bfloat16")
+    )
+    difference = np.abs(exact.probabilities - rounded.probabilities).max()
+    assert (exact.labels == rounded.labels).mean() > 0.999
+    assert 1e-4 < difference < 0.1 if HAS_BFLOAT16 else difference < 1e-6
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ from kpconv.inference.voting import Voting, plan_voting
 from kpconv.inference.windows import Piece, window_jobs
 from kpconv.model.onnx import OnnxNetwork
 from kpconv.nn import KPFCNN
-from kpconv.ops.chain import is_worth_chaining
+from kpconv.ops.chain import is_worth_chaining, rounding_products
 from kpconv.progress import progress
 from kpconv.runtime import autocast, evaluating
 from kpconv.tasks import task_for
@@ -149,7 +149,7 @@ class Engine:
         sums, totals = None, np.zeros((len(cells), 1), np.float32)
         with evaluating(self.net):
             for batch, weights, _ in self._pieces(source.name, cells, plan_voting(1, self.config)):
-                with autocast(self.config.precision, self.device):
+                with self._precision():
                     values = self.task.for_each_point(compute(batch), batch).float().cpu()
                 values, rows = values.reshape(len(weights), -1), to_numpy(batch.cells)
                 sums = torch.zeros(len(cells), values.shape[1]) if sums is None else sums
@@ -169,9 +169,14 @@ class Engine:
         most_cells = tiles.CELLS_IN_A_FUSED_TILE if is_fused else tiles.CELLS_IN_A_PLAIN_TILE
         return prefetch(tiles.tile_jobs(*arguments, most_cells), self.device, are_large=True)
 
+    def _precision(self) -> contextlib.AbstractContextManager:
+        if self.uses_tiles and (self.config.precision, self.device.type) == ("bfloat16", "cpu"):
+            return rounding_products()
+        return autocast(self.config.precision, self.device)
+
     def probabilities(self, batch: Batch) -> np.ndarray:
         """(N, classes), for a batch that is on the device."""
-        with autocast(self.config.precision, self.device):
+        with self._precision():
             logits = self.net(batch)
         if getattr(logits, "shape", ())[1:] != (len(self.config.classes),):
             given = tuple(logits.shape) if torch.is_tensor(logits) else type(logits).__name__

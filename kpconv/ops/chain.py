@@ -1,6 +1,8 @@
 """A whole block at once, for inference: a convolution and the linear layers after it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from kpconv.ops.dispatch import Op, Random
 from kpconv.ops.reference import add_and_activate, gather
 
 _WIDEST = 256  # Wider weights leave the core's cache, and are better used on all the rows at once.
+MAY_ROUND = ContextVar("may_round", default=False)
 
 
 class Kernel(NamedTuple):
@@ -33,6 +36,16 @@ class Layer(NamedTuple):
     slope: float
     assignment: Assignment | None = None  # makes the layer depthwise; only a first one can be
     kernel: Kernel | None = None  # or a KPConv
+
+
+@contextlib.contextmanager
+def rounding_products() -> Iterator[None]:
+    """Chains multiply in bfloat16, if the processor can. Their sums and results stay float32."""
+    token = MAY_ROUND.set(True)
+    try:
+        yield
+    finally:
+        MAY_ROUND.reset(token)
 
 
 def is_worth_chaining(x: Tensor) -> bool:
