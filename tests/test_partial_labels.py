@@ -75,8 +75,9 @@ def test_a_small_sparse_file_is_not_drowned_and_gets_wider_crops(tmp_path):
     clouds = CloudSet(list(map(Source.of_file, sorted(tmp_path.iterdir()))), config)
     crops = [make_sampler(clouds, config).draw(rng) for _ in range(300)]
     assert 0.1 < np.mean([crop.cloud for crop in crops]) < 0.2  # It has 3% of the cells.
-    widest = [max(np.abs(c.points).max() for c in crops if c.cloud == cloud) for cloud in (0, 1)]
-    assert widest[0] <= config.crop_radius < widest[1] / 2
+    dense, sparse = (np.mean([len(c) for c in crops if c.cloud == cloud]) for cloud in (0, 1))
+    assert dense == pytest.approx(np.pi * (config.crop_radius / config.cell_size) ** 2, rel=0.2)
+    assert sparse > 0.6 * dense
 
 
 def test_the_simulator_makes_every_class_in_its_place():
