@@ -3,14 +3,18 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from kpconv import Predictor, read_cloud, write_cloud
 from kpconv.data.edits import fingerprint_of
+from kpconv.data.loader import REHEARSED
 from kpconv.datasets.simulator import simulate_survey
 from kpconv.model.loading import load_checkpoint
+from kpconv.training.retention import Retention
 
 SHORT = ["--epochs", 1, "--set", "steps_per_epoch=3", "--set", "batch_points=2000"]
 
@@ -115,3 +119,17 @@ def test_a_new_class_starts_just_below_the_one_that_its_points_had(cli, viewed, 
     assert (before.labels == after.labels).mean() > 0.99
     ponds = after.probabilities[before.labels == 2, -1]
     assert np.median(ponds) == pytest.approx(1 / (1 + np.e), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("old", "is_rehearsed", "is_free"),
+    [(0, True, False), (1, True, True), (2, True, False), (0, False, True)],
+)
+def test_a_new_class_may_take_any_point_but_rehearsed_ground_and_roofs(old, is_rehearsed, is_free):
+    start = load_checkpoint("aerial")
+    config = start.config.replace(classes=start.config.classes | {"shrub": [30]}, remember=1)
+    retention = Retention(start, config, torch.device("cpu"))
+    retention.net = lambda _: 20 * torch.eye(4)[[old]]
+    clouds, one = torch.tensor([REHEARSED if is_rehearsed else 0]), torch.tensor([1])
+    batch = SimpleNamespace(labels=-one, clouds=clouds, lengths=[one])
+    assert (retention(20 * torch.eye(5)[[4]], batch) < 0.01) == is_free

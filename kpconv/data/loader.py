@@ -29,6 +29,7 @@ from kpconv.errors import DataError
 from kpconv.features.table import with_widths
 
 REHEARSED = -1  # in place of a cloud's number, for a crop that is only there not to be forgotten
+_REHEARSED_CROPS = 3  # in each batch
 _CPU = torch.device("cpu")
 
 
@@ -100,8 +101,8 @@ class Loader:
     ) -> Batch:
         crops = crops or fill_batch(self.sampler, rng, self.config)
         if self._rehearsal:
-            crop = self._rehearsal.draw(rng)
-            crops.append(replace(crop, cloud=REHEARSED, labels=np.full(len(crop), IGNORED)))
+            for crop in [self._rehearsal.draw(rng) for _ in range(_REHEARSED_CROPS)]:
+                crops.append(replace(crop, cloud=REHEARSED, labels=np.full(len(crop), IGNORED)))
         if self.training:
             crops = [distort(crop, rng, self.config) for crop in crops]
         augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]

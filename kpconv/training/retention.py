@@ -12,6 +12,7 @@ from kpconv.batch import IGNORED, Batch
 from kpconv.config import Config
 from kpconv.data.loader import REHEARSED
 from kpconv.data.source import Source
+from kpconv.datasets.simulator.scene import BUILDING, GROUND
 from kpconv.inference.engine import Engine
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import build_network, load_weights
@@ -21,7 +22,7 @@ from kpconv.training.finetuning import match_classes
 _log = logging.getLogger(__name__)
 
 # The unlabelled points of the user's own data are where corrections must be free to spread.
-_ON_OWN_DATA = 0.05
+_ON_REHEARSAL, _ON_OWN_DATA = 3, 0.05
 _MOST_SECONDS = 20  # after which no further cloud is compared
 
 
@@ -37,6 +38,10 @@ class Retention:
             [[matches.get(n) == o for n in config.classes] for o in self.old.classes]
         )
         self._becomes = torch.tensor(self.becomes, dtype=torch.float32, device=device)
+        # A new class of water would flood streets and flat roofs, were they not held. Simulated
+        # plants and clutter are left free, since a user may well make a class of some of them.
+        surfaces = [codes[0] in (GROUND, BUILDING) for codes in self.old.classes.values()]
+        self._is_surface = torch.tensor(self.becomes[surfaces].any(axis=0), device=device)
 
     def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
         assert batch.labels is not None and batch.clouds is not None
@@ -44,12 +49,13 @@ class Retention:
             answers = self._becomes.T @ self.net(batch).float().T.contiguous().softmax(dim=0)
         is_rehearsed = (batch.clouds == REHEARSED).repeat_interleave(batch.lengths[0])
         now = logits.float().T.contiguous().softmax(dim=0)
-        # A point of the user's may be of a new class, whatever the old model said.
-        is_new = (self._becomes.sum(dim=0) == 0).float()
-        losses = -(answers * (now + (is_new @ now) * ~is_rehearsed + 1e-12).log()).sum(dim=0)
+        # Any other point may be of a new class, whatever the old model said.
+        is_held = self._is_surface[:, None] & is_rehearsed
+        of_new = (self._becomes.sum(dim=0) == 0).float() @ now
+        losses = -(answers * (now + of_new * ~is_held + 1e-12).log()).sum(dim=0)
         is_own = (batch.labels == IGNORED) & ~is_rehearsed
         means = [(losses * part).sum() / part.sum().clamp(min=1) for part in (is_rehearsed, is_own)]
-        return self._weight * (means[0] + _ON_OWN_DATA * means[1])
+        return self._weight * (_ON_REHEARSAL * means[0] + _ON_OWN_DATA * means[1])
 
     def report(self, net: nn.Module, config: Config, sources: Sequence[Source]) -> None:
         """Both models label the validation clouds whole, their unlabelled points included."""

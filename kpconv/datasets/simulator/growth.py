@@ -1,9 +1,9 @@
-"""Plants that hide the ground."""
+"""Plants and clutter that hide the ground."""
 
 import numpy as np
 
 from kpconv.datasets.simulator.landforms import reshape
-from kpconv.datasets.simulator.scene import GROUND, UNLABELLED, VEGETATION, Scene
+from kpconv.datasets.simulator.scene import GROUND, OTHER, UNLABELLED, VEGETATION, Scene
 
 _LOWEST_LABELLED = 0.25  # metres; nobody can tell lower growth from the ground
 
@@ -19,6 +19,22 @@ def add_undergrowth(scene: Scene) -> None:
     heights = tops * rng.random(len(rows)) ** scene.draw(0.4, 1.5)
     scene.xyz[rows, 2] += heights
     scene.codes[rows] = np.where(heights > _LOWEST_LABELLED, VEGETATION, UNLABELLED)
+
+
+def add_hedges(scene: Scene) -> None:
+    """Hedges and shrubs, and the fences and bins that they are so easily taken for."""
+    for _ in range(round(scene.side**2 / 90)):
+        along, across = np.abs(scene.frame().local(scene.xy)).T
+        is_plant, height = scene.chance(0.6), scene.draw(0.5, 2.6)
+        half_width = scene.draw(0.3, 1.2) if is_plant else scene.draw(0.06, 0.5)
+        inside = (along < half_width + scene.draw(0.2, 10)) & (across < half_width)
+        rows = np.flatnonzero(inside & (scene.codes == GROUND))
+        # Pulses sink into leaves, and graze the sides of what is thin.
+        depths = scene.rng.exponential(scene.draw(0.03, 0.2) / half_width, len(rows))
+        depths *= is_plant or half_width < 0.2
+        hit = depths < height - _LOWEST_LABELLED
+        scene.xyz[rows[hit], 2] += height - depths[hit]
+        scene.codes[rows[hit]] = VEGETATION if is_plant else OTHER
 
 
 def close_canopy(scene: Scene) -> None:
