@@ -33,7 +33,8 @@ LAS_CLASS_NAMES = {
     21: "snow",
     22: "temporal_exclusion",
 }
-LAS_NOISE, _LAS_GROUND = (7, 18), 2
+LAS_UNCLASSIFIED, LAS_GROUND, LAS_BUILDING, LAS_WATER = 1, 2, 6, 9
+LAS_VEGETATION, LAS_NOISE = (3, 4, 5), (7, 18)
 
 
 def find_label_field(cloud: Cloud, config: Config) -> str | None:
@@ -145,8 +146,7 @@ def ground_class(config: Config) -> int | None:
     by_code = [
         place
         for place, (name, codes) in enumerate(config.classes.items())
-        if codes[0] == _LAS_GROUND
-        and not name.startswith("class_")  # a label that is only a number
+        if codes[0] == LAS_GROUND and not name.startswith("class_")  # a label that is only a number
     ]
     is_survey = config.task == "cloud_segmentation"
     return next(iter(by_name + by_code * (config.dataset is None)), None) if is_survey else None

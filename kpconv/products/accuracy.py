@@ -11,6 +11,9 @@ from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.frame import in_metres
 from kpconv.data.labels import (
+    LAS_GROUND,
+    LAS_UNCLASSIFIED,
+    LAS_WATER,
     allowed_classes,
     classes_of,
     count_codes,
@@ -23,7 +26,7 @@ from kpconv.errors import SettingsError
 from kpconv.inference.labelling import Labelling
 from kpconv.inference.tester import Judge
 from kpconv.metrics import Scores
-from kpconv.products.pixels import GROUND_CODES, Pixels
+from kpconv.products.pixels import Pixels
 from kpconv.products.rasters import propose_resolution
 from kpconv.products.surfaces import Terrain
 from kpconv.specs import SHAPE_TASKS
@@ -33,7 +36,6 @@ _log = logging.getLogger(__name__)
 
 # LAS's codes for no label, for growth too low to tell from the ground, and for noise.
 _NOT_JUDGED = (0, 3, 7, 18)
-_OTHER, _GROUND, _WATER = 1, *GROUND_CODES
 
 
 def judge_for(task: Task, classes: dict[str, list[int]]) -> Judge:
@@ -122,8 +124,8 @@ class _GroundCheck:
         may_be, may_not_be = allowed @ is_ground, allowed @ ~is_ground
         real = (labels != IGNORED) & ~may_not_be[labels]
         judged = (labels != IGNORED) & (may_be != may_not_be)[labels]
-        if cloud.las_codes and _GROUND in list(self._config.classes.values())[self._ground or 0]:
-            real |= codes == _WATER
+        if cloud.las_codes and LAS_GROUND in list(self._config.classes.values())[self._ground or 0]:
+            real |= codes == LAS_WATER
             judged = (judged | (labels == IGNORED)) & ~np.isin(codes, _NOT_JUDGED)
         predicted = is_ground[places] | self._is_water[found]
         self._wrong += int(((real != predicted) & judged).sum())
@@ -144,7 +146,7 @@ class TerrainComparison:
 
     def add(self, xyz: np.ndarray, real: np.ndarray, found: np.ndarray) -> None:
         for pixels, is_ground in zip(self._pixels, (real, found), strict=True):
-            pixels.add(xyz, np.where(is_ground, _GROUND, _OTHER).astype(np.uint8))
+            pixels.add(xyz, np.where(is_ground, LAS_GROUND, LAS_UNCLASSIFIED).astype(np.uint8))
 
     def rmse(self) -> float | None:
         """Over the pixels that both cover; None if either has no ground."""

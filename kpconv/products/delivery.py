@@ -12,7 +12,15 @@ import numpy as np
 
 from kpconv.config import Config
 from kpconv.data.disk import GrowingArray, release
-from kpconv.data.labels import LAS_OVERLAP, class_codes, ground_class
+from kpconv.data.labels import (
+    LAS_GROUND,
+    LAS_NOISE,
+    LAS_OVERLAP,
+    LAS_UNCLASSIFIED,
+    LAS_VEGETATION,
+    class_codes,
+    ground_class,
+)
 from kpconv.data.source import Source
 from kpconv.errors import DataError, ModelError, SettingsError
 from kpconv.inference.engine import Engine, Mosaic
@@ -22,7 +30,7 @@ from kpconv.inference.output import CodeChanges, count_changes, kept_codes
 from kpconv.io.additions import Additions
 from kpconv.io.files import write_text
 from kpconv.io.formats import check_output, write_with_additions
-from kpconv.products.pixels import BLOCK, NOISE_CODES, VEGETATION_CODES, Pixels
+from kpconv.products.pixels import BLOCK, Pixels
 from kpconv.products.rasters import (
     Layout,
     is_our_raster,
@@ -35,7 +43,6 @@ from kpconv.products.surfaces import REACH, Terrain
 _log = logging.getLogger(__name__)
 
 FACTS, FACTS_VERSION = ".kpconv", 1  # the folder of what the report is made from
-_UNCLASSIFIED, _GROUND = 1, 2
 _DOUBT, _PLACE, _MOST_PLACES = 0.6, 10, 10  # a confidence; a side in metres; for each file
 _LEAST_BUMP = 0.5  # metres
 _MOST_BLOCKS = 600  # or a pixel for each point, whichever is more
@@ -140,11 +147,11 @@ class Delivery:
             is_kept = kept_codes(old, config, self.keep) | (confidence == 0)
             is_kept &= (old != LAS_OVERLAP) | (self.keep is not None)  # It becomes a flag.
             new = np.where(is_kept, old, codes[classes])
-            points["code"] = new = np.where((new >= 1) & (new <= 255), new, _UNCLASSIFIED)
+            points["code"] = new = np.where((new >= 1) & (new <= 255), new, LAS_UNCLASSIFIED)
             points["xyz"], points["is_kept"] = cloud.xyz, is_kept
             stored.append(points)
 
-            real = np.flatnonzero((confidence > 0) & ~np.isin(new, NOISE_CODES))
+            real = np.flatnonzero((confidence > 0) & ~np.isin(new, LAS_NOISE))
             xyz = cloud.xyz if len(real) == len(cloud) else cloud.xyz.take(real, axis=0)
             pixels.add(xyz, new[real].astype(np.uint8))
             if len(pixels.blocks) > max(_MOST_BLOCKS, 2 * len(labelling.cells) / BLOCK**2):
@@ -182,7 +189,7 @@ class Delivery:
             self._additions(points[tile.rows], tile.scales[1], terrain, changes),
         )
         counts = sum((Counter({str(new): n}) for (_, new), n in changes.items()), Counter[str]())
-        if not counts[str(_GROUND)]:
+        if not counts[str(LAS_GROUND)]:
             _log.warning("%s has no ground of its own. Its terrain may be empty.", path)
         bumps = [bump for bump in bumps if abs(bump[2]) * tile.scales[1] > _LEAST_BUMP]
         content = {
@@ -210,9 +217,9 @@ class Delivery:
 
         def merge(old: np.ndarray | None, rows: slice) -> np.ndarray:
             codes, is_kept = points["code"][rows].copy(), points["is_kept"][rows]
-            plants = np.flatnonzero(np.isin(codes, VEGETATION_CODES) & ~is_kept)
+            plants = np.flatnonzero(np.isin(codes, LAS_VEGETATION) & ~is_kept)
             metres = heights(rows.start, rows.stop)[plants] * metres_in_z
-            codes[plants] = VEGETATION_CODES[0] + np.digitize(metres, self.bands)
+            codes[plants] = LAS_VEGETATION[0] + np.digitize(metres, self.bands)
             changes.update(count_changes(0 * codes if old is None else old, codes))
             return codes
 
@@ -225,6 +232,6 @@ class Delivery:
 def _las_codes(config: Config) -> np.ndarray:
     """Each class's own code, except that 2 is for the ground alone."""
     codes = class_codes(config).astype(np.int64)
-    codes[codes == _GROUND] = _UNCLASSIFIED
-    codes[ground_class(config)] = _GROUND
+    codes[codes == LAS_GROUND] = LAS_UNCLASSIFIED
+    codes[ground_class(config)] = LAS_GROUND
     return codes

@@ -11,9 +11,9 @@ import numpy as np
 
 from kpconv.data.blocks import group
 from kpconv.data.disk import filled, release
+from kpconv.data.labels import LAS_GROUND, LAS_VEGETATION, LAS_WATER
 
 BLOCK = 256  # pixels along a block. Only blocks that hold points exist.
-GROUND_CODES, VEGETATION_CODES, NOISE_CODES = (2, 9), (3, 4, 5), (7, 18)
 _STEPS = 1024  # in a pixel's side, and in a unit of height
 _EDGE = 1e-6  # of a pixel. Rounding must not move a point that lies on an edge.
 _LIFT = 1 << 50  # makes every height positive, so that zero can mean no point
@@ -39,7 +39,8 @@ class Pixels:
         """Noise must have been left out."""
         x, y = ((self.places(xyz[:, axis]) * _STEPS // 1).astype(np.int64) for axis in (0, 1))
         z = np.rint(xyz[:, 2] * _STEPS).astype(np.int64)
-        is_ground, is_plant = np.isin(codes, GROUND_CODES), np.isin(codes, VEGETATION_CODES)
+        is_ground = np.isin(codes, (LAS_GROUND, LAS_WATER))
+        is_plant = np.isin(codes, LAS_VEGETATION)
         for key, rows in by_block(x // _STEPS, y // _STEPS):
             block, bx, by, bz = self._block(key), x[rows], y[rows], z[rows]
             pixel = bx // _STEPS % BLOCK * BLOCK + by // _STEPS % BLOCK

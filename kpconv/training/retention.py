@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from kpconv.batch import IGNORED, Batch
 from kpconv.config import Config
+from kpconv.data.labels import LAS_BUILDING, LAS_GROUND
 from kpconv.data.loader import REHEARSED
 from kpconv.data.source import Source
-from kpconv.datasets.simulator.scene import BUILDING, GROUND
 from kpconv.inference.engine import Engine
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import build_network, load_weights
@@ -40,7 +40,7 @@ class Retention:
         self._becomes = torch.tensor(self.becomes, dtype=torch.float32, device=device)
         # A new class of water would flood streets and flat roofs, were they not held. Simulated
         # plants and clutter are left free, since a user may well make a class of some of them.
-        surfaces = [codes[0] in (GROUND, BUILDING) for codes in self.old.classes.values()]
+        surfaces = [codes[0] in (LAS_GROUND, LAS_BUILDING) for codes in self.old.classes.values()]
         self._is_surface = torch.tensor(self.becomes[surfaces].any(axis=0), device=device)
 
     def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
