@@ -11,7 +11,7 @@ import torch
 
 from kpconv import Predictor, read_cloud, write_cloud
 from kpconv.data.edits import fingerprint_of
-from kpconv.data.loader import REHEARSED
+from kpconv.data.loader import BARE_TOWN, GARDEN_TOWN
 from kpconv.datasets.simulator import simulate_survey
 from kpconv.model.loading import load_checkpoint
 from kpconv.training.retention import Retention
@@ -108,7 +108,8 @@ def test_a_new_class_from_two_patches_costs_no_old_one(cli, tmp_path):
     tuned = Predictor(tmp_path / "run")
     assert ((tuned.predict(yard).labels == 30) == on_box)[codes == 0].mean() > 0.97
     before, after = (model.predict(tile).labels for model in (Predictor("aerial"), tuned))
-    assert all((after[before == code] == code).mean() > 0.9 for code in (2, 5, 6))
+    kept = [(after[before == code] == code).mean() for code in (2, 5, 6)]
+    assert min(kept) > 0.9, kept
 
 
 def test_a_new_class_starts_just_below_the_one_that_its_points_had(cli, viewed, tile, tmp_path):
@@ -122,14 +123,14 @@ def test_a_new_class_starts_just_below_the_one_that_its_points_had(cli, viewed, 
 
 
 @pytest.mark.parametrize(
-    ("old", "is_rehearsed", "is_free"),
-    [(0, True, False), (1, True, True), (2, True, False), (0, False, True)],
+    ("cloud", "free"), [(0, [0, 1, 2, 3]), (GARDEN_TOWN, [1, 3]), (BARE_TOWN, [])]
 )
-def test_a_new_class_may_take_any_point_but_rehearsed_ground_and_roofs(old, is_rehearsed, is_free):
+@pytest.mark.parametrize("old", range(4))
+def test_a_new_class_may_take_the_users_points_and_what_stands_in_a_garden(old, cloud, free):
     start = load_checkpoint("aerial")
     config = start.config.replace(classes=start.config.classes | {"shrub": [30]}, remember=1)
     retention = Retention(start, config, torch.device("cpu"))
     retention.net = lambda _: 20 * torch.eye(4)[[old]]
-    clouds, one = torch.tensor([REHEARSED if is_rehearsed else 0]), torch.tensor([1])
+    clouds, one = torch.tensor([cloud]), torch.tensor([1])
     batch = SimpleNamespace(labels=-one, clouds=clouds, lengths=[one])
-    assert (retention(20 * torch.eye(5)[[4]], batch) < 0.01) == is_free
+    assert (retention(20 * torch.eye(5)[[4]], batch) < 0.01) == (old in free)

@@ -28,7 +28,9 @@ from kpconv.data.source import Source
 from kpconv.errors import DataError
 from kpconv.features.table import with_widths
 
-REHEARSED = -1  # in place of a cloud's number, for a crop that is only there not to be forgotten
+# In place of a cloud's number, for a crop that is only there not to be forgotten. The clouds of a
+# rehearsal are of these two kinds in turn.
+BARE_TOWN, GARDEN_TOWN = -1, -2
 _REHEARSED_CROPS = 3  # in each batch
 _CPU = torch.device("cpu")
 
@@ -102,7 +104,8 @@ class Loader:
         crops = crops or fill_batch(self.sampler, rng, self.config)
         if self._rehearsal:
             for crop in [self._rehearsal.draw(rng) for _ in range(_REHEARSED_CROPS)]:
-                crops.append(replace(crop, cloud=REHEARSED, labels=np.full(len(crop), IGNORED)))
+                town = GARDEN_TOWN if crop.cloud % 2 else BARE_TOWN
+                crops.append(replace(crop, cloud=town, labels=np.full(len(crop), IGNORED)))
         if self.training:
             crops = [distort(crop, rng, self.config) for crop in crops]
         augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]

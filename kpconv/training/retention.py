@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kpconv.batch import IGNORED, Batch
 from kpconv.config import Config
 from kpconv.data.labels import LAS_BUILDING, LAS_GROUND
-from kpconv.data.loader import REHEARSED
+from kpconv.data.loader import BARE_TOWN
 from kpconv.data.source import Source
 from kpconv.inference.engine import Engine
 from kpconv.model.checkpoint import Checkpoint
@@ -38,8 +38,6 @@ class Retention:
             [[matches.get(n) == o for n in config.classes] for o in self.old.classes]
         )
         self._becomes = torch.tensor(self.becomes, dtype=torch.float32, device=device)
-        # A new class of water would flood streets and flat roofs, were they not held. Simulated
-        # plants and clutter are left free, since a user may well make a class of some of them.
         surfaces = [codes[0] in (LAS_GROUND, LAS_BUILDING) for codes in self.old.classes.values()]
         self._is_surface = torch.tensor(self.becomes[surfaces].any(axis=0), device=device)
 
@@ -47,10 +45,12 @@ class Retention:
         assert batch.labels is not None and batch.clouds is not None
         with torch.no_grad():
             answers = self._becomes.T @ self.net(batch).float().T.contiguous().softmax(dim=0)
-        is_rehearsed = (batch.clouds == REHEARSED).repeat_interleave(batch.lengths[0])
+        clouds = batch.clouds.repeat_interleave(batch.lengths[0])
+        is_rehearsed = clouds < 0
         now = logits.float().T.contiguous().softmax(dim=0)
-        # Any other point may be of a new class, whatever the old model said.
-        is_held = self._is_surface[:, None] & is_rehearsed
+        # A new class may take the user's points, and what stands in a garden: it could be a class
+        # of shrubs. It may not take the rest, or a class of water would flood the streets.
+        is_held = (clouds == BARE_TOWN) | is_rehearsed & self._is_surface[:, None]
         of_new = (self._becomes.sum(dim=0) == 0).float() @ now
         losses = -(answers * (now + of_new * ~is_held + 1e-12).log()).sum(dim=0)
         is_own = (batch.labels == IGNORED) & ~is_rehearsed

@@ -84,17 +84,18 @@ def simulate_demo(seed: int) -> Cloud:
 
 
 def rehearsal_sources() -> list[Source]:
-    """Towns for a model to rehearse on. They have no water, which users often add as a class."""
-    town = structures.add_hall, structures.add_house, growth.add_hedges
-    edits = [(landforms.add_hills, *town), town, (*town, growth.add_undergrowth)]
+    """Towns for a model to rehearse on. None has water, and every second one has gardens."""
+    bare = structures.add_hall, structures.add_house
+    gardens = *bare, growth.add_hedges
+    edits = [(landforms.add_hills, *bare), (*gardens, growth.add_undergrowth), bare, gardens]
 
     def source(seed: int, size: float, density: float) -> Source:
         return Source(
             f"simulated town {seed}",
             (Path(__file__),),  # They are cached for as long as this file stays the same.
-            lambda: [rebuild(simulate_survey(seed, size, density), seed, edits=edits[seed % 3])],
+            lambda: [rebuild(simulate_survey(seed, size, density), seed, edits=edits[seed % 4])],
             f"{seed} {size} {density}",
         )
 
-    towns = (0, 120, 2), (1, 70, 8), (2, 50, 12), (3, 60, 14), (4, 50, 25), (5, 80, 3)
+    towns = (0, 120, 2), (1, 50, 12), (2, 50, 14), (3, 50, 25), (4, 60, 8), (5, 80, 3)
     return [source(*each) for each in towns]
