@@ -13,11 +13,20 @@ classes:
   low_noise: [7, 70]
   high_noise: [18, 70]
 features: [one, returns, above_terrain]
+# The default network, with three more blocks and wider coarse levels.
+network: kpconvd_context
+architecture: [
+  stem, cell_pool, kpconvd_slim, kpconvd_slim, cell_pool, kpconvd_slim,
+  context, kpconvd_slim, kpconvd_slim, cell_pool, kpconvd_slim, kpconvd_slim,
+  nearest_upsample, unary, kpconvd_slim, nearest_upsample, unary, kpconvd_slim,
+  nearest_upsample, unary, kpconvd_slim, nearest_upsample, unary,
+]
+width_growth: 1.45
 cell_size: 0.3
 crop_shape: cylinder
 crop_radius: 9
 sampling: tempered
-class_weights: [1, 0.8, 1, 1, 1, 2, 2.5, 1.5, 1, 1]
+class_weights: [1, 0.6, 1, 1, 1, 2, 2, 1.5, 1, 1]
 crops_per_batch: 6
 batch_points: 16000
 neighbor_limits: [16, 24, 28, 28, 26]
@@ -30,5 +39,5 @@ weight_decay: 0.03
 warmup: 0.02
 steps_per_epoch: 500
 val_steps: 8
-epochs: 60
+epochs: 86
 checkpoint_every: 1000

@@ -19,6 +19,7 @@ from kpconv.cloud import join_clouds
 from kpconv.datasets.simulator import rebuild, rescan, simulate_landscape
 from kpconv.datasets.simulator.growth import add_undergrowth, close_canopy
 from kpconv.datasets.simulator.landforms import (
+    add_clearing,
     add_cliff,
     add_embankment,
     add_heap,
@@ -49,8 +50,6 @@ _FIELDS = ("return_number", "number_of_returns", "classification")
 _OTHER, _GROUND, _VEGETATION, _VEGETATION_OR_OTHER, _GROUND_OR_WATER = 1, 2, 5, 71, 72
 _RIVER_AS_GROUND = "us_river_bluffs_town"
 _TOWNS = ("suburb_", "city_")
-_LAST_STAGE = {"epochs": 3, "learning_rate": 0.0015, "frozen_norms": 1, "remember": 0}
-_LAST_STAGE |= {"class_weights": [1, 0.5, 1, 1.1, 1, 2.5, 2, 1.5, 1, 1]}
 # Kinds of land, by words in the tiles' names.
 _FLAT = ("bl_", "farmland", "field", "lowland", "mediterranean", "town", "village", "nl_ci")
 _FLAT += ("gardens", "power_line", "slope", "street", "wetland", "industry", "pine", *_TOWNS)
@@ -81,6 +80,9 @@ _STAGED = [
     (16, _FLAT, (level, add_hall), 200, 0.4),
     (8, _FLAT, (level, add_large_hall), 280, 0.6),
     (8, _FLAT, (level, add_quarry), 150, 0.6),
+    (24, _STREETS, (add_hills, add_terraces, add_hall, *[add_house] * 4), 380, 0.15),
+    (16, _WOODED, (add_clearing, add_hills, add_quarry, add_terraces), 380, 0.15),
+    (16, _FLAT, (add_bridges, add_embankment, add_embankment, add_hall), 380, 0.15),
 ]
 
 
@@ -185,28 +187,14 @@ def training_tiles(data: Path) -> Iterator[tuple[str, Callable[[], Cloud]]]:
         yield f"{path.stem}_once_more_{number}", partial(rescan, read_tile(path)[0], next(seeds))
 
 
-def train(run: Path, changes: dict, start: Path | None) -> None:
+def train(run: Path, tiles: Path) -> None:
     data = aerial_data().parent
-    settings = read_settings(Path(__file__).with_name("asprs.yaml")) | changes
-    settings["val_data"] = [data / "surveys/val", data / "aerial/val"]
+    settings = read_settings(Path(__file__).with_name("asprs.yaml"))
+    settings |= {"train_data": tiles, "val_data": [data / "surveys/val", data / "aerial/val"]}
     if run.exists():
         resume_run(run, {}, None, None)
     else:
-        start_run(settings, run, finetune=start and str(start / "checkpoints/current_chkp.tar"))
-
-
-def last_tiles(folder: Path) -> list[Path]:
-    """Only the French towns label cars, fences and low growth, and among all tiles they are few.
-
-    Quarries are kept too, and factories are not: a top bench looks like a roof at the tile's edge.
-    """
-    edits = [staging[2] for staging in _STAGED for _ in range(staging[0])]
-    chosen = []
-    for number, path in enumerate(sorted(folder.glob("*.laz"))):
-        own = edits[int(path.stem.rpartition("_")[2])] if "_staged_" in path.stem else ()
-        is_kept = number % 5 == 0 or path.name.startswith(_TOWNS) or add_quarry in own
-        chosen += [path] * (is_kept and add_factory not in own)
-    return chosen
+        start_run(settings, run)
 
 
 def main() -> None:
@@ -224,10 +212,9 @@ def main() -> None:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(write, *zip(*training_tiles(data), strict=True)))
     read_tile.cache_clear()
-    train(run, {"train_data": tiles}, None)
-    train(last := arguments.work / "last", _LAST_STAGE | {"train_data": last_tiles(tiles)}, run)
+    train(run, tiles)
     if arguments.install:
-        load_checkpoint(last, last=True).without_paths().save(BUILT_IN["asprs"].weights)
+        load_checkpoint(run, last=True).without_paths().save(BUILT_IN["asprs"].weights)
 
 
 if __name__ == "__main__":
