@@ -135,6 +135,10 @@ def test_text_is_read_as_people_save_it(tmp_path, text, encoding):
         ("x,y,z\n#DIV/0!,2,3\n4,5,6\n7,8,9", "line 2: '#DIV/0!' is not a number"),
         ("x;y;z\n1\u202f234,5;2;3\n", "x must hold plain numbers"),
         ("x;y;z\n1.234;2,5;3\n", "may group thousands"),
+        (
+            "id,x,y,z\n" + "7,500.5,20,3\n" * 4 + "Total,2002,80,12\n",
+            "line 6: this row holds the sums",
+        ),
         ("x;y;z\n1.234,5;2,5;3\n", "line 2: '1.234,5'"),
         ("x,y,z,z\n1,2,3,4\n", "two columns named 'z'"),
         ("1,10.5,20,3\n2,11.5,20,3\n3,12.5,21,3\n", "number the points.*--set columns="),

@@ -35,6 +35,11 @@ _UNITS = {
 def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
     table = _parse(path, layout := find_layout(path), columns)
     cloud, ours = cloud_from_columns(path, table), _predicted_fields(list(table))
+    if _ends_in_sums(cloud.xyz):
+        raise DataError(
+            f"{path}, line {layout.line_numbers[-1]}: this row holds the sums of the coordinates "
+            "above it, and is no point. Save the table without it."
+        )
     # Text has no place for a mark, but no real labels agree with a model on every point.
     copies = [
         name
@@ -43,6 +48,13 @@ def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
     ]
     units = _stated_units(layout, list(table))
     yield replace(cloud, units=units, predicted_fields=ours, _overwritten=tuple(copies))
+
+
+def _ends_in_sums(xyz: np.ndarray) -> bool:
+    """A spreadsheet's row of totals. In a very short table, or near zero, a point can match too."""
+    if len(xyz) < 5 or not np.abs(xyz[-1]).max() > 2 * np.abs(xyz[:-1]).max():
+        return False
+    return np.allclose(xyz[-1], xyz[:-1].sum(axis=0), rtol=1e-4, atol=0.01)
 
 
 def _stated_units(layout: Layout, names: list[str]) -> tuple[float, float, float] | None:
