@@ -1,5 +1,7 @@
 """How a command speaks: progress and mistakes on standard error, results on standard output."""
 
+import atexit
+import gc
 import json
 import logging
 import sys
@@ -36,6 +38,11 @@ def new_app() -> typer.Typer:
 
 
 def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
+    if arguments is None:  # The process is ours.
+        # Searching the objects of torch and numba for cycles, as they load and again at the exit,
+        # would take a quarter of a short run.
+        gc.set_threshold(20_000)
+        atexit.register(gc.freeze)
     log, handler = logging.getLogger("kpconv"), _Handler()
     level = log.level
     warn_once.cache_clear()
