@@ -1,17 +1,17 @@
 # The settings that made the built-in model. train_asprs.py reads them.
 format_version: 1
-# 70, 71 and 72 are partial labels. The classes that `aerial` merges stand together.
+# 70 to 74 are partial labels. The classes that `aerial` merges stand together.
 classes:
   ground: [2, 72]
   water: [9, 72]
-  vegetation: [5, 3, 4, 70, 71]
-  building: [6, 70]
-  bridge: [17, 70]
-  other: [1, 64, 70, 71]
+  vegetation: [5, 3, 4, 70, 71, 73, 74]
+  building: [6, 70, 73]
+  bridge: [17, 70, 73]
+  other: [1, 64, 70, 71, 73, 74]
   wire: [14, 70, 71]
   pylon: [15, 70, 71]
-  low_noise: [7, 70]
-  high_noise: [18, 70]
+  low_noise: [7, 70, 73]
+  high_noise: [18, 70, 73]
 features: [one, returns, above_terrain]
 # The default network, with three more blocks and wider coarse levels.
 network: kpconvd_context

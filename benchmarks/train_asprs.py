@@ -25,6 +25,7 @@ from kpconv.datasets.simulator.landforms import (
     add_heap,
     add_hills,
     add_lake,
+    add_playing_field,
     add_quarry,
     add_terraces,
     level,
@@ -48,6 +49,7 @@ from kpconv.training.runs import resume_run, start_run
 _REBUILT, _SIMULATED, _PULSES = 150, 24, 70_000  # tiles of each kind, and the pulses in one
 _FIELDS = ("return_number", "number_of_returns", "classification")
 _OTHER, _GROUND, _VEGETATION, _VEGETATION_OR_OTHER, _GROUND_OR_WATER = 1, 2, 5, 71, 72
+_WITHOUT_WIRES = {70: 73, 71: 74}
 _RIVER_AS_GROUND = "us_river_bluffs_town"
 _TOWNS = ("suburb_", "city_")
 # Kinds of land, by words in the tiles' names.
@@ -83,6 +85,12 @@ _STAGED = [
     (24, _STREETS, (add_hills, add_terraces, add_hall, *[add_house] * 4), 380, 0.15),
     (16, _WOODED, (add_clearing, add_hills, add_quarry, add_terraces), 380, 0.15),
     (16, _FLAT, (add_bridges, add_embankment, add_embankment, add_hall), 380, 0.15),
+    (24, _FLAT, (add_playing_field, add_house, add_hall), 220, 0.4),
+    (8, _WOODED, (add_playing_field, add_playing_field), 220, 0.4),
+    (10, _FLAT, (add_lake, add_playing_field), 260, 0.4),
+    (20, _STREETS, (add_house, normalize_heights, *_WIRES), 130, 3),
+    (10, _FLAT, (add_house, normalize_heights), 220, 0.4),
+    (8, _FLAT, (level, add_quarry), 170, 0.5),
 ]
 
 
@@ -92,8 +100,12 @@ def read_tile(path: Path) -> tuple[Cloud, float]:
     cloud = read_cloud(path)
     cloud = replace(cloud, fields={name: cloud.fields[name] for name in _FIELDS})
     scene, codes = Scene(cloud, np.random.default_rng(0)), cloud.fields["classification"]
-    # IGN's "other" includes wires and poles, and in any town some wires are labelled vegetation.
     in_town = path.name.startswith(("bl_", "br_", *_TOWNS))
+    # If a partial label let any point be a wire, the twigs of bare trees would be taken for wires.
+    for partial_label, without_wires in () if in_town else _WITHOUT_WIRES.items():
+        rows = np.flatnonzero(codes == partial_label)
+        codes[rows[~lie_in_a_line(scene.xyz[rows], 10)]] = without_wires
+    # IGN's "other" includes wires and poles, and in any town some wires are labelled vegetation.
     rows = np.flatnonzero((codes == _OTHER) | (codes == _VEGETATION) & in_town)
     rows = rows[scene.xyz[rows, 2] > scene.terrain(scene.xy[rows]) + 4.5]
     codes[rows[(codes[rows] == _OTHER) | lie_in_a_line(scene.xyz[rows])]] = _VEGETATION_OR_OTHER
@@ -122,7 +134,8 @@ def square_of(path: Path, side: float, density: float, rng: np.random.Generator)
     cloud, own_density = read_tile(path)
     xy = cloud.xyz[:, :2] - cloud.xyz[:, :2].min(axis=0)
     extent, parts = xy.max(axis=0), []
-    corner = rng.uniform(0, np.maximum(extent - side, 1e-3))
+    # Around a point, since a tile that is clipped to a lot has empty corners.
+    corner = (rng.choice(xy) - side / 2).clip(0, np.maximum(extent - side, 0))
     for place in itertools.product(*(range(int(side // length) + 1) for length in extent)):
         moved = np.where(np.array(place) % 2, extent - xy, xy) + place * extent - corner
         kept = ((moved >= 0) & (moved < side)).all(axis=1)

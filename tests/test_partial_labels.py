@@ -13,6 +13,8 @@ from kpconv.data.labels import allowed_classes, classes_of
 from kpconv.data.sampling import make_sampler
 from kpconv.data.source import Source
 from kpconv.datasets.simulator import rebuild, rescan, simulate_landscape, simulate_survey
+from kpconv.datasets.simulator.landforms import add_lake, add_playing_field
+from kpconv.datasets.simulator.scene import Scene
 from kpconv.errors import SettingsError
 from kpconv.tasks import task_for
 from kpconv.tasks.task import Tally
@@ -90,6 +92,17 @@ def test_the_simulator_makes_every_class_in_its_place():
         assert (z[codes == 18] > z[codes == 2].min() + 40).all()
         assert (z[codes == 7] < z[codes == 2].max()).all()
     np.testing.assert_array_equal(simulate_landscape(3, 120, 0.7).xyz, tiles[3].xyz)
+
+
+def test_a_playing_field_is_sunk_like_a_lake_but_stays_ground():
+    suburb = simulate_survey(0, size=80, density=2)
+    for add, code in (add_lake, 9), (add_playing_field, 2):
+        scene = Scene(suburb, np.random.default_rng(1))
+        add(scene)
+        before = Scene(suburb, scene.rng).terrain(scene.xy)
+        floor = np.argsort(scene.xyz[:, 2])[:20]
+        assert (scene.xyz[floor, 2] < before[floor] - 0.1).all()
+        assert set(scene.codes[floor]) == {code}
 
 
 def test_a_real_tile_is_thinned_and_rebuilt_without_being_changed(tile):

@@ -148,17 +148,39 @@ def add_lake(scene: Scene) -> None:
     flood(scene, _from_ring(scene, scene.side * scene.draw(0.08, 0.5)), scene.draw(2, 25))
 
 
-def flood(scene: Scene, shore: Field, bank: float) -> None:
-    """Fill what lies below 0 from the shore, and slope the bank down to it."""
+def add_playing_field(scene: Scene) -> None:
+    """Sunk like a lake, but it slopes a little so as to drain, and sends every pulse back."""
+    edge = _from_ring(scene, scene.side * scene.draw(0.1, 0.5))
+    if (level := _dig(scene, edge, scene.draw(2, 25))) is None:
+        return
+    frame, fall = scene.frame(), scene.draw(0.002, 0.015)
+    bumps = scene.waves(scene.draw(20, 80), scene.draw(0.002, 0.01))
+    inside = edge(scene.xy) < 0
+    highest = frame.local(scene.xy[inside])[:, 0].max(initial=0)
+    scene.cover(
+        inside, lambda xy: level + fall * (frame.local(xy)[:, 0] - highest) + bumps(xy), GROUND
+    )
+    scene.fit_terrain()
+
+
+def _dig(scene: Scene, shore: Field, bank: float) -> float | None:
+    """Slope a bank down to the shore, and give the height there; None if it has no ground."""
     near = (shore(scene.xy) < bank) & np.isin(scene.codes, (GROUND, WATER))
     if not near.any():
-        return
+        return None
     level = np.quantile(scene.xyz[near, 2], 0.002) - scene.draw(0.1, 1.5)
     bank = max(bank, float(np.median(scene.xyz[near, 2]) - level))
     scene.clear((scene.codes == BUILDING) & (shore(scene.xy) < bank))
     rows = np.flatnonzero(shore(scene.xy) < bank)
     lowered = np.interp(shore(scene.xy[rows]), [0, bank], [1, 0])
     scene.xyz[rows, 2] -= lowered * (scene.terrain(scene.xy[rows]) - level)
+    return float(level)
+
+
+def flood(scene: Scene, shore: Field, bank: float) -> None:
+    """Fill what lies below 0 from the shore."""
+    if (level := _dig(scene, shore, bank)) is None:
+        return
     ripples = scene.waves(scene.draw(2, 15), scene.draw(0.002, 0.06))
     scene.cover(shore(scene.xy) < 0, lambda xy: level + ripples(xy), WATER)
     scene.fit_terrain()
