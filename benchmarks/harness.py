@@ -14,12 +14,13 @@ import torch
 from kpconv import Config, read_cloud
 from kpconv.datasets.simulator import simulate_survey
 from kpconv.geometry import grid_subsample
+from kpconv.model.catalogue import BUILT_IN
 from kpconv.tasks import task_for
 from kpconv.training.optimizer import Optimizer
 
 OURS = "kpconv"
 CELL = 0.3
-AERIAL_CLASSES = {"ground": [2], "vegetation": [5, 3, 4], "building": [6], "other": [1, 64]}
+AERIAL_CLASSES = BUILT_IN["aerial"].classes
 
 
 @dataclass

@@ -9,10 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from harness import AERIAL_CLASSES, aerial_data
+from harness import aerial_data
 
 from kpconv import Cloud, Config, Predictor, read_cloud, write_cloud
-from kpconv.data.labels import allowed_classes, classes_of
+from kpconv.config import head_rows
+from kpconv.data.labels import allowed_classes, class_codes, classes_of
+from kpconv.model.loading import load_checkpoint
 from kpconv.model.settings_file import read_settings
 from kpconv.products.accuracy import TerrainComparison
 from kpconv.tasks.task import Tally
@@ -20,7 +22,6 @@ from kpconv.tasks.task import Tally
 CLASSES = Config(classes=read_settings(Path(__file__).with_name("asprs.yaml"))["classes"])
 _GROUND, _NOISE, _NOT_SCORED = (2, 9), (7, 18), (0, 3, 7)
 _RARE = ("water", "wire", "bridge")
-_AS_AERIAL = {9: 2, 17: 6, 7: 1, 14: 1, 15: 1, 18: 1}
 
 
 def unlabelled(cloud: Cloud) -> Cloud:
@@ -89,11 +90,12 @@ def score_folder(predictor: Predictor, folder: Path, with_smrf: bool) -> None:
 
 
 def score_aerial(predictor: Predictor, folder: Path) -> None:
-    tally = Tally(config := Config(classes=AERIAL_CLASSES))
+    """In the four classes of `aerial`, merged as it merges them."""
+    tally = Tally(config := load_checkpoint("aerial").config)
+    merging = np.eye(len(config.classes)).repeat(head_rows(config), axis=0)
+    merging = merging[classes_of(class_codes(predictor.config), CLASSES)]
     for cloud in map(read_cloud, sorted(folder.glob("*.laz"))):
-        probabilities = predictor.predict(unlabelled(cloud)).probabilities
-        codes = [_AS_AERIAL.get(first, first) for first, *_ in predictor.config.classes.values()]
-        merged = probabilities @ np.eye(4)[classes_of(np.array(codes), config)]
+        merged = predictor.predict(unlabelled(cloud)).probabilities @ merging
         tally.add(classes_of(cloud.fields["classification"], config), merged.argmax(axis=1))
     print(f"aerial/val: mIoU {tally.scores().miou:.3f} ({_ious(tally)})")
 
