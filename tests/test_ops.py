@@ -259,3 +259,24 @@ def test_kernels_run_on_a_plain_processor_with_nowhere_to_cache(tmp_path):
     env |= {"HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": str(tmp_path / "home")}
     assert "child 0" in python("-c", RUN_EVERYWHERE, 2, env=env, cwd=ROOT / "tests").stdout
     assert not list(tmp_path.rglob("*.nbi"))
+
+
+FIRST_CALLS = """
+import os, torch, kpconv.ops
+
+torch.set_num_threads(1)
+x, wrong = torch.rand(200_000), 0
+for _ in range(500):
+    if os.fork() == 0:
+        torch.set_num_threads(2)
+        torch.mm(torch.ones(64, 64), torch.ones(64, 64)), x + 1  # Wakes the threads.
+        os._exit(not torch.equal(x.sqrt(), x.sqrt()))
+    wrong += os.wait()[1] != 0
+print(wrong)
+"""
+
+
+@pytest.mark.slow
+def test_the_first_square_root_of_a_process_is_as_exact_as_the_next():
+    """Left to itself, torch gets it wrong in about one process of a hundred on an Intel Xeon."""
+    assert python("-c", FIRST_CALLS).stdout.strip() == "0"

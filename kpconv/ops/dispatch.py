@@ -37,6 +37,10 @@ def _note_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
+# MKL picks these functions' code at their first call. If several threads make that call at once,
+# one may get a version with only four good digits, so make it here, on one number.
+torch.ones(1, dtype=torch.float32, device="cpu").sqrt().exp().log()
+
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
