@@ -23,11 +23,11 @@ from kpconv import (
     read_cloud,
     write_cloud,
 )
+from kpconv.cluster import choose_shard
 from kpconv.data.source import sources_of_files
 from kpconv.datasets.simulator import CLASSES
 from kpconv.errors import ModelError, SettingsError
 from kpconv.geometry import build_pyramid
-from kpconv.inference.folders import choose_shard
 from kpconv.inference.mosaics import with_footprints
 from kpconv.io import las
 from kpconv.io.files import remove_remains, write_atomically

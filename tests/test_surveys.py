@@ -11,9 +11,10 @@ import pytest
 from helpers import CLASS_OPTIONS, ROOT, TINY_OPTIONS, files_in, prepare_tiny, python
 
 from kpconv import Predictor, read_cloud, write_cloud
+from kpconv.cluster import choose_shard
 from kpconv.data import disk
 from kpconv.datasets.simulator import simulate_survey
-from kpconv.inference.folders import MANIFEST, choose_shard
+from kpconv.inference.folders import MANIFEST
 from kpconv.model.loading import load_checkpoint
 
 TORCHRUN = [

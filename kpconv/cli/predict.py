@@ -1,7 +1,6 @@
 """The commands that label and score: predict, deliver, apply, test and export."""
 
 import functools
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +9,7 @@ from typer import Argument, Option
 
 from kpconv.cli import options
 from kpconv.cli.console import print_json
+from kpconv.cluster import choose_shard
 from kpconv.errors import DataError, SettingsError
 
 if TYPE_CHECKING:
@@ -70,7 +70,9 @@ def predict(
         summary = f"Wrote {out}"
     else:
         outputs = folders.pair_outputs(paths, out)
-        result = folders.label_folder(engine, outputs, out, votes, output, _share(shard, paths))
+        result = folders.label_folder(
+            engine, outputs, out, votes, output, choose_shard(shard, paths)
+        )
         summary = f"In {out}: {result.written} written, {result.skipped} already done"
     _conclude(result, summary)
 
@@ -107,7 +109,7 @@ def deliver(
     check_target(out / REPORT, ".html")
     engine = _load_engine(model, device, overrides)
     result, names = delivery.deliver(
-        engine, paths, out, _share(shard, paths), resolution, heights, _codes(keep), control
+        engine, paths, out, choose_shard(shard, paths), resolution, heights, _codes(keep), control
     )
     lines = [f"In {out}: {result.written} delivered, {result.skipped} already done"]
     _conclude(result, "\n".join(lines + write_report(out, names, result.failures, surveyed)))
@@ -134,14 +136,6 @@ def _load_engine(model: str, device: str | None, overrides: list[str] | None) ->
     # With a heap for each thread, what one frees is of no use to the next: 120 MB on two cores.
     tune_allocator(arena_max=1)
     return load_engine(model, device, options.parse_overrides(overrides))
-
-
-def _share(shard: str | None, paths: list[Path]) -> tuple[int, int]:
-    from kpconv.inference.folders import choose_shard
-
-    # An array's task that names a single file has been given its share already.
-    is_own = len(paths) == 1 and paths[0].is_file() and "SLURM_ARRAY_TASK_ID" in os.environ
-    return (0, 1) if is_own and shard is None else choose_shard(shard)
 
 
 def _conclude(result: "FolderResult", summary: str) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Protocol
 
 from kpconv.config import Config
 from kpconv.data.source import Source, sources_of_files
-from kpconv.errors import DataError, SettingsError
+from kpconv.errors import DataError
 from kpconv.inference.engine import Engine, Mosaic, passing_failure
 from kpconv.inference.labelling import Labelling
 from kpconv.inference.mosaics import with_footprints
@@ -79,34 +78,6 @@ def pair_outputs(
         if (other := written.setdefault(output, file)) != file:
             raise DataError(f"{other} and {file} would both be written to {output}.")
     return outputs
-
-
-def choose_shard(text: str | None) -> tuple[int, int]:
-    """From I/N, or else from torchrun, or from Slurm's array and ranks. I counts from 0."""
-    env = os.environ
-    if text is None and "RANK" in env and "WORLD_SIZE" in env:
-        text = f"{env['RANK']}/{env['WORLD_SIZE']}"
-    if text is None:
-        return _slurm_shard()
-    index, _, count = text.partition("/")
-    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
-        raise SettingsError(f"--shard needs the form I/N, with I from 0 to N - 1, got {text!r}.")
-    return int(index), int(count)
-
-
-def _slurm_shard() -> tuple[int, int]:
-    def number(name: str, default: int) -> int:
-        return int(os.environ.get(f"SLURM_{name}", default))
-
-    first, step = number("ARRAY_TASK_MIN", 0), number("ARRAY_TASK_STEP", 1)
-    task, tasks = (number("ARRAY_TASK_ID", first) - first) // step, number("ARRAY_TASK_COUNT", 1)
-    if task >= tasks or number("ARRAY_TASK_MAX", first) > first + step * (tasks - 1):
-        raise SettingsError(
-            "This Slurm array has gaps, so its tasks cannot divide the files among themselves. "
-            "Use a range such as --array=0-9, or give each task its --shard I/N."
-        )
-    ranks = number("STEP_NUM_TASKS", 1)  # Only srun sets it; a batch script alone is one process.
-    return task * ranks + number("PROCID", 0) % ranks, tasks * ranks
 
 
 def label_folder(
