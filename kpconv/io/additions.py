@@ -24,6 +24,7 @@ class Additions:
     merge: Callable[[np.ndarray | None, slice], np.ndarray]  # its new values, from its old ones
     as_las_1_4: bool = False  # whether an older LAS file is brought up to it, with its CRS as WKT
     by_hand: bool = False  # whether `into` takes a person's corrections, which do count as truth
+    withheld: Callable[[slice], np.ndarray] | None = None  # a mask of the points that gain the flag
 
     def changes(
         self, own: Mapping[str, np.ndarray], names: dict[str, str], points: slice
@@ -33,6 +34,9 @@ class Additions:
         if self.into is not None:
             name = match_field(self.into, own) or self.into
             changed[name] = self.merge(own.get(name), points)
+        if self.withheld is not None:
+            name = match_field("withheld", own) or "withheld"
+            changed[name] = np.where(self.withheld(points), 1, own.get(name, np.uint8(0)))
         return changed | {names[ours]: values for ours, values in self.fields(points).items()}
 
     def overwritten(self, names: Iterable[str], earlier: Iterable[str]) -> tuple[str, ...]:

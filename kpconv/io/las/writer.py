@@ -26,7 +26,8 @@ _log = logging.getLogger(__name__)
 
 _HAS_WAVEFORMS = 0b110  # bits of the header's encoding
 _NEWER_FORMATS = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}
-_FINEST_SCALE, _DEGREES_IN_A_STEP, _OVERLAP = 1e-7, 0.006, 12
+_FINEST_SCALE, _DEGREES_IN_A_STEP = 1e-7, 0.006
+_KEY_POINT, _OVERLAP = 8, 12  # codes of the point formats 0 to 5
 _COLORS = ("red", "green", "blue")
 
 
@@ -59,8 +60,11 @@ def copy(
     standard = list(new.point_format.standard_dimension_names)
     names = additions.names_beside([*standard, *(field.name for field in kept)], str(source))
     into = match_field(additions.into, standard) if additions.into else None
-    added = additions.changes({into: np.empty(0, np.uint8)} if into else {}, names, slice(0, 0))
-    added.pop(into or "", None)
+    editable = ["withheld", into] if into else ["withheld"]
+    empty = dict.fromkeys(editable, np.empty(0, np.uint8))
+    added = {
+        n: v for n, v in additions.changes(empty, names, slice(0, 0)).items() if n not in empty
+    }
     new = with_extra_fields(
         new, kept + [ExtraField.new(n, v.dtype, True) for n, v in added.items()]
     )
@@ -76,9 +80,13 @@ def copy(
         for points in file.chunks():
             rows, converted = slice(rows.stop, rows.stop + len(points)), _convert(points, old, new)
             fields = new.standard_fields(converted)
-            changes = additions.changes({into: np.array(fields[into])} if into else {}, names, rows)
-            if into is not None:
-                fields[into] = changes.pop(into)
+            before = {name: np.array(fields[name]) for name in editable}
+            changes = additions.changes(before, names, rows)
+            for name in before.keys() & changes.keys():
+                fields[name] = changes.pop(name)
+            if into == "classification":
+                is_changed = before[into] != np.asarray(fields[into])
+                _flag_old_codes(fields, np.where(is_changed, before[into], 0), old)
             own = [converted[:, : new.point_format.size], *(f.bytes_in(points) for f in kept)]
             yield _side_by_side([*own, *map(as_bytes, changes.values())])
 
@@ -137,8 +145,16 @@ def _convert(points: np.ndarray, old: Container, new: Container) -> np.ndarray:
     before = old.standard_fields(points)
     after = laspy.PackedPointRecord.from_point_record(before, new.point_format)
     after["scan_angle"] = np.rint(before["scan_angle_rank"] / _DEGREES_IN_A_STEP)
-    after["overlap"] = np.asarray(before["classification"]) == _OVERLAP
+    _flag_old_codes(after, np.asarray(before["classification"]), old)
     return as_bytes(after.array)
+
+
+def _flag_old_codes(points: laspy.PackedPointRecord, codes: np.ndarray, source: Container) -> None:
+    """Set the flags that say what the codes 12 and 8 said, so that the class is free to change."""
+    if points.point_format.id not in _NEWER_FORMATS:
+        points["overlap"] = np.asarray(points["overlap"]) | (codes == _OVERLAP)
+    if source.point_format.id in _NEWER_FORMATS:
+        points["key_point"] = np.asarray(points["key_point"]) | (codes == _KEY_POINT)
 
 
 def _side_by_side(parts: list[np.ndarray]) -> np.ndarray:
