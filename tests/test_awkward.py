@@ -31,7 +31,7 @@ from kpconv.geometry import build_pyramid
 from kpconv.inference.mosaics import with_footprints
 from kpconv.io import las
 from kpconv.io.files import remove_remains, write_atomically
-from kpconv.io.formats import find_clouds
+from kpconv.io.finding import find_clouds
 from kpconv.model.loading import build_network, load_checkpoint
 from kpconv.model.settings_file import read_settings, write_settings
 from kpconv.training.finetuning import load_what_fits

@@ -13,8 +13,8 @@ from rasterio.merge import merge
 
 from kpconv import Cloud, read_cloud, write_cloud
 from kpconv.datasets.simulator import simulate_survey
+from kpconv.products.layout import propose_resolution
 from kpconv.products.pixels import Pixels
-from kpconv.products.rasters import propose_resolution
 from kpconv.products.surfaces import Terrain
 
 KINDS, US_FOOT = ("dtm", "dsm", "chm"), 1200 / 3937
@@ -183,7 +183,7 @@ def test_a_users_raster_is_never_replaced(cli, tile, tmp_path):
     (tmp_path / "out/dtm").mkdir(parents=True)
     (tmp_path / "out/dtm/a.tif").write_text("mine")
     said = cli("deliver", tmp_path / "a.laz", "--out", tmp_path / "out", status=2)
-    assert "did not write it" in said.err
+    assert "no record of writing it" in said.err
     assert (tmp_path / "out/dtm/a.tif").read_text() == "mine"
 
 
@@ -193,7 +193,7 @@ def test_the_terrain_spans_a_large_roof_and_a_canal_but_not_a_wide_gap():
     xy = xy[~((np.abs(xy[:, 0] - 420) < 10) | (np.abs(xy[:, 0] - 520) < 40))]
     on_roof = (np.abs(xy - [240, 150]) < 100).all(axis=1)
     pixels = Pixels(0.5, 0.5)
-    pixels.add(np.c_[xy, xy @ [0.5, 0.1] + 9 * on_roof], np.uint8(np.where(on_roof, 6, 2)))
+    pixels.add(np.c_[xy, xy @ [0.5, 0.1] + 9 * on_roof], np.uint8(np.where(on_roof, 6, 2)), ~on_roof)
     dtm = np.vstack([Terrain(pixels).surfaces((i, 1)).dtm for i in range(5)])
     expected = (
         (np.indices(dtm.shape).T + np.array([0.5, 256.5])).T.transpose(1, 2, 0) / 2 @ [0.5, 0.1]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from kpconv import Cloud, read_cloud, write_cloud
 from kpconv.errors import DataError
-from kpconv.io.formats import find_clouds
+from kpconv.io.finding import find_clouds
 
 BINARY = [".las", ".laz", ".ply"]
 TEXT = [".csv", ".xyz", ".txt", ".pts"]

@@ -14,7 +14,7 @@ from kpconv import Predictor, read_cloud, write_cloud
 from kpconv.cluster import choose_shard
 from kpconv.data import disk
 from kpconv.datasets.simulator import simulate_survey
-from kpconv.inference.folders import MANIFEST
+from kpconv.io.ownership import MANIFEST
 from kpconv.model.loading import load_checkpoint
 
 TORCHRUN = [

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import json
 import logging
 import sys
@@ -43,6 +44,9 @@ def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
         # would take a quarter of a short run.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A console may lack a letter of a name.
+            stream.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("kpconv"), _Handler()
     level = log.level
     warn_once.cache_clear()

@@ -21,8 +21,8 @@ Keep = Annotated[
     str | None,
     Option(
         metavar="CODES",
-        help="The file's own codes to leave alone, or none. "
-        "By default, noise and those that the model does not cover.",
+        help="The file's own codes to leave alone, or none. Noise stays unless it is none. "
+        "By default, those that the model does not cover.",
     ),
 ]
 Shard = Annotated[
@@ -73,7 +73,7 @@ def predict(
         result = folders.label_folder(
             engine, outputs, out, votes, output, choose_shard(shard, paths)
         )
-        summary = f"In {out}: {result.written} written, {result.skipped} already done"
+        summary = _counts(result, out, "written")
     _conclude(result, summary)
 
 
@@ -98,21 +98,20 @@ def deliver(
     """From raw tiles, write classified LAZ, terrain, surface and canopy rasters, and a report."""
     from kpconv.io import read_cloud
     from kpconv.products import delivery
-    from kpconv.report.picture import check_target
-    from kpconv.report.survey import REPORT, write_report
+    from kpconv.report.survey import check_report_name, write_report
 
     try:
         heights = [float(height) for height in options.listed(bands)]
     except ValueError:
         heights = []
     surveyed = read_cloud(control) if control else None
-    check_target(out / REPORT, ".html")
+    check_report_name(out)
     engine = _load_engine(model, device, overrides)
     result, names = delivery.deliver(
         engine, paths, out, choose_shard(shard, paths), resolution, heights, _codes(keep), control
     )
-    lines = [f"In {out}: {result.written} delivered, {result.skipped} already done"]
-    _conclude(result, "\n".join(lines + write_report(out, names, result.failures, surveyed)))
+    lines = [_counts(result, out, "delivered")]
+    _conclude(result, "\n".join(lines + write_report(out, names, surveyed)))
 
 
 def apply(
@@ -136,6 +135,11 @@ def _load_engine(model: str, device: str | None, overrides: list[str] | None) ->
     # With a heap for each thread, what one frees is of no use to the next: 120 MB on two cores.
     tune_allocator(arena_max=1)
     return load_engine(model, device, options.parse_overrides(overrides))
+
+
+def _counts(result: "FolderResult", out: Path, verb: str) -> str:
+    kept = f", {result.kept} left alone for their edits" if result.kept else ""
+    return f"In {out}: {result.written} {verb}, {result.skipped} already done{kept}"
 
 
 def _conclude(result: "FolderResult", summary: str) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +74,7 @@ class Subsampler:
         self._added: list[_Added] = []
         self._gains: list[np.ndarray] = []
         self._fields = FieldReader(config.batch_fields)
+        self.unread: set[Path] = set()  # neighbours that gave no halo
 
     def add(self, source: Source) -> slice:
         """Returns the place of the source's points among all that were read."""
@@ -146,6 +148,7 @@ class Subsampler:
                 lenders.append((neighbors[path], self._borrow(neighbors[path], boxes, halo)))
             except (KPConvError, OSError) as error:
                 _log.warning("A neighbouring file gives no halo: %s", error)
+                self.unread.add(path)
         return [] if halo is None else lenders
 
     def _borrow(self, source: Source, boxes: np.ndarray, halo: float | None) -> slice:

@@ -13,7 +13,7 @@ from kpconv.data.disk import row_slices
 from kpconv.data.source import Source, sources_of_files
 from kpconv.errors import DataError
 from kpconv.io.files import write_atomically
-from kpconv.io.formats import find_clouds
+from kpconv.io.finding import find_clouds
 from kpconv.specs import overlay
 
 Split = Literal["train", "val", "test"]

@@ -21,7 +21,7 @@ from kpconv.data.source import Source, sources_of_files
 from kpconv.data.statistics import Statistics, measure_source
 from kpconv.datasets.dataset import Split
 from kpconv.errors import DataError
-from kpconv.io.formats import find_clouds
+from kpconv.io.finding import find_clouds
 from kpconv.progress import progress
 
 _SPARSE = 0.25  # the share of labelled points below which a strip may hold none of them

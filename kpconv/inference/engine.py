@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class Mosaic(NamedTuple):
     parts: list[tuple[Source, Labelling]]
     # The files around them. Only the points within the margin have a confidence above zero.
     margins: list[tuple[Source, Labelling]]
+    unread: set[Path]  # files around them that could not be read
 
 
 class Engine:
@@ -92,7 +94,7 @@ class Engine:
             )
         for group in plan_mosaics(sources):
             subsampler = Subsampler(self.config, labelled and all(s.labelled for s in group))
-            added, parts, mosaic = [], [], Mosaic([], [])
+            added, parts, mosaic = [], [], Mosaic([], [], subsampler.unread)
             for source in group:
                 with passing_failure(on_error, source):
                     added.append((source, subsampler.add(source)))

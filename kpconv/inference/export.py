@@ -16,6 +16,7 @@ from kpconv.datasets.simulator import simulate_survey
 from kpconv.errors import DataError, ModelError, SettingsError
 from kpconv.inference.windows import plan_windows
 from kpconv.io.formats import PathLike
+from kpconv.io.ownership import check_replaceable
 from kpconv.model import onnx
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import build_network, load_checkpoint, load_weights
@@ -33,11 +34,7 @@ def export_model(model: PathLike, out: Path, int8: bool, data: Sequence[Path]) -
         raise SettingsError("Data is used to calibrate --int8 only. Add it, or name no data.")
     for name in ("onnx", "onnxscript", "onnxruntime"):
         onnx.import_extra(name)
-    if out.exists():
-        try:
-            onnx.read_exported(out)
-        except (ModelError, OSError):
-            raise ModelError(f"{out} exists, and is no earlier export. Choose another.") from None
+    check_replaceable(out)
 
     checkpoint = load_checkpoint(model)
     if onnx.GRAPH in checkpoint.weights:

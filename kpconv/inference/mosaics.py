@@ -3,6 +3,8 @@
 A survey is cut into mosaics of a bounded size. Each borrows a halo from the files around it.
 """
 
+import contextlib
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,12 +17,14 @@ from kpconv.config import Config
 from kpconv.data.frame import frame_of, horizontal_system
 from kpconv.data.source import Footprint, Source
 from kpconv.errors import KPConvError
-from kpconv.io.formats import read_extent
+from kpconv.io.formats import read_chunks, read_extent
 from kpconv.progress import warn_once
+from kpconv.specs import BUCKET_IN_CELLS
 from kpconv.tasks import task_for
 
 # Files that overlap more are other scans of one place, or have local coordinates.
 _MOST_OVERLAP = 0.25
+_LOCAL_REACH = 10_000  # metres. Coordinates farther from their origin are those of a map.
 # It bounds the temporary disk, and the work that an interruption loses.
 _MOST_POINTS = 50_000_000
 
@@ -29,10 +33,17 @@ class _Extent(NamedTuple):
     box: np.ndarray  # (2, 2) in metres: the lowest and the highest x and y
     points: int
     system: tuple | None  # what must be the same for two files' coordinates to compare
+    is_georeferenced: bool = False
 
 
-def with_footprints(sources: Sequence[Source], config: Config, margin: float = 0) -> list[Source]:
-    """Each source must be one whole file. Its `files` gain those of its neighbours."""
+def with_footprints(
+    sources: Sequence[Source], config: Config, margin: float = 0, join_overlaps: bool = False
+) -> list[Source]:
+    """Find each file's neighbours, whose files are added to its own `files`.
+
+    Each source must be one whole file. With `join_overlaps`, georeferenced files are one scene
+    however they overlap.
+    """
     width = task_for(config).halo_width + margin
     if len(sources) < 2 or not width:
         return list(sources)
@@ -42,10 +53,14 @@ def with_footprints(sources: Sequence[Source], config: Config, margin: float = 0
         if overlapping.any():
             extents[number] = _extent(sources[number], config, trust_header=False)
 
+    land = functools.lru_cache(256)(lambda number: _occupied_squares(sources[number], config))
     placed, separate = [], []
-    for source, extent, (adjoining, overlapping) in zip(
-        sources, extents, _relations(extents, width), strict=True
-    ):
+    for number, (adjoining, overlapping) in enumerate(_relations(extents, width)):
+        source, extent = sources[number], extents[number]
+        for other in np.flatnonzero(overlapping).tolist() if extent.is_georeferenced else ():
+            # The boxes of a diagonal corridor's files overlap, though their points do not.
+            if join_overlaps or not _share_land(land(number), land(other)):
+                adjoining[other], overlapping[other] = True, False
         others = tuple(sources[other] for other in np.flatnonzero(adjoining).tolist())
         box = extent.box + np.array([[-width], [width]])
         footprint = Footprint(box, extent.points, others, bool(overlapping.any()), extent.system)
@@ -79,6 +94,21 @@ def _relations(extents: list[_Extent], width: float) -> Iterator[tuple[np.ndarra
         yield near & apart, near & ~apart
 
 
+def _occupied_squares(source: Source, config: Config) -> np.ndarray:
+    """Seen from above, the squares that hold a file's points, each as one complex number."""
+    side, squares = BUCKET_IN_CELLS * config.cell_size, [np.empty(0, complex)]
+    with contextlib.suppress(KPConvError, OSError):  # It is reported when its own turn comes.
+        for cloud in read_chunks(source.files[0], config.columns, needed=()):
+            xy = frame_of(cloud, config).in_metres(cloud.xyz)[:, :2]
+            squares.append(np.unique(xy // side @ [1, 1j]))
+    return np.unique(np.concatenate(squares))
+
+
+def _share_land(first: np.ndarray, second: np.ndarray) -> bool:
+    shared = np.intersect1d(first, second, assume_unique=True)
+    return len(shared) > _MOST_OVERLAP * min(len(first), len(second))
+
+
 def _extent(source: Source, config: Config, trust_header: bool) -> _Extent:
     try:
         cloud, corners, points = read_extent(source.files[0], config.columns, trust_header)
@@ -87,7 +117,8 @@ def _extent(source: Source, config: Config, trust_header: bool) -> _Extent:
         return _Extent(np.full((2, 2), np.nan), 0, None)
     xy = frame.in_metres(np.array(list(itertools.product(*corners.T))))[:, :2]
     system = frame, horizontal_system(cloud.crs)
-    return _Extent(np.array([xy.min(axis=0), xy.max(axis=0)]), points, system)
+    is_georeferenced = bool(cloud.crs) or bool(np.abs(xy).max() > _LOCAL_REACH)
+    return _Extent(np.array([xy.min(axis=0), xy.max(axis=0)]), points, system, is_georeferenced)
 
 
 def plan_mosaics(sources: Sequence[Source]) -> Iterator[list[Source]]:

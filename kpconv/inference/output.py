@@ -1,23 +1,27 @@
 """What a prediction writes into a user's file."""
 
+import difflib
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from kpconv.cloud import match_field
 from kpconv.config import Config
-from kpconv.data.labels import class_codes
-from kpconv.errors import DataError, SettingsError
+from kpconv.data.labels import LAS_NOISE, class_codes
+from kpconv.errors import SettingsError
 from kpconv.inference.engine import Mosaic
 from kpconv.inference.labelling import Labelling
 from kpconv.io.additions import Additions
-from kpconv.io.formats import check_into, check_output, write_with_additions
+from kpconv.io.formats import check_into, check_output, is_las, read_chunks, write_with_additions
+from kpconv.io.ownership import Opener
 
 _EXTRAS = ("preds", "confidence", "probabilities")
 _UNCLASSIFIED, _NOISE_CLASSES = (0, 1), ("low_noise", "high_noise")
+_USUAL_TARGETS = ("classification", "user_data", "point_source_id")
 
 CodeChanges = Counter[tuple[int, int]]  # the points that went from each old code to each new one
 
@@ -28,6 +32,7 @@ class Output:
     into: str | None = None
     keep: Sequence[int] | None = None
     margin = 0
+    joins_overlaps = False  # They may be two scans of one place, each to be labelled as it was.
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.extra if name not in _EXTRAS]:
@@ -39,30 +44,35 @@ class Output:
         if self.into is not None and self.into.lower() in (*"xyz", *_EXTRAS):
             raise SettingsError(f"--into cannot be {self.into!r}.")
 
+    def takes_up(self, path: Path, out: Path, config: Config) -> bool:
+        return False  # Nothing tells which model made it.
+
     def check(self, path: Path, out: Path, config: Config) -> None:
         """Refuse, before any work, what could not be written."""
-        if path.exists() and out.exists() and path.samefile(out):
-            raise DataError(f"{out} is the input. Choose another name for the output.")
-        check_output(out)
+        check_output(path, out)
         if self.into is not None:
+            _check_spelling(self.into, path, config)
             check_into(path, out, self.into, class_codes(config))
+        if is_las(path) and match_field(self.into or "", ["classification"]):
+            check_las_codes(self.keep)
 
     def files(self, out: Path) -> list[Path]:
         return [out]
 
-    def writer(self, mosaic: Mosaic) -> Callable[[Labelling, Path, Path], CodeChanges]:
+    def writer(self, mosaic: Mosaic) -> Callable[[Labelling, Path, Path, Opener], CodeChanges]:
         return self.write
 
-    def write(self, labelling: Labelling, path: Path, out: Path) -> CodeChanges:
+    def write(self, labelling: Labelling, path: Path, out: Path, opener: Opener) -> CodeChanges:
         changes: CodeChanges = Counter()
-        write_with_additions(
-            path, labelling.task.config.columns, out, self._additions(labelling, changes)
-        )
+        additions = self._additions(labelling, changes)
+        write_with_additions(path, labelling.task.config.columns, out, additions, opener)
         return changes
 
     def _additions(self, labelling: Labelling, changes: CodeChanges) -> Additions:
         """As the writer asks for `into`, `changes` counts what happens to it."""
         config = labelling.task.config
+        classes = config.classes.items()
+        covered = {code for name, own in classes if name not in _NOISE_CLASSES for code in own}
 
         def fields(points: slice) -> dict[str, np.ndarray]:
             prediction = labelling.prediction(points)
@@ -79,7 +89,7 @@ class Output:
             prediction = labelling.prediction(points)
             if old is None:
                 return prediction.labels
-            is_kept = kept_codes(old, config, self.keep) | (prediction.confidence == 0)
+            is_kept = kept_codes(old, covered, self.keep) | (prediction.confidence == 0)
             new = np.where(is_kept, old, prediction.labels)
             changes.update(count_changes(old, new))
             return new
@@ -87,12 +97,31 @@ class Output:
         return Additions(fields, config.classes, self.into, merge)
 
 
-def kept_codes(codes: np.ndarray, config: Config, keep: Sequence[int] | None) -> np.ndarray:
-    """By default, those that the model does not cover, and the noise that a supplier has found."""
-    if keep is not None:
-        return np.isin(codes, keep)
-    covered = [c for name, own in config.classes.items() for c in own if name not in _NOISE_CLASSES]
-    return ~np.isin(codes, [*covered, *_UNCLASSIFIED])
+def kept_codes(codes: np.ndarray, covered: Set[int], keep: Sequence[int] | None) -> np.ndarray:
+    """Which of a file's own codes stay: those in `keep`, or else those that no class has `covered`.
+
+    The noise that a supplier has found stays too, unless `keep` is empty.
+    """
+    if keep is None:
+        return ~np.isin(codes, [*covered, *_UNCLASSIFIED])
+    noise = set(LAS_NOISE) - covered if keep else set()
+    return np.isin(codes, [*keep, *noise])
+
+
+def check_las_codes(keep: Sequence[int] | None) -> None:
+    if wrong := [code for code in keep or () if not 0 <= code <= 255]:
+        raise SettingsError(f"--keep has {wrong[0]}, but the codes of LAS run from 0 to 255.")
+
+
+def _check_spelling(into: str, path: Path, config: Config) -> None:
+    """A slip of the hand would add a field that no program looks at."""
+    for meant in difflib.get_close_matches(into.lower(), _USUAL_TARGETS, n=1, cutoff=0.85):
+        is_on_purpose = meant in into.lower() or match_field(into, [meant])
+        if not is_on_purpose and next(read_chunks(path, config.columns)).find(into) is None:
+            raise SettingsError(
+                f"{path} has no field {into!r}. Give --into {meant}, or for a new field a name "
+                "that is less like it."
+            )
 
 
 def count_changes(old: np.ndarray, new: np.ndarray) -> CodeChanges:

@@ -15,6 +15,7 @@ from kpconv.inference.engine import Engine
 from kpconv.inference.labelling import Prediction
 from kpconv.inference.output import CodeChanges, Output
 from kpconv.io.formats import PathLike
+from kpconv.io.ownership import write_output
 from kpconv.model.loading import (
     change_for_use,
     load_checkpoint,
@@ -119,10 +120,10 @@ class Predictor:
             extra: The fields to add, of "preds", "confidence" and "probabilities".
             into: A field that takes the classes too, such as "classification".
             keep: The old codes that `into` leaves alone. By default, those that the model does
-                not cover, except 0 and 1.
+                not cover, except 0 and 1. Noise is left alone too, unless this is empty.
 
         Raises:
-            DataError: The input cannot be labelled, or `out` is a file that kpconv did not write.
+            DataError: The input cannot be labelled, or `out` exists and is not as kpconv wrote it.
             SettingsError: The options are not valid.
         """
         source = Source.of_file(Path(path), columns=self.config.columns)
@@ -146,6 +147,5 @@ def label_file(
     engine: Engine, source: Source, out: Path, votes: int, output: Output
 ) -> CodeChanges:
     output.check(source.files[0], out, engine.config)
-    return output.write(
-        engine.label(source.for_labelling(engine.config), votes), source.files[0], out
-    )
+    labelling = engine.label(source.for_labelling(engine.config), votes)
+    return output.write(labelling, source.files[0], out, write_output)

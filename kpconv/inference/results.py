@@ -13,6 +13,7 @@ from kpconv.data.source import Source
 from kpconv.inference.labelling import Labelling
 from kpconv.io import ply
 from kpconv.io.files import write_atomically
+from kpconv.io.ownership import write_output
 
 SUBMISSION = "submission"
 
@@ -40,7 +41,7 @@ def write_clouds(folder: Path, source: Source, labelling: Labelling) -> None:
         for points, xyz in source.positions()
     )
     for name, parts in (("predictions", predictions()), ("probs", probabilities)):
-        with write_atomically(folder / name / f"{source.name}.ply") as stream:
+        with write_output(folder / name / f"{source.name}.ply", folder) as stream:
             ply.write_parts(stream, parts, len(labelling))
 
 

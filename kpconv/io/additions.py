@@ -25,6 +25,7 @@ class Additions:
     as_las_1_4: bool = False  # whether an older LAS file is brought up to it, with its CRS as WKT
     by_hand: bool = False  # whether `into` takes a person's corrections, which do count as truth
     withheld: Callable[[slice], np.ndarray] | None = None  # a mask of the points that gain the flag
+    replaces_earlier: bool = True  # whether the fields of an earlier prediction make way
 
     def changes(
         self, own: Mapping[str, np.ndarray], names: dict[str, str], points: slice

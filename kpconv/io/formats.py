@@ -1,11 +1,9 @@
-"""Which module reads and writes which file, and finding such files in a folder."""
+"""Which module reads and writes which file."""
 
 import importlib
-import logging
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -16,9 +14,7 @@ from kpconv.cloud import Cloud, join_clouds
 from kpconv.errors import DataError
 from kpconv.io.additions import Additions
 from kpconv.io.files import write_atomically
-from kpconv.progress import warn_once
-
-_log = logging.getLogger(__name__)
+from kpconv.io.ownership import Opener, State, check_replaceable, standing_of
 
 # A module has `read`, which yields clouds. It may have `write`; `copy`, to keep what a Cloud cannot
 # hold, such as faces; `check_into`; `extent`; `read_only`; and `holds_a_table`, to tell data from
@@ -31,7 +27,7 @@ _MODULES = {
     **dict.fromkeys([".npy", ".npz"], "npy"),
     **dict.fromkeys([".txt", ".xyz", ".csv", ".pts"], "text"),
 }
-_NOT_READ = (".e57", ".ptx", ".rcp", ".rcs", ".fls", ".zlas", ".bpf", ".pod", ".rdbx", ".rxp")
+SUFFIXES = tuple(_MODULES)
 
 PathLike = str | os.PathLike[str]
 
@@ -108,6 +104,22 @@ def read_extent(
     return cloud[:0], np.array([np.fmin.reduce(ends), np.fmax.reduce(ends)]), points
 
 
+def holds_points(path: Path) -> bool:
+    """False for notes, and for other text with no table in it."""
+    module = _module(path, "read")
+    if not hasattr(module, "holds_a_table"):
+        return True
+    return "readme" not in path.stem.lower() and module.holds_a_table(path)
+
+
+def is_las(path: Path) -> bool:
+    return _MODULES.get(path.suffix.lower()) == "las"
+
+
+def is_copc_name(path: Path) -> bool:
+    return path.name.lower().endswith(".copc.laz")
+
+
 def writable_name(path: Path) -> Path:
     """The same name, but as PLY for a format that is only read, and no longer claiming COPC."""
     if path.suffix.lower() in _MODULES and hasattr(_module(path, "read"), "write"):
@@ -126,29 +138,28 @@ def write_cloud(path: PathLike, cloud: Cloud) -> None:
         DataError: The format cannot be written, or cannot hold one of the fields.
     """
     path = Path(path)
-    module = _module(path, "write")
+    module = _writer_of(path)
     with write_atomically(path) as stream:
         module.write(stream, cloud, path.suffix.lower())
 
 
-def check_output(out: Path) -> None:
-    """Refuse, before any work, a name that cannot be written or that holds a file not ours."""
-    _module(out, "write")
-    blocker = next(folder for folder in out.absolute().parents if folder.exists())
-    if not blocker.is_dir() or not os.access(blocker, os.W_OK):
-        raise DataError(f"Cannot write {out}: {blocker} is not a folder that can be written to.")
-    if out.exists() and not _is_prediction(out):
+def _writer_of(out: Path) -> ModuleType:
+    if is_copc_name(out):
+        plain = writable_name(out)
         raise DataError(
-            f"{out} exists and is not an earlier prediction. Choose another name, or remove it."
+            f"Cannot write {out}: kpconv writes plain LAZ, and not COPC. Write {plain}, and then "
+            f"run: pdal translate {plain} {out} --writers.copc.forward=all "
+            "--writers.copc.extra_dims=all"
         )
+    return _module(out, "write")
 
 
-def _is_prediction(path: Path) -> bool:
-    try:
-        cloud = next(read_chunks(path))
-    except DataError:
-        return False
-    return bool(cloud.predicted_fields or cloud.predicted_classes)
+def check_output(source: Path, out: Path) -> None:
+    """Refuse, before any work, a name that cannot be written or that may hold a user's work."""
+    if source.exists() and out.exists() and source.samefile(out):
+        raise DataError(f"{out} is the input. Choose another name for the output.")
+    _writer_of(out)
+    check_replaceable(out)
 
 
 def check_into(source: Path, out: Path, field: str, codes: np.ndarray) -> None:
@@ -158,19 +169,25 @@ def check_into(source: Path, out: Path, field: str, codes: np.ndarray) -> None:
 
 
 def write_with_additions(
-    source: Path, columns: Sequence[str], out: Path, additions: Additions
+    source: Path, columns: Sequence[str], out: Path, additions: Additions, opener: Opener
 ) -> None:
     """Write `source` again as `out`, every point in order, with our fields after its own."""
-    module = _module(out, "write")
-    if module is _module(source, "read") and hasattr(module, "copy"):
-        with write_atomically(out) as stream:
+    module, reader = _writer_of(out), _module(source, "read")
+    # A table cannot mark a column as ours, so one that looks like ours may be the user's.
+    is_unmarked = hasattr(reader, "holds_a_table") and not additions.by_hand
+    if is_unmarked and standing_of(source).state is not State.UNCHANGED:
+        additions = replace(additions, replaces_earlier=False)
+    with opener(out) as stream:
+        if module is reader and hasattr(module, "copy"):
             module.copy(source, columns, stream, additions, out.suffix.lower())
-        return
-    write_cloud(out, _add_fields(read_cloud(source, columns), additions))
+        else:
+            cloud = _add_fields(read_cloud(source, columns), additions)
+            module.write(stream, cloud, out.suffix.lower())
 
 
 def _add_fields(cloud: Cloud, additions: Additions) -> Cloud:
-    fields = {name: v for name, v in cloud.fields.items() if name not in cloud.predicted_fields}
+    replaced = cloud.predicted_fields if additions.replaces_earlier else ()
+    fields = {name: values for name, values in cloud.fields.items() if name not in replaced}
     names = additions.names_beside(fields, cloud.name)
     fields |= additions.changes(fields, names, slice(0, len(cloud)))
     return replace(
@@ -180,49 +197,3 @@ def _add_fields(cloud: Cloud, additions: Additions) -> Cloud:
         predicted_classes=additions.classes,
         _overwritten=additions.overwritten(fields, cloud._overwritten),
     )
-
-
-def find_clouds(paths: Iterable[PathLike]) -> list[Path]:
-    """The files named, and the point-cloud files in and below the folders named, each once."""
-    found: dict[Path, Path] = {}
-    for path in map(Path, paths):
-        if not path.exists():
-            raise DataError(f"{path} does not exist.")
-        files = [path]
-        if path.is_dir():
-            every = sorted(_files_below(path))
-            files = list(filter(_is_cloud, every))
-            if unread := Counter(f.suffix.lower() for f in every if f.suffix.lower() in _NOT_READ):
-                counts = ", ".join(f"{count:,} {suffix}" for suffix, count in unread.items())
-                warn_once(f"Skipped in {path}: {counts}. Convert such files to LAZ or PLY.")
-        if not files:
-            raise DataError(f"{path} holds no point-cloud file ({', '.join(_MODULES)}).")
-        for file in files:
-            found.setdefault(file.resolve(), file)
-    return list(found.values())
-
-
-def _files_below(folder: Path) -> Iterator[Path]:
-    """Through links too, but into no folder twice. Hidden files and folders are passed over."""
-    seen = {folder.resolve()}
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        names, folders[:] = sorted(folders, key=lambda n: (Path(parent, n).is_symlink(), n)), []
-        for name in names:
-            real = Path(parent, name).resolve()
-            leads_up = Path(parent).resolve().is_relative_to(real)
-            if not (name.startswith((".", "__MACOSX")) or real in seen or leads_up):
-                seen.add(real)
-                folders.append(name)
-        yield from (Path(parent, name) for name in files if not name.startswith("."))
-
-
-def _is_cloud(file: Path) -> bool:
-    if file.suffix.lower() not in _MODULES:
-        return False
-    module = _module(file, "read")
-    if hasattr(module, "holds_a_table") and (
-        "readme" in file.stem.lower() or not module.holds_a_table(file)
-    ):
-        _log.info("Skipped %s: it holds no points.", file)
-        return False
-    return True

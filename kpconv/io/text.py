@@ -84,7 +84,7 @@ def copy(
     table, everything = _parse(source, layout, columns), slice(0, len(layout.rows))
     cells = dict(zip(table, _cell_columns(source, layout), strict=True))
     has_decimal_commas = layout.separator != "," and any("," in row for row in layout.rows[:100])
-    for name in _predicted_fields(list(table)):
+    for name in _predicted_fields(list(table)) if additions.replaces_earlier else ():
         del cells[name], table[name]
     names = additions.names_beside(table, str(source))
     for name, values in additions.changes(table, names, everything).items():

@@ -21,7 +21,7 @@ from kpconv.data.batches import as_batch
 from kpconv.errors import ModelError
 from kpconv.features.table import input_width
 from kpconv.geometry.pyramid import pyramid_for
-from kpconv.io.files import write_atomically
+from kpconv.io.ownership import write_output
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.ops import use_backend
 
@@ -104,7 +104,7 @@ def write_exported(
         graph = _quantize(graph, calibration) if calibration else graph
     description = checkpoint.without_paths().description()
     graph.metadata_props.add(key=METADATA_KEY, value=json.dumps(description))
-    with write_atomically(out) as stream:
+    with write_output(out) as stream:
         stream.write(graph.SerializeToString())
 
 

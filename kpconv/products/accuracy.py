@@ -26,8 +26,8 @@ from kpconv.errors import SettingsError
 from kpconv.inference.labelling import Labelling
 from kpconv.inference.tester import Judge
 from kpconv.metrics import Scores
+from kpconv.products.layout import propose_resolution
 from kpconv.products.pixels import Pixels
-from kpconv.products.rasters import propose_resolution
 from kpconv.products.surfaces import Terrain
 from kpconv.specs import SHAPE_TASKS
 from kpconv.tasks.task import Tally, Task

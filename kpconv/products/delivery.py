@@ -1,8 +1,8 @@
 """`kpconv deliver`: a classified LAZ and three rasters for each file, and facts for the report."""
 
 import functools
-import json
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,43 +10,42 @@ from pathlib import Path
 
 import numpy as np
 
+from kpconv.cloud import Cloud
 from kpconv.config import Config
-from kpconv.data.disk import GrowingArray, release
+from kpconv.data.disk import GrowingArray, release, row_slices
 from kpconv.data.labels import (
     LAS_GROUND,
     LAS_NOISE,
     LAS_OVERLAP,
     LAS_UNCLASSIFIED,
     LAS_VEGETATION,
-    class_codes,
-    ground_class,
+    LAS_WATER,
 )
 from kpconv.data.source import Source
-from kpconv.errors import DataError, ModelError, SettingsError
+from kpconv.errors import DataError, SettingsError
 from kpconv.inference.engine import Engine, Mosaic
 from kpconv.inference.folders import FolderResult, Writer, label_folder, pair_outputs
 from kpconv.inference.labelling import Labelling
-from kpconv.inference.output import CodeChanges, count_changes, kept_codes
+from kpconv.inference.output import CodeChanges, check_las_codes, count_changes, kept_codes
 from kpconv.io.additions import Additions
-from kpconv.io.files import write_text
-from kpconv.io.formats import check_output, write_with_additions
+from kpconv.io.formats import read_extent, write_with_additions
+from kpconv.io.ownership import Opener
+from kpconv.products.codes import LAS_BED, LAS_KEY_POINT, TERRAIN, Scheme, las_scheme
+from kpconv.products.folder import RASTERS, DeliveryFolder
+from kpconv.products.layout import Layout, map_scales, pixel_side, propose_resolution
 from kpconv.products.pixels import BLOCK, Pixels
-from kpconv.products.rasters import (
-    Layout,
-    is_our_raster,
-    map_scales,
-    propose_resolution,
-    write_rasters,
-)
+from kpconv.products.rasters import open_raster, write_rasters
 from kpconv.products.surfaces import REACH, Terrain
 
 _log = logging.getLogger(__name__)
 
-FACTS, FACTS_VERSION = ".kpconv", 1  # the folder of what the report is made from
 _DOUBT, _PLACE, _MOST_PLACES = 0.6, 10, 10  # a confidence; a side in metres; for each file
 _LEAST_BUMP = 0.5  # metres
 _MOST_BLOCKS = 600  # or a pixel for each point, whichever is more
-_POINT = np.dtype([("xyz", "f8", 3), ("code", "u1"), ("is_kept", "?")])
+_MOST_PIXELS_BETWEEN_POINTS, _FINE_PIXEL = 20, 0.25  # the second in metres
+_BED_SQUARE = 4  # metres. In such a square, a measured bed takes the place of the water.
+# A point that is not real is noise, withheld, or only in a halo.
+_POINT = np.dtype([("xyz", "f8", 3), ("code", "u1"), ("is_kept", "?"), ("is_real", "?")])
 
 
 def deliver(
@@ -59,25 +58,70 @@ def deliver(
     keep: Sequence[int] | None,
     control: Path | None,
 ) -> tuple[FolderResult, list[str]]:
-    """Returns what was done, and the name of every file of the survey."""
-    if ground_class(engine.config) is None:
-        raise ModelError("The model has no class named ground, or with the code 2.")
+    """Returns what was done, and the name of every tile among the `paths`."""
     if resolution is not None and not 0.01 <= resolution <= 100:
         raise SettingsError(f"--resolution must be from 0.01 to 100 metres, got {resolution:g}.")
     if len(bands) != 2 or not 0 <= bands[0] <= bands[1]:
         raise SettingsError("--bands needs two heights in metres, the lower first, such as 0.5,2.")
+    check_las_codes(keep)
+    scheme, folder = las_scheme(engine.config), DeliveryFolder(out)
+    engine = _with_codes_of_las(engine, scheme)
     outputs = pair_outputs(paths, out, lambda name: "laz" / name.with_suffix(".laz"))
     # The surveyed points may lie in the folder of tiles.
     outputs = {
         path: laz for path, laz in outputs.items() if not (control and path.samefile(control))
     }
-    layout = Layout.of(list(outputs), engine.config)
+    names = {path: folder.name_of(laz) for path, laz in outputs.items()}
+    layout, is_proposed = Layout(list(outputs), engine.config), resolution is None
     if resolution is None:
-        resolution = propose_resolution(layout.density)
-        _log.info("Pixels of %g m, for %.2g points a square metre.", resolution, layout.density)
-    delivery = Delivery(out, resolution, tuple(bands), keep, layout)
+        resolution = _default_resolution(layout, folder, set(names.values()))
+    elif resolution < _FINE_PIXEL:
+        _check_resolution(resolution, layout)
+    is_exact = layout.is_in_metres or not is_proposed
+    keep = None if keep is None else sorted(set(keep))
+    delivery = Delivery(
+        resolution, is_exact, tuple(bands), keep, folder, layout, scheme, is_proposed
+    )
     result = label_folder(engine, outputs, out, 1, delivery, shard)
-    return result, [delivery.name_of(laz) for laz in outputs.values()]
+    for path in result.inputs:
+        folder.note_outcome(names[path], path, result.failures.get(path))
+    return result, list(names.values())
+
+
+def _with_codes_of_las(engine: Engine, scheme: Scheme) -> Engine:
+    """Says how the classes are renumbered, and keeps a model's own 7 from claiming LAS's noise."""
+    classes = engine.config.classes
+    codes = dict(zip(classes, scheme.codes.tolist(), strict=True))
+    if any(code != classes[name][0] for name, code in codes.items()):
+        _log.info("LAS codes: %s.", ", ".join(f"{name} {code}" for name, code in codes.items()))
+    if scheme.is_las:
+        return engine
+    unused = {name: [-2 - place] for place, name in enumerate(classes)}
+    return Engine(engine.net, engine.config.replace(classes=unused), engine.device)
+
+
+def _default_resolution(layout: Layout, folder: DeliveryFolder, names: set[str]) -> float:
+    """A folder keeps its pixels, so that adding tiles neither redoes the rest nor mixes grids."""
+    standing = Counter(
+        facts["resolution"]
+        for name, facts in folder.tiles().items()
+        if facts["is_proposed"] or name not in names
+    )
+    if standing:
+        return float(standing.most_common(1)[0][0])
+    density = layout.density() or 1
+    resolution = propose_resolution(density)
+    _log.info("Pixels of about %g m, for %.2g points a square metre.", resolution, density)
+    return resolution
+
+
+def _check_resolution(resolution: float, layout: Layout) -> None:
+    spacing = (layout.density() or math.inf) ** -0.5
+    if spacing > _MOST_PIXELS_BETWEEN_POINTS * resolution:
+        raise SettingsError(
+            f"--resolution {resolution:g} is far finer than the points, which are {spacing:.2g} m "
+            f"apart. Give {propose_resolution(spacing**-2):g}, or leave the option out."
+        )
 
 
 @dataclass
@@ -96,75 +140,92 @@ class _Tile:
 class Delivery:
     """Its text form is part of what marks an output as up to date."""
 
-    folder: Path = field(repr=False)
-    resolution: float
+    resolution: float  # in metres
+    is_exact: bool  # or else it is rounded, in each file's own unit
     bands: tuple[float, ...]
     keep: Sequence[int] | None
+    folder: DeliveryFolder = field(repr=False)
     layout: Layout = field(repr=False)
+    scheme: Scheme = field(repr=False)
+    is_proposed: bool = field(repr=False)
     margin = REACH
-
-    def name_of(self, laz: Path) -> str:
-        return laz.relative_to(self.folder / "laz").with_suffix("").as_posix()
+    joins_overlaps = True  # Suppliers part one place by flight line, or by class.
 
     def files(self, out: Path) -> list[Path]:
-        kinds = ("dtm", "dsm", "chm", FACTS)
-        rasters = [self.folder / kind / f"{self.name_of(out)}.tif" for kind in kinds]
-        return [*rasters, rasters[-1].with_suffix(".json"), out]
+        return self.folder.files(self.folder.name_of(out))
+
+    def takes_up(self, path: Path, out: Path, config: Config) -> bool:
+        """If it has as many points as this input, and the pixels that are asked for."""
+        if (facts := self.folder.facts(self.folder.name_of(out))) is None:
+            return False
+        points = read_extent(path, config.columns, trust_header=True)[2]
+        has_the_pixels = self.is_proposed or math.isclose(facts["resolution"], self.resolution)
+        return has_the_pixels and sum(facts["counts"].values()) == points
 
     def check(self, path: Path, out: Path, config: Config) -> None:
-        check_output(out)
-        for raster in self.files(out)[:3]:
-            if raster.exists() and not is_our_raster(raster):
-                raise DataError(f"{raster} exists, and kpconv did not write it. Move it away.")
+        map_scales(read_extent(path, config.columns, trust_header=True)[0], config)
 
     def writer(self, mosaic: Mosaic) -> Writer:
         """All of the mosaic's ground is needed before any of its files can be written."""
-        pixels = Pixels(self.resolution, self.resolution)
-        stored = GrowingArray()
-        tiles = {s.files[0]: self._classify(s, own, pixels, stored) for s, own in mosaic.parts}
+        stored, margins = GrowingArray(), GrowingArray()
+        tiles = {s.files[0]: self._classify(s, own, stored) for s, own in mosaic.parts}
+        margins.append(np.empty(0, _POINT))
         for source, labelling in mosaic.margins:
-            self._classify(source, labelling, pixels, GrowingArray())
+            self._classify(source, labelling, margins, only_real=True)
+        points, (source, labelling) = stored.finish(), mosaic.parts[0]
+        metres_in_unit = tiles[source.files[0]].scales[0]  # A mosaic's files share their unit.
+        side = pixel_side(self.resolution, metres_in_unit, self.is_exact)
+        pixels = Pixels(side, side * metres_in_unit)
+        most_blocks = max(_MOST_BLOCKS, 2 * len(labelling.cells) // BLOCK**2)
+        _gather([points, margins.finish()], pixels, most_blocks)
         terrain = Terrain(pixels)
         terrain.prepare()
-        return functools.partial(self._write, tiles, stored.finish(), terrain)
+        return functools.partial(self._write, tiles, points, terrain)
 
     def _classify(
-        self, source: Source, labelling: Labelling, pixels: Pixels, stored: GrowingArray
+        self, source: Source, labelling: Labelling, stored: GrowingArray, only_real: bool = False
     ) -> _Tile:
-        config, first, doubts = labelling.task.config, stored.rows, Counter[tuple[int, int]]()
-        codes, corners = _las_codes(config), [np.full(2, np.nan)]
+        config, first, done = labelling.task.config, stored.rows, 0
+        corners, doubts = [np.full(2, np.nan)], Counter[tuple[int, int]]()
         for cloud in source.read():
-            scales, rows = (
-                map_scales(cloud, config),
-                slice(stored.rows - first, stored.rows - first + len(cloud)),
-            )
-            pixels.side = self.resolution / scales[0]  # A mosaic's files share their unit.
-            classes, probabilities = labelling.at(rows)
+            scales = map_scales(cloud, config)
+            classes, probabilities = labelling.at(slice(done, done := done + len(cloud)))
             confidence = probabilities[np.arange(len(classes)), classes]
-            old = cloud.find("classification")
-            old = np.zeros(len(cloud), np.uint8) if old is None else old
+            old, is_kept = self._own_codes(cloud)
+            is_kept |= confidence == 0
+            new = np.where(is_kept, old, self.scheme.codes[classes])
+            is_real = (confidence > 0) & ~np.isin(new, LAS_NOISE)
             points = np.empty(len(cloud), _POINT)
-            is_kept = kept_codes(old, config, self.keep) | (confidence == 0)
-            is_kept &= (old != LAS_OVERLAP) | (self.keep is not None)  # It becomes a flag.
-            new = np.where(is_kept, old, codes[classes])
-            points["code"] = new = np.where((new >= 1) & (new <= 255), new, LAS_UNCLASSIFIED)
-            points["xyz"], points["is_kept"] = cloud.xyz, is_kept
-            stored.append(points)
+            points["code"] = np.where((new >= 1) & (new <= 255), new, LAS_UNCLASSIFIED)
+            points["xyz"], points["is_kept"], points["is_real"] = cloud.xyz, is_kept, is_real
+            stored.append(points[is_real] if only_real else points)
 
-            real = np.flatnonzero((confidence > 0) & ~np.isin(new, LAS_NOISE))
-            xyz = cloud.xyz if len(real) == len(cloud) else cloud.xyz.take(real, axis=0)
-            pixels.add(xyz, new[real].astype(np.uint8))
-            if len(pixels.blocks) > max(_MOST_BLOCKS, 2 * len(labelling.cells) / BLOCK**2):
-                raise DataError(f"{source.name} needs too many pixels. Give a larger --resolution.")
+            xyz = cloud.xyz if is_real.all() else cloud.xyz[is_real]
             if len(xyz):
                 corners += [np.array([end(xyz[:, 0]), end(xyz[:, 1])]) for end in (np.min, np.max)]
-            places = xyz[confidence[real] < _DOUBT, :2] * scales[0] // _PLACE @ [1, 1j]
+            places = xyz[confidence[is_real] < _DOUBT, :2] * scales[0] // _PLACE @ [1, 1j]
             for place, count in zip(*np.unique(places, return_counts=True), strict=True):
                 doubts[int(place.real), int(place.imag)] += int(count)
         box = np.array([np.fmin.reduce(corners), np.fmax.reduce(corners)])
         return _Tile(
             slice(first, stored.rows), cloud.crs, scales, box, doubts, labelling.counts.density
         )
+
+    def _own_codes(self, cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:
+        """The supplier's codes as LAS 1.4 has them, and which of them stay.
+
+        There, overlap and key points are flags, which the writer sets.
+        """
+        if (codes := cloud.find("classification")) is None:
+            return np.zeros(len(cloud), np.uint8), np.zeros(len(cloud), bool)
+        is_kept = kept_codes(codes, self.scheme.covered, self.keep)
+        if LAS_OVERLAP not in (self.keep or ()):
+            is_kept &= codes != LAS_OVERLAP
+            codes = np.where(codes == LAS_OVERLAP, LAS_UNCLASSIFIED, codes)
+        if "scan_angle_rank" in cloud.fields:  # point formats 0 to 5
+            is_kept |= (codes == LAS_KEY_POINT) & (LAS_GROUND in (self.keep or ()))
+            codes = np.where(codes == LAS_KEY_POINT, LAS_GROUND, codes)
+        return codes, is_kept
 
     def _write(
         self,
@@ -174,26 +235,27 @@ class Delivery:
         labelling: Labelling,
         path: Path,
         out: Path,
+        opener: Opener,
     ) -> CodeChanges:
-        tile, changes, (*rasters, facts, _) = tiles.pop(path), CodeChanges(), self.files(out)
+        tile, changes, name = tiles.pop(path), CodeChanges(), self.folder.name_of(out)
         if np.isnan(tile.box).any():
             raise DataError(f"{path} has no points other than noise, so nothing can be delivered.")
         window = self.layout.window(tile.box, terrain.pixels)
         if tile.crs is None:
             _log.warning("%s states no coordinate system, so its outputs state none.", path)
-        bumps = write_rasters(rasters, terrain, *window, tile.crs)
-        write_with_additions(
-            path,
-            labelling.task.config.columns,
-            out,
-            self._additions(points[tile.rows], tile.scales[1], terrain, changes),
-        )
+        # The points first: they are what a file is most likely to be refused for.
+        additions = self._additions(points[tile.rows], tile.scales[1], terrain, changes)
+        write_with_additions(path, labelling.task.config.columns, out, additions, opener)
+        rasters = [self.folder.raster(kind, name) for kind in RASTERS]
+        rasters.append(self.folder.class_raster(name))
+        bumps = write_rasters(rasters, opener, terrain, *window, tile.crs)
         counts = sum((Counter({str(new): n}) for (_, new), n in changes.items()), Counter[str]())
-        if not counts[str(LAS_GROUND)]:
-            _log.warning("%s has no ground of its own. Its terrain may be empty.", path)
+        if not any(counts[str(code)] for code in TERRAIN) and _is_blank(rasters[0]):
+            _log.warning("%s has no ground, and none within reach, so its terrain is empty.", path)
         bumps = [bump for bump in bumps if abs(bump[2]) * tile.scales[1] > _LEAST_BUMP]
-        content = {
-            "format_version": FACTS_VERSION,
+        facts = {
+            "resolution": self.resolution,
+            "is_proposed": self.is_proposed,
             "density": tile.density,
             "counts": counts,
             "scales": tile.scales,
@@ -203,7 +265,7 @@ class Delivery:
             ],
             "bumps": sorted(bumps, key=lambda bump: -abs(bump[2]))[:_MOST_PLACES],
         }
-        write_text(facts, json.dumps(content))
+        self.folder.write_facts(name, facts, opener)
         return changes
 
     def _additions(
@@ -226,12 +288,37 @@ class Delivery:
         def fields(rows: slice) -> dict[str, np.ndarray]:
             return {"HeightAboveGround": heights(rows.start, rows.stop)}
 
-        return Additions(fields, {}, "classification", merge, as_las_1_4=True)
+        def found_noise(rows: slice) -> np.ndarray:
+            return np.isin(points["code"][rows], LAS_NOISE) & ~points["is_kept"][rows]
+
+        return Additions(fields, {}, "classification", merge, as_las_1_4=True, withheld=found_noise)
 
 
-def _las_codes(config: Config) -> np.ndarray:
-    """Each class's own code, except that 2 is for the ground alone."""
-    codes = class_codes(config).astype(np.int64)
-    codes[codes == LAS_GROUND] = LAS_UNCLASSIFIED
-    codes[ground_class(config)] = LAS_GROUND
-    return codes
+def _gather(stores: list[np.ndarray], pixels: Pixels, most_blocks: int) -> None:
+    """Put the real points into the pixels. Water is terrain only where no bed was measured."""
+    parts = [store[rows] for store in stores for rows in row_slices(len(store))]
+
+    def squares_of(xyz: np.ndarray) -> np.ndarray:
+        return xyz[:, :2] // (_BED_SQUARE * pixels.side / pixels.metres) @ [1, 1j]
+
+    beds = np.empty(0, complex)
+    for part in parts:
+        is_bed = (part["code"] == LAS_BED) & part["is_real"]
+        beds = np.union1d(beds, squares_of(part["xyz"][is_bed]))
+        release(part)
+    for part in parts:
+        real = np.flatnonzero(part["is_real"])
+        xyz, codes = part["xyz"][real], part["code"][real]
+        release(part)
+        is_ground = np.isin(codes, TERRAIN)
+        if len(beds):
+            water = np.flatnonzero(codes == LAS_WATER)
+            is_ground[water] = ~np.isin(squares_of(xyz[water]), beds)
+        pixels.add(xyz, codes, is_ground)
+        if len(pixels.blocks) > most_blocks:
+            raise DataError("The rasters need too many pixels. Give a larger --resolution.")
+
+
+def _is_blank(raster: Path) -> bool:
+    with open_raster(raster) as tiff:
+        return not any(tiff.read_masks(1, window=part).any() for _, part in tiff.block_windows())

@@ -11,7 +11,8 @@ import numpy as np
 
 from kpconv.data.blocks import group
 from kpconv.data.disk import filled, release
-from kpconv.data.labels import LAS_GROUND, LAS_VEGETATION, LAS_WATER
+from kpconv.data.labels import LAS_VEGETATION
+from kpconv.products.codes import TERRAIN
 
 BLOCK = 256  # pixels along a block. Only blocks that hold points exist.
 _STEPS = 1024  # in a pixel's side, and in a unit of height
@@ -35,11 +36,11 @@ class Pixels:
         """(N, 2) in pixels, with fractions."""
         return xy / self.side + _EDGE
 
-    def add(self, xyz: np.ndarray, codes: np.ndarray) -> None:
-        """Noise must have been left out."""
+    def add(self, xyz: np.ndarray, codes: np.ndarray, is_ground: np.ndarray | None = None) -> None:
+        """Noise must have been left out. By default, the codes say which points are terrain."""
         x, y = ((self.places(xyz[:, axis]) * _STEPS // 1).astype(np.int64) for axis in (0, 1))
         z = np.rint(xyz[:, 2] * _STEPS).astype(np.int64)
-        is_ground = np.isin(codes, (LAS_GROUND, LAS_WATER))
+        is_ground = np.isin(codes, TERRAIN) if is_ground is None else is_ground
         is_plant = np.isin(codes, LAS_VEGETATION)
         for key, rows in by_block(x // _STEPS, y // _STEPS):
             block, bx, by, bz = self._block(key), x[rows], y[rows], z[rows]

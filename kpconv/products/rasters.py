@@ -1,92 +1,36 @@
-"""The grid of a survey's rasters, and writing them as GeoTIFF."""
+"""A survey's rasters as GeoTIFF."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import rasterio
 from rasterio.windows import Window
 
-from kpconv.cloud import Cloud
-from kpconv.config import Config
-from kpconv.data.frame import frame_of
-from kpconv.errors import DataError, KPConvError
-from kpconv.io.files import write_atomically
-from kpconv.io.formats import read_extent
-from kpconv.products.pixels import BLOCK, Pixels, overlaps
+from kpconv.io.ownership import Opener
+from kpconv.products.pixels import BLOCK, overlaps
 from kpconv.products.surfaces import Surfaces, Terrain
 from kpconv.runtime import in_parallel
 
 NO_DATA = -999999.0
 SOFTWARE = {"TIFFTAG_SOFTWARE": "kpconv"}
-_RESOLUTIONS = np.array([0.1, 0.25, 0.5, 1, 2, 5])
-_POINTS_IN_A_PIXEL = 3
-_MOST_PIXELS_ALONG, _WIDEST_SEAM = 100_000, 10  # pixels
 
 
-def propose_resolution(density: float) -> float:
-    """In metres, from the points on a square metre."""
-    ideal = (_POINTS_IN_A_PIXEL / max(density, 1e-9)) ** 0.5
-    return float(_RESOLUTIONS[np.abs(np.log(_RESOLUTIONS / ideal)).argmin()])
-
-
-def map_scales(cloud: Cloud, config: Config) -> tuple[float, float]:
-    """The metres in a unit of the map, and in a unit of height."""
-    frame = frame_of(cloud, config)
-    if frame.globe or frame.up != "z":
-        raise DataError(
-            f"{cloud.name} is not on a map with z up, which rasters need. "
-            "Reproject it to a system in metres or feet, such as its UTM zone."
-        )
-    return frame.scales[0], frame.scales[2]
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where a survey's files lie. Every process and every attempt finds the same."""
-
-    boxes: np.ndarray  # (files, 2, 2): the lowest and highest x and y, in the files' units
-    density: float  # of the typical point's file
-
-    @classmethod
-    def of(cls, paths: Sequence[Path], config: Config) -> "Layout":
-        boxes, densities, sizes = [], [], []
-        for path in paths:
-            with contextlib.suppress(KPConvError, OSError):  # It is reported in its own turn.
-                for trust_header in (True, False):
-                    cloud, corners, points = read_extent(path, config.columns, trust_header)
-                    area = np.prod(np.diff(corners[:, :2] * map_scales(cloud, config)[0], axis=0))
-                    if points > area / 10:  # Otherwise a stray point may have set the box.
-                        break
-                if area > 0:
-                    boxes.append(corners[:, :2])
-                    densities.append(points / area)
-                    sizes.append(points)
-        typical = np.quantile(densities or 1, 0.5, weights=sizes or None, method="inverted_cdf")
-        return cls(np.reshape(boxes, (-1, 2, 2)), float(typical))
-
-    def window(self, box: np.ndarray, pixels: Pixels) -> tuple[np.ndarray, np.ndarray]:
-        """The pixels of a file's box, and of the seam up to the next file's."""
-        (low, high), others = (np.floor(pixels.places(b)).astype(int) for b in (box, self.boxes))
-        high += 1
-        for axis in (0, 1):
-            beside = (others[:, 0, 1 - axis] < high[1 - axis]) & (
-                others[:, 1, 1 - axis] >= low[1 - axis]
-            )
-            seams = others[beside, 0, axis] - high[axis]
-            high[axis] += seams[(seams >= 0) & (seams <= _WIDEST_SEAM)].max(initial=0)
-        if (high - low).max() > _MOST_PIXELS_ALONG:
-            raise DataError(
-                f"The rasters would be {(high - low).max():,} pixels long; the limit is "
-                f"{_MOST_PIXELS_ALONG:,}. Remove stray points, or give a larger --resolution."
-            )
-        return low, high
+@contextlib.contextmanager
+def open_raster(path: Path) -> Iterator[rasterio.DatasetReader]:
+    """Through a stream, since GDAL takes only names that are UTF-8."""
+    with path.open("rb") as stream, rasterio.open(stream) as tiff:
+        yield tiff
 
 
 def write_rasters(
-    paths: Sequence[Path], terrain: Terrain, low: np.ndarray, high: np.ndarray, crs: str | None
+    paths: Sequence[Path],
+    opener: Opener,
+    terrain: Terrain,
+    low: np.ndarray,
+    high: np.ndarray,
+    crs: str | None,
 ) -> list[tuple[float, float, float]]:
     """A file for each of `Surfaces`. Returns the x, y and height of spikes and pits."""
     side, (width, height), bumps = terrain.pixels.side, high - low, []
@@ -117,7 +61,7 @@ def write_rasters(
                 tiff.update_tags(**SOFTWARE)
             writing.close()
         for path, file in zip(paths, files, strict=True):
-            with write_atomically(path) as stream:
+            with opener(path) as stream:
                 stream.write(file.getbuffer())
     return bumps
 
@@ -137,11 +81,3 @@ def _bumps(
             x, y = (corner + np.unravel_index(excess.argmax(), excess.shape) + 2.5) * side
             found.append((float(x), float(y), sign * float(excess.max())))
     return found
-
-
-def is_our_raster(path: Path) -> bool:
-    try:
-        with rasterio.open(path) as tiff:
-            return SOFTWARE.items() <= tiff.tags().items()
-    except rasterio.errors.RasterioError:
-        return False

@@ -19,6 +19,8 @@ from kpconv.runtime import in_parallel
 
 REACH = 120  # metres, from which ground can shape the terrain under a roof
 _WIDEST_GAP = 30  # metres without any point, such as a canal, that the rasters still cover
+_MOST_GAP_PIXELS = 600  # It bounds the work where pixels are finer than 5 cm.
+_SPACING_WINDOWS, _FARTHEST_FILL = (3, 12), 8  # metres
 _COARSE, _RIM = 8, 24  # in pixels: a square of the coarse terrain, and the rim around a block
 _PIECE = 2  # blocks along the side of what is triangulated at once
 
@@ -60,26 +62,22 @@ class Terrain:
         return heights
 
     def surfaces(self, key: tuple[int, int]) -> Surfaces:
-        gap = 2 * math.ceil(max(_WIDEST_GAP / self.pixels.metres, 6) / 2)
+        metres = self.pixels.metres
+        gap = 2 * math.ceil(np.clip(_WIDEST_GAP / metres, 6, _MOST_GAP_PIXELS) / 2)
         low, high = np.multiply(key, BLOCK) - gap, np.add(key, 1) * BLOCK + gap
         (top, codes), own = self.pixels.highest("top", low, high), (slice(gap, -gap),) * 2
-        is_empty = np.isnan(top)
-        covered = ndimage.minimum_filter(ndimage.maximum_filter(~is_empty, gap + 1), gap + 1)[own]
+        is_hit = ~np.isnan(top)
+        covered = ndimage.minimum_filter(ndimage.maximum_filter(is_hit, gap + 1), gap + 1)[own]
         dtm = np.where(covered, self.block(key)[1:-1, 1:-1], np.nan)
-        # A pixel that no pulse hit is like the nearest that one did, if that is close.
-        near = (slice(gap - 3, 3 - gap),) * 2
-        distances, nearest = ndimage.distance_transform_edt(is_empty[near], return_indices=True)
+        nearest, is_close = _nearest_hits(is_hit, gap, metres)
         canopy = self.pixels.highest("canopy", low, high)[0]
-        top, canopy, codes = (
-            np.where((distances <= 2) & ~is_empty[near].all(), a[near][tuple(nearest)], empty)[
-                3:-3, 3:-3
-            ]
-            for a, empty in ((top, np.nan), (canopy, np.nan), (codes, np.uint8(0)))
-        )
+        top = np.where(is_close, top[nearest], np.nan)
+        canopy = np.where(is_close, canopy[nearest], np.nan)
+        codes = np.where(is_close & covered, codes[nearest], np.uint8(0))
         dsm = np.where(covered, np.fmax(top, dtm), np.nan)
         chm = np.fmax(canopy - dtm, 0 * dtm)
         dtm, dsm, chm = (heights.astype(np.float32) for heights in (dtm, dsm, chm))
-        return Surfaces(dtm, dsm, chm, codes * covered)
+        return Surfaces(dtm, dsm, chm, codes)
 
     def _interpolate(self, piece: tuple[int, int]) -> np.ndarray:
         """Wide gaps are first spanned on a coarse grid, so that the fine one needs a narrow rim."""
@@ -97,6 +95,27 @@ class Terrain:
             z = _fill(coarse)[i + far, j + far]
             ground[:, *centres] = np.where(np.isnan(z), np.nan, [*(centres + askew), z])
         return _fill(ground)[_RIM - 1 : 1 - _RIM, _RIM - 1 : 1 - _RIM].astype(np.float32)
+
+
+def _nearest_hits(is_hit: np.ndarray, rim: int, metres: float) -> tuple[tuple, np.ndarray]:
+    """For each pixel within the `rim`: the nearest that a pulse hit, and whether it is close.
+
+    Close means within the spacing of the points there, so that a sparse scan keeps its roofs in
+    fine pixels, and a dense one does not spread its trees over a canal.
+    """
+    margin = min(max(math.ceil((_FARTHEST_FILL + max(_SPACING_WINDOWS) / 2) / metres), 3), rim)
+    cut, own = rim - margin, (slice(margin, -margin),) * 2
+    hits = is_hit[cut : len(is_hit) - cut, cut : len(is_hit) - cut]
+    distances, places = ndimage.distance_transform_edt(~hits, return_indices=True)
+    rows, columns = places[0][own], places[1][own]
+    # A small window tells a sparse scan from a dense one beside it, and a large one is steadier.
+    shares = [
+        ndimage.uniform_filter(hits.astype(np.float32), math.ceil(window / metres) | 1)
+        for window in _SPACING_WINDOWS
+    ]
+    spacing = np.maximum(np.minimum(*shares)[rows, columns], 1e-9) ** -0.5
+    reach = np.clip(1.5 * spacing, 2, max(_FARTHEST_FILL / metres, 2))
+    return (rows + cut, columns + cut), (distances[own] <= reach) & hits.any()
 
 
 def _fill(ground: np.ndarray) -> np.ndarray:

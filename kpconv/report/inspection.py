@@ -14,7 +14,7 @@ from kpconv.data.labels import usable_points
 from kpconv.datasets.registry import dataset_for
 from kpconv.errors import KPConvError
 from kpconv.geometry import grid_subsample
-from kpconv.io.formats import find_clouds
+from kpconv.io.finding import find_clouds
 from kpconv.model.loading import count_parameters, load_checkpoint, names_a_model
 from kpconv.progress import progress
 from kpconv.report.summary import FileSummary, summarize_file

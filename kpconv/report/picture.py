@@ -12,8 +12,8 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from kpconv.errors import DataError, SettingsError
-from kpconv.io.files import write_atomically
+from kpconv.errors import SettingsError
+from kpconv.io.ownership import check_replaceable, write_output
 from kpconv.progress import warn_once
 from kpconv.report.colors import Layer
 
@@ -90,18 +90,10 @@ def _render(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return nearest, 0.45 + 0.55 * np.exp(-steps / (12 * dot))
 
 
-_MARKS = (b'<meta name="generator" content="kpconv">', b"Software\0kpconv")
-_HEAD_BYTES = 400
-
-
 def check_target(out: Path, *suffixes: str) -> None:
     if out.suffix.lower() not in suffixes:
         raise SettingsError(f"The output's name must end in {' or '.join(suffixes)}, got {out}.")
-    if out.exists():
-        with out.open("rb") as stream:
-            head = stream.read(_HEAD_BYTES)
-        if not any(mark in head for mark in _MARKS):
-            raise DataError(f"{out} exists, and kpconv did not draw it. Choose another name.")
+    check_replaceable(out)
 
 
 def png_of(figure: Figure) -> bytes:
@@ -116,5 +108,5 @@ def png_of(figure: Figure) -> bytes:
 
 
 def save(out: Path, content: bytes) -> None:
-    with write_atomically(out) as stream:
+    with write_output(out) as stream:
         stream.write(content)

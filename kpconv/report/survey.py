@@ -1,6 +1,8 @@
-"""The report of a delivery. It is made from the delivered files, so it covers every shard's."""
+"""The report of a delivery. It describes the whole folder, whichever calls and shards filled it."""
 
-import json
+import contextlib
+import itertools
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from html import escape
@@ -8,22 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import rasterio
 from matplotlib.colors import LightSource, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from rasterio.merge import merge
 from rasterio.windows import Window
 
 from kpconv.cloud import Cloud
 from kpconv.data.labels import LAS_CLASS_NAMES
-from kpconv.products.delivery import FACTS, FACTS_VERSION
+from kpconv.io.ownership import MANIFEST, State, check_replaceable, standing_of
+from kpconv.products.folder import DeliveryFolder
+from kpconv.products.rasters import open_raster
 from kpconv.report.page import image, row, save_page, table
 from kpconv.report.picture import add_key
 
+_log = logging.getLogger(__name__)
+
 REPORT = "report.html"
 _MAP_PIXELS, _MOST_PLACES = 1200, 15
-_NAMES = LAS_CLASS_NAMES | {7: "low_noise", 18: "high_noise"}
+_NAMES = LAS_CLASS_NAMES | {7: "low_noise", 18: "high_noise", 40: "bed", 41: "water_surface"}
 _COLORS = {1: "#7a68c9", 2: "#c9b28a", 3: "#b4d670", 4: "#7dbb57", 5: "#3d8540", 6: "#d1583b"}
 _COLORS |= {9: "#3f88c5", 14: "#111111", 15: "#e8b400", 17: "#b0489a"}
 PALETTE = np.array(
@@ -33,55 +37,88 @@ PALETTE = np.array(
 Facts = dict[str, dict[str, Any]]  # by the tile's name
 
 
-def write_report(
-    folder: Path, names: list[str], failures: dict[Path, str], control: Cloud | None
-) -> list[str]:
-    """Returns lines to show the user."""
-    paths = {name: folder / FACTS / f"{name}.json" for name in names}
-    facts = {name: json.loads(path.read_bytes()) for name, path in paths.items() if path.exists()}
-    facts = {name: tile for name, tile in facts.items() if tile["format_version"] == FACTS_VERSION}
-    if not facts:
+def check_report_name(folder: Path) -> None:
+    """Refuse, before any work, a folder that is no delivery and has a page of the report's name."""
+    if not ((folder / MANIFEST).exists() and DeliveryFolder(folder).tiles()):
+        check_replaceable(folder / REPORT)
+
+
+def write_report(path: Path, names: list[str], control: Cloud | None) -> list[str]:
+    """`names` are the tiles that this call was given. Returns lines to show the user."""
+    folder = DeliveryFolder(path)
+    held, failures = folder.tiles(), folder.failures()
+    facts = {name: tile for name, tile in held.items() if name not in failures}
+    if not held:
         return []
     points = sum(sum(tile["counts"].values()) for tile in facts.values())
-    parts = [
-        f"<p>{len(facts):,} of {len(names):,} tiles are delivered, with {points:,} points.</p>"
-    ]
-    parts += [f"<p>Failed: {escape(reason)}</p>" for reason in failures.values()]
-    parts += _maps(folder, facts)
+    every = {*names, *held, *failures}
+    remarks = [f"{len(facts):,} of {len(every):,} tiles are delivered, with {points:,} points."]
+    for name, reason in failures.items():
+        earlier = " The folder has its files from an earlier run." if name in held else ""
+        remarks.append(f"Failed: {reason}{earlier}")
+    if waiting := sorted(every - {*held, *failures}):
+        remarks.append(f"Not delivered yet: {', '.join(waiting)}.")
+    if edited := [file for name in facts for file in folder.edited(name)]:
+        files = ", ".join(file.relative_to(path).as_posix() for file in edited)
+        remarks.append(
+            f"Edited since they were delivered: {files}. The other files of those tiles, and the "
+            "counts below, do not follow the edits."
+        )
+    parts = [*(f"<p>{escape(remark)}</p>" for remark in remarks), *_maps(folder, facts)]
     lines = []
     if control is not None:
         summary, rows = _check_control(folder, facts, control)
         parts += ["<h2>Vertical accuracy</h2>", f"<p>{escape(summary)}</p>", table(rows)]
         lines.append(summary)
     parts += ["<h2>Places to look at</h2>", *_places(facts), "<h2>Tiles</h2>", _tiles(facts)]
-    save_page(folder / REPORT, f"Delivery {folder.resolve().name}", parts)
-    return [*lines, f"The report: {folder / REPORT}"]
+    _set_aside(path / REPORT)
+    save_page(path / REPORT, f"Delivery {path.resolve().name}", parts)
+    return [*lines, f"The report: {path / REPORT}"]
 
 
-def _maps(folder: Path, facts: Facts) -> Iterator[str]:
+def _set_aside(report: Path) -> None:
+    """The report is always made anew, so one that may hold a user's edits gets another name."""
+    if standing_of(report).state not in (State.ABSENT, State.UNCHANGED):
+        names = (report.with_suffix(f".earlier-{n}.html") for n in itertools.count(1))
+        aside = report.rename(next(name for name in names if not name.exists()))
+        _log.warning("The last report may hold edits, and is now %s.", aside)
+
+
+def _maps(folder: DeliveryFolder, facts: Facts) -> Iterator[str]:
     by_system: dict[Any, dict[str, Any]] = {}
     for name in facts:
-        if (path := folder / "dtm" / f"{name}.tif").exists():
-            with rasterio.open(path) as tiff:
-                by_system.setdefault((tiff.crs, tiff.res[0]), {})[name] = tiff.bounds
+        with open_raster(folder.class_raster(name)) as tiff:
+            by_system.setdefault((tiff.crs, tiff.res[0]), {})[name] = tiff.bounds
     for (crs, side), boxes in by_system.items():
         corners = np.reshape(list(boxes.values()), (-1, 2))
+        (left, bottom), (right, top) = corners.min(axis=0), corners.max(axis=0)
         shown = side * np.ceil(np.ptp(corners, axis=0).max() / side / _MAP_PIXELS)
-        (heights, grid), (codes, _) = (
-            merge([folder / kind / f"{name}.tif" for name in boxes], res=shown, masked=True)
-            for kind in ("dtm", FACTS)
-        )
+        xs, ys = np.arange(left + side / 2, right, shown), np.arange(top - side / 2, bottom, -shown)
+        heights = _mosaic([folder.raster("dtm", name) for name in boxes], xs, ys)
+        codes = np.nan_to_num(_mosaic(list(map(folder.class_raster, boxes)), xs, ys)).astype(int)
         across, up = facts[next(iter(boxes))]["scales"]
         system = crs.wkt.split('"')[1] if crs else "no stated coordinate system"
         yield f"<h2>Maps</h2><p>In {escape(system)}, from pixels of {side * across:.3g} m.</p>"
-        extent = (grid.c, grid.c + shown * codes.shape[2], grid.f - shown * codes.shape[1], grid.f)
-        z = heights[0].filled(np.nan) * up
-        shade = hillshade(z, shown * across)
-        yield image(
-            _draw(np.where(np.isnan(z), 1, shade), extent, {}), "A hillshade of the terrain"
-        )
-        key = {_name(code): PALETTE[code] for code in np.unique(codes.compressed())}
-        yield image(_draw(PALETTE[codes[0].filled(0)], extent, key), "The class seen from above")
+        extent = (left, left + shown * len(xs), top - shown * len(ys), top)
+        shade = np.where(np.isnan(heights), 1, hillshade(heights * up, shown * across))
+        yield image(_draw(shade, extent, {}), "A hillshade of the terrain")
+        key = {_name(code): PALETTE[code] for code in np.unique(codes) if code}
+        yield image(_draw(PALETTE[codes], extent, key), "The class seen from above")
+
+
+def _mosaic(rasters: list[Path], xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """The rasters' values on a grid, or NaN. A user may have changed, damaged or removed one."""
+    values = np.full((len(ys), len(xs)), np.nan)
+    for path in rasters:
+        with contextlib.suppress(OSError, ValueError), open_raster(path) as tiff:
+            rows = np.floor((tiff.bounds.top - ys) / tiff.res[1]).astype(int)
+            columns = np.floor((xs - tiff.bounds.left) / tiff.res[0]).astype(int)
+            across = np.flatnonzero((columns >= 0) & (columns < tiff.width))
+            for number in np.flatnonzero((rows >= 0) & (rows < tiff.height)):
+                line = tiff.read(1, window=Window(0, rows[number], tiff.width, 1), masked=True)
+                found = line[0, columns[across]].astype(float).filled(np.nan)
+                values[number, across] = np.where(np.isnan(found), values[number, across], found)
+    return values
 
 
 def hillshade(z: np.ndarray, side: float) -> np.ndarray:
@@ -145,12 +182,12 @@ def _tiles(facts: Facts) -> str:
     return _table_of(titles, [*rows, ["All", "", *counts(total)]])
 
 
-def _check_control(folder: Path, facts: Facts, control: Cloud) -> tuple[str, list[str]]:
+def _check_control(folder: DeliveryFolder, facts: Facts, control: Cloud) -> tuple[str, list[str]]:
     """The terrain is read bilinearly, between the centres of its pixels."""
     sums = np.zeros((2, len(control)))  # of weighted heights, and of the weights
     metres = np.ones(len(control))
     for name, tile in facts.items():
-        with rasterio.open(folder / "dtm" / f"{name}.tif") as tiff:
+        with contextlib.suppress(OSError), open_raster(folder.raster("dtm", name)) as tiff:
             (left, _, _, top), side = tiff.bounds, tiff.res[0]
             places = (control.xyz[:, :2] - [left, top]) / [side, -side] - 0.5
             near = ((places > -1) & (places < [tiff.width, tiff.height])).all(axis=1)

@@ -1,0 +1,178 @@
+"""Whose file is this? Every command asks here before it replaces one.
+
+A hidden manifest, in an output's folder or in one above, has a line for each file that kpconv
+wrote, with a digest of its content. Only a file that still has that content is replaced. Lines are
+only appended, so processes can share a manifest. A lost or damaged line can only make us refuse.
+"""
+
+import contextlib
+import enum
+import hashlib
+import io
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, cast
+
+from kpconv.errors import DataError
+from kpconv.io.files import write_atomically
+
+_log = logging.getLogger(__name__)
+
+MANIFEST = ".kpconv-manifest.jsonl"
+PRIVATE = ".kpconv"  # a folder beside a manifest, for files that no user edits
+_FORMAT_VERSION = 2  # Version 1 named a folder's outputs, and did not record their content.
+
+Opener = Callable[[Path], contextlib.AbstractContextManager[BinaryIO]]
+
+
+class State(enum.Enum):
+    """Each value ends a sentence that begins with the file's name."""
+
+    ABSENT = "does not exist"
+    UNCHANGED = "is as kpconv wrote it"
+    EDITED = "has changed since kpconv wrote it"
+    UNPROVEN = "is from another release of kpconv, and may have been edited since"
+    FOREIGN = "exists, and may be your own work: kpconv has no record of writing it"
+
+
+class Record(NamedTuple):
+    folder: Path  # of its manifest
+    sha256: str | None  # None in a line of another version
+    size: int | None
+    time: int | None  # of the last write, in nanoseconds
+    job: dict[str, Any] | None  # what a run over a folder made the file from
+
+
+class Standing(NamedTuple):
+    state: State
+    record: Record | None  # of the file's content; for an edited file, the latest
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def standing_of(path: Path, trust_time: bool = False) -> Standing:
+    """`trust_time` saves reading a file whose size and time are as recorded.
+
+    That is enough to decide on leaving it alone, but not on replacing it.
+    """
+    if not path.exists():
+        return Standing(State.ABSENT, None)
+    records = records_of(path)
+    if not records or not path.is_file():
+        return Standing(State.FOREIGN, None)
+    latest, status = records[-1], path.stat()
+    if trust_time and (latest.size, latest.time) == (status.st_size, status.st_mtime_ns):
+        return Standing(State.UNCHANGED, latest)
+    digest = digest_of(path)
+    # Not only the latest: a line is written before its file, which a kill may have prevented.
+    for record in reversed(records):
+        if record.sha256 == digest:
+            return Standing(State.UNCHANGED, record)
+    return Standing(State.EDITED if latest.sha256 else State.UNPROVEN, latest)
+
+
+def check_replaceable(*paths: Path) -> None:
+    """Refuse names that cannot be written to, or that may hold a user's work."""
+    reasons = []
+    for path in paths:
+        blocker = next(folder for folder in path.absolute().parents if folder.exists())
+        if not blocker.is_dir() or not os.access(blocker, os.W_OK):
+            raise DataError(
+                f"Cannot write {path}: {blocker} is not a folder that can be written to."
+            )
+        if (state := standing_of(path).state) not in (State.ABSENT, State.UNCHANGED):
+            reasons.append(f"{path} {state.value}.")
+    if reasons:
+        them = "it" if len(reasons) == 1 else "them"
+        raise DataError(f"{' '.join(reasons)} Move {them} away, or choose another output.")
+
+
+def is_private(path: Path, folder: Path) -> bool:
+    return path.is_relative_to(folder / PRIVATE)
+
+
+@contextlib.contextmanager
+def write_output(
+    path: Path, folder: Path | None = None, job: dict[str, Any] | None = None
+) -> Iterator[BinaryIO]:
+    """Write a file that can be made again. It is recorded in `folder`, by default its own."""
+    folder = folder or path.parent
+    with write_atomically(path) as stream:
+        yield stream
+        stream.flush()
+        stream.seek(0)
+        status = os.fstat(stream.fileno())
+        line = {
+            "format_version": _FORMAT_VERSION,
+            "output": path.relative_to(folder).as_posix(),
+            "sha256": hashlib.file_digest(cast(io.BufferedRandom, stream), "sha256").hexdigest(),
+            "size": status.st_size,
+            "time": status.st_mtime_ns,
+            "job": job,
+        }
+        if not is_private(path, folder):
+            check_replaceable(path)  # Again, as the work since the first check can take hours.
+        try:
+            with (folder / MANIFEST).open("ab", buffering=0) as manifest:
+                # The first newline closes whatever a killed process left unfinished.
+                manifest.write(f"\n{json.dumps(line)}\n".encode())
+        except PermissionError:  # In a shared folder, the manifest may be another user's.
+            _log.warning("Cannot add to %s, so %s will never be replaced.", folder / MANIFEST, path)
+
+
+@contextlib.contextmanager
+def write_users_work(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that holds a person's corrections. With no record, it is never replaced."""
+    with write_atomically(path) as stream:
+        yield stream
+        check_replaceable(path)
+
+
+def records_of(path: Path) -> list[Record]:
+    """What the manifests in its folder and above say of a file, the newest last."""
+    spellings = Path(os.path.abspath(path)), path.parent.resolve() / path.name  # noqa: PTH100
+    by_manifest = []
+    for file in dict.fromkeys(spellings):
+        for folder in file.parents:
+            with contextlib.suppress(OSError):
+                if (folder / MANIFEST).exists():
+                    name = file.relative_to(folder).as_posix()
+                    by_manifest.append(_MANIFESTS[folder].read(folder).get(name, []))
+    by_age = sorted(filter(None, by_manifest), key=lambda records: records[-1].time or 0)
+    return [record for records in by_age for record in records]
+
+
+class _Manifest:
+    """Parses each line once, since a survey's manifest is long and is asked about every file."""
+
+    def __init__(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
+        self._records = defaultdict[str, list[Record]](list)
+        self._last_line, self._last_start = b"", 0
+
+    def read(self, folder: Path) -> dict[str, list[Record]]:
+        with (folder / MANIFEST).open("rb") as stream:
+            stream.seek(self._last_start)
+            if stream.read(len(self._last_line)) != self._last_line:  # It is another file now.
+                self._forget()
+                stream.seek(0)
+            while (line := stream.readline()).endswith(b"\n"):
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    fields = json.loads(line)
+                    known = fields if fields["format_version"] == _FORMAT_VERSION else {}
+                    record = Record(folder, *map(known.get, Record._fields[1:]))
+                    self._records[fields["output"]].append(record)
+                    self._last_line, self._last_start = line, stream.tell() - len(line)
+        return self._records
+
+
+_MANIFESTS = defaultdict[Path, _Manifest](_Manifest)

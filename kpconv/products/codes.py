@@ -1,0 +1,87 @@
+"""The LAS code that each class of a model is delivered under.
+
+A class goes by its meaning, since a model may have been trained on any numbering.
+"""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from kpconv.config import Config
+from kpconv.data.labels import (
+    LAS_CLASS_NAMES,
+    LAS_GROUND,
+    LAS_NOISE,
+    LAS_UNCLASSIFIED,
+    LAS_VEGETATION,
+    LAS_WATER,
+    ground_class,
+)
+from kpconv.errors import ModelError
+
+LAS_KEY_POINT, LAS_ROAD, LAS_BED = 8, 11, 40  # 8 is ground only in point formats 0 to 5.
+TERRAIN = (LAS_GROUND, LAS_WATER, LAS_ROAD, LAS_BED)
+_LAST_STANDARD_CODE = 22
+
+# The codes that fit each name. The first is given to a class that has none of them.
+_NAMES = {
+    (LAS_GROUND,): "ground terrain soil bare_earth",
+    (5, 3, 4): "vegetation veg tree shrub bush hedge natural trunk canopy",
+    (3, LAS_GROUND): "grass lawn",
+    (6,): "building roof facade house",
+    LAS_NOISE: "noise low_noise",
+    LAS_NOISE[::-1]: "high_noise",
+    (LAS_WATER,): "water",
+    (10,): "rail railway",
+    (LAS_ROAD, LAS_GROUND): "road traffic_road road_marking parking footpath sidewalk pavement",
+    (14, 13, 16): "wire power_line powerline utility_line cable conductor",
+    (15,): "pylon pole",
+    (17,): "bridge",
+    (LAS_BED,): "bed riverbed seabed bathymetry",
+    (LAS_UNCLASSIFIED,): "other unclassified never_classified unlabelled unlabeled clutter car "
+    "truck vehicle bike fence pedestrian person bollard barrier trash street_furniture",
+}
+_CODES_OF_NAME: dict[str, tuple[int, ...]] = {
+    **{name: (code,) for code, name in LAS_CLASS_NAMES.items()},
+    **{name: codes for codes, names in _NAMES.items() for name in names.split()},
+}
+
+
+class Scheme(NamedTuple):
+    codes: np.ndarray  # (classes,) uint8
+    covered: frozenset[int]  # the codes of a LAS file that the model has a class for, less noise
+    is_las: bool  # whether the model's own codes are those of LAS
+
+
+def las_scheme(config: Config) -> Scheme:
+    """A class whose name says nothing keeps its code only if the model is numbered as LAS is."""
+    if (ground := ground_class(config)) is None:
+        raise ModelError("The model has no class named ground, or with the code 2.")
+    owns = [codes[0] for codes in config.classes.values()]
+    meanings = [_meaning_of(name) for name in config.classes]
+    is_las = config.dataset is None and not any(
+        fitting and own not in fitting and 0 < own <= _LAST_STANDARD_CODE
+        for own, fitting in zip(owns, meanings, strict=True)
+    )
+    is_las &= owns[ground] == LAS_GROUND
+    codes = [_code_for(own, fitting, is_las) for own, fitting in zip(owns, meanings, strict=True)]
+    codes[ground] = LAS_GROUND
+
+    covered = set(codes) | (set(LAS_VEGETATION) if set(codes) & set(LAS_VEGETATION) else set())
+    if is_las:
+        covered |= {code for listed in config.classes.values() for code in listed}
+    return Scheme(np.array(codes, np.uint8), frozenset(covered - set(LAS_NOISE)), is_las)
+
+
+def _meaning_of(name: str) -> tuple[int, ...]:
+    plain = re.sub(r"[\W_]+", "_", name.lower())
+    spellings = plain, plain.removesuffix("s"), plain.removesuffix("es")
+    return next((_CODES_OF_NAME[word] for word in spellings if word in _CODES_OF_NAME), ())
+
+
+def _code_for(own: int, fitting: tuple[int, ...], is_las: bool) -> int:
+    if not (is_las and 0 < own <= 255):
+        return fitting[0] if fitting else LAS_UNCLASSIFIED
+    # A user's own code for cars says more than 1 does.
+    return own if own in fitting or fitting in ((), (LAS_UNCLASSIFIED,)) else fitting[0]
