@@ -25,11 +25,22 @@ def confusion_matrix(
     return np.bincount(pairs, minlength=labels * classes).reshape(labels, classes)
 
 
-def scores_of(names: list[str], table: np.ndarray, allowed: np.ndarray) -> "Scores":
-    """`table` and `allowed` have a row for each class, and then for each partial label."""
-    rest, fits = table[len(names) :], allowed[len(names) :]
-    partial = np.array([(rest * fits).sum(axis=0), (rest * ~fits).sum(axis=0)])
-    return Scores(names, table[: len(names)], partial=partial if len(rest) else None)
+def scores_of(
+    names: list[str], table: np.ndarray, allowed: np.ndarray, rest: int | None = None
+) -> "Scores":
+    """Score a table of counts, which like `allowed` has rows for the classes and partial labels.
+
+    The points of the class `rest` are only known not to be of the other classes that have any.
+    """
+    confusion, counts, fits = table[: len(names)], table[len(names) :], allowed[len(names) :]
+    if rest is not None:
+        confusion = confusion.copy()
+        confusion[rest] = 0
+        if confusion.any():  # Otherwise nothing at all is known of them.
+            counts = np.vstack([counts, table[rest]])
+            fits = np.vstack([fits, ~confusion.any(axis=1)])
+    partial = np.array([(counts * fits).sum(axis=0), (counts * ~fits).sum(axis=0)])
+    return Scores(names, confusion, partial=partial if len(counts) else None)
 
 
 def rescale(scores: "Scores", true_counts: np.ndarray) -> "Scores":
@@ -100,6 +111,7 @@ class Scores:
             **self.totals,
             "iou": self.iou,
             "confusion": self.confusion.tolist(),
+            **({} if self.partial is None else {"partial": self.partial.tolist()}),
             "protocol": self.protocol,
             **self.details,
         }

@@ -145,10 +145,8 @@ def _subsample(records: np.ndarray, gains: np.ndarray, config: Config) -> Arrays
     channels = records["channels"]
     if (gains != 1).any():
         channels = channels * gains.take(records["file"], axis=0)
-    labelled = (records["label"] != IGNORED).any()
-    merged = grid_subsample(
-        xyz, config.cell_size, channels, records["label"] if labelled else None, threads=1
-    )
+    votes = records["label"] if (records["label"] != IGNORED).any() else None
+    merged = grid_subsample(xyz, config.cell_size, channels, votes, ignore_label=IGNORED, threads=1)
     order, buckets = _by_bucket(xyz, merged.inverse, len(merged.points), config)
     row_of_cell = np.empty(len(order), np.int32)
     row_of_cell[order] = np.arange(len(order), dtype=np.int32)

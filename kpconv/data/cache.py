@@ -24,17 +24,17 @@ import platformdirs
 from kpconv.batch import IGNORED
 from kpconv.config import CELLS, READING, Config, Shapes, has_context, settings_that_shape
 from kpconv.data.blocks import Arrays
-from kpconv.data.cells import CellCounts, subsample_source
+from kpconv.data.cells import CellCounts, refuse_own_labels, subsample_source
 from kpconv.data.crops import Cells
 from kpconv.data.disk import release, row_slices
 from kpconv.data.source import Source
 from kpconv.errors import DataError
 from kpconv.io.files import write_atomically
-from kpconv.progress import progress, warn_once
+from kpconv.progress import progress
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 11  # Raise it whenever the code changes what an entry holds.
+_VERSION = 12  # Raise it whenever the code changes what an entry holds.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
 _TRAILER = struct.Struct("<QI")
@@ -143,10 +143,10 @@ class CloudSet:
                 all_counts.append(
                     CellCounts(**ensure_entry(path, functools.partial(self._build, source)))
                 )
-                if all_counts[-1].is_predicted:
-                    warn_once(f"The labels of {source.name} are predictions that kpconv wrote.")
+                refuse_own_labels(source, all_counts[-1])
                 report(len(all_counts) / len(sources), source.name)
 
+        self.counts = all_counts
         self.sizes = np.array([counts.cells for counts in all_counts])
         self.densities = [counts.density for counts in all_counts if counts.cells]
         self.class_cells = np.array([counts.class_cells for counts in all_counts])  # (clouds, C)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -23,12 +23,13 @@ from kpconv.data.labels import (
     classes_of,
     count_codes,
     find_label_field,
+    has_las_labels,
     holds_predictions,
-    read_codes,
+    read_meant_codes,
     usable_points,
 )
 from kpconv.data.source import Source
-from kpconv.errors import KPConvError
+from kpconv.errors import DataError, KPConvError
 from kpconv.features.fields import ChannelReader
 from kpconv.geometry import nearest_neighbors
 from kpconv.specs import BUCKET_IN_CELLS
@@ -46,6 +47,17 @@ class CellCounts:
     class_points: list[int]
     unlisted: list[tuple[int, int]]  # each code that no class lists, and its points
     is_predicted: bool = False  # whether kpconv wrote its labels
+    las_codes: Sequence[int] = ()  # those of its labels, if they are a LAS file's
+
+
+def refuse_own_labels(source: Source, counts: CellCounts) -> None:
+    """A model must neither learn from kpconv's predictions nor be scored on them unawares."""
+    if counts.is_predicted:
+        raise DataError(
+            f"The labels of {source.name} are predictions that kpconv wrote, so they are no truth "
+            "to train or score on. If they have been checked or corrected since, name their field, "
+            "as in --set label_field=classification."
+        )
 
 
 def subsample_source(source: Source, config: Config, labelled: bool) -> tuple[Cells, CellCounts]:
@@ -63,6 +75,7 @@ class _Added(NamedTuple):
     class_points: list[int]
     unlisted: list[tuple[int, int]]
     is_predicted: bool
+    las_codes: list[int]
 
 
 class Subsampler:
@@ -80,7 +93,7 @@ class Subsampler:
         """Returns the place of the source's points among all that were read."""
         first, config = self._truth.rows, self._config
         class_points, unlisted = np.zeros(len(allowed_classes(config)), np.int64), Counter[int]()
-        is_predicted = False
+        is_predicted, las_codes = False, set[int]()
         with self._reading(source.name) as reader:
             parts = source.read()
             for cloud in [join_clouds(list(parts))] if config.normalize_shapes else parts:
@@ -93,6 +106,9 @@ class Subsampler:
                     unlisted += count_codes(
                         cloud[records["index"][records["label"] == IGNORED]], config
                     )
+                    if has_las_labels(cloud, config):
+                        codes = read_meant_codes(cloud, config)[records["index"]]
+                        las_codes.update(np.unique(codes).tolist())
                 self._excluded.append(
                     _excluded_points(cloud, records["index"], self._truth.rows, config)
                 )
@@ -109,6 +125,7 @@ class Subsampler:
             class_points.tolist(),
             sorted(unlisted.items()),
             is_predicted,
+            sorted(las_codes),
         )
         self._added.append(_Added(source, len(self._gains) - 1, *counts))
         return slice(first, self._truth.rows)
@@ -129,6 +146,7 @@ class Subsampler:
                 added.class_points,
                 added.unlisted,
                 added.is_predicted,
+                added.las_codes,
             )
             for added in self._added
         ]
@@ -188,7 +206,7 @@ def _to_records(
     if len(usable) < len(cloud):
         cloud = cloud[usable]
     if labelled:
-        labels[usable] = classes_of(read_codes(cloud, config), config)
+        labels[usable] = classes_of(read_meant_codes(cloud, config), config)
     xyz = in_metres(cloud, config)
     if has_context(config):  # Then a point on a cell's edge is in one cell, whatever its file.
         xyz = xyz.round(6)

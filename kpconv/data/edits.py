@@ -13,7 +13,13 @@ from pydantic import Field
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
 from kpconv.config import Config
-from kpconv.data.labels import LAS_NOISE, classes_of, find_label_field, read_codes
+from kpconv.data.labels import (
+    LAS_NOISE,
+    classes_of,
+    find_label_field,
+    read_codes,
+    read_meant_codes,
+)
 from kpconv.data.source import Source
 from kpconv.errors import DataError
 
@@ -81,8 +87,9 @@ class Edits(_Strict):
         """Each point's code after the strokes, and whether any of them took it."""
         codes, names = codes_in(cloud, self.field), list(self.all_classes)
         places = np.full(len(cloud), IGNORED, np.int16)
-        if self.classes:
-            places = classes_of(codes, Config(classes=self.classes))
+        if self.classes and self.field in cloud.fields:
+            shown = Config(classes=self.classes, label_field=self.field)
+            places = classes_of(read_meant_codes(cloud, shown), shown)
             places[places >= len(self.classes)] = IGNORED
         xyz = ((cloud.xyz - self.origin) * self.units).astype(np.float32).astype(np.float64)
         before, taken = places.copy(), np.zeros(len(cloud), bool)

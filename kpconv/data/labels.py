@@ -1,6 +1,7 @@
 """From the codes in a file to the places of classes in the settings, and back."""
 
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 
@@ -11,8 +12,9 @@ from kpconv.errors import DataError
 from kpconv.io.columns import unnamed_hint
 
 LAS_OVERLAP = 12  # It says where a point lies, and not what it is.
+LAS_NO_LABEL = (0, LAS_OVERLAP)  # Neither is a class, unless the user lists it in one.
+_LAS_KEY_POINT = 8  # In point formats 0 to 5: ground that was chosen to model the terrain.
 LAS_CLASS_NAMES = {
-    0: "never_classified",
     1: "unclassified",
     2: "ground",
     3: "low_vegetation",
@@ -22,7 +24,6 @@ LAS_CLASS_NAMES = {
     9: "water",
     10: "rail",
     11: "road_surface",
-    LAS_OVERLAP: "overlap",
     13: "wire_guard",
     14: "wire_conductor",
     15: "transmission_tower",
@@ -42,7 +43,13 @@ def find_label_field(cloud: Cloud, config: Config) -> str | None:
     return match_field(config.label_field or default, cloud.fields)
 
 
+def has_las_labels(cloud: Cloud, config: Config) -> bool:
+    """Whether the label field has the codes of the LAS standard."""
+    return cloud.las_codes and find_label_field(cloud, config) == "classification"
+
+
 def read_codes(cloud: Cloud, config: Config) -> np.ndarray:
+    """Each point's code as the file has it. `read_meant_codes` gives what to train and score on."""
     name = find_label_field(cloud, config)
     if name is None and config.batch_fields and not (config.classes or config.label_field):
         return np.zeros(len(cloud), np.int64)
@@ -67,6 +74,15 @@ def read_codes(cloud: Cloud, config: Config) -> np.ndarray:
     return codes.astype(np.int64)
 
 
+def read_meant_codes(cloud: Cloud, config: Config) -> np.ndarray:
+    """Each point's code, with LAS's key points as ground unless a class lists their own code."""
+    codes = read_codes(cloud, config)
+    has_key_points = has_las_labels(cloud, config) and "scan_angle_rank" in cloud.fields
+    if has_key_points and _LAS_KEY_POINT not in _classes_by_code(config):
+        codes[codes == _LAS_KEY_POINT] = LAS_GROUND
+    return codes
+
+
 def holds_predictions(cloud: Cloud, config: Config) -> bool:
     """Whether kpconv wrote the label field. Naming it in the settings says that it was checked."""
     is_ours = find_label_field(cloud, config) in (*cloud._overwritten, *cloud.predicted_fields)
@@ -74,7 +90,7 @@ def holds_predictions(cloud: Cloud, config: Config) -> bool:
 
 
 def count_codes(cloud: Cloud, config: Config) -> Counter[int]:
-    codes, counts = np.unique(read_codes(cloud, config), return_counts=True)
+    codes, counts = np.unique(read_meant_codes(cloud, config), return_counts=True)
     return Counter(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
 
 
@@ -150,6 +166,25 @@ def ground_class(config: Config) -> int | None:
     ]
     is_survey = config.task == "cloud_segmentation"
     return next(iter(by_name + by_code * (config.dataset is None)), None) if is_survey else None
+
+
+def class_of_the_rest(las_codes: Collection[int], config: Config) -> int | None:
+    """The class that would wrongly get a ground-only file's trees and roofs, or else None.
+
+    `las_codes` are all those of one file. If none is vegetation or building, though the classes
+    tell these from code 1, then that code only says that a point is not of the file's other codes.
+    """
+    owners, above_ground = _classes_by_code(config), {*LAS_VEGETATION, LAS_BUILDING}
+    is_checked = config.label_field is not None or bool(config.edits)
+    if is_checked or LAS_UNCLASSIFIED not in las_codes or not above_ground.isdisjoint(las_codes):
+        return None
+    if owners.get(LAS_GROUND) != (ground_class(config),):  # The codes are not LAS's.
+        return None
+    places = owners.get(LAS_UNCLASSIFIED, ())
+    if len(places) != 1 or [owners.get(code) for code in las_codes].count(places) > 1:
+        return None
+    are_told_apart = any(owners.get(code, places) != places for code in above_ground)
+    return places[0] if are_told_apart else None
 
 
 def class_codes(config: Config) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Settings proposed from the training data: from its statistics, then from a sample of crops."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import stack_crops
 from kpconv.data.cache import CloudSet
 from kpconv.data.crops import Crop, crop_axes
-from kpconv.data.labels import LAS_CLASS_NAMES, LAS_OVERLAP
+from kpconv.data.labels import LAS_CLASS_NAMES, LAS_NO_LABEL
 from kpconv.data.sampling import make_sampler
 from kpconv.data.statistics import Statistics, pool_moments
 from kpconv.errors import DataError
@@ -64,19 +63,23 @@ def _round(size: float) -> float:
 
 
 def _classes(measured: Sequence[Statistics], config: Config) -> dict[str, list[int]]:
-    counts = sum((Counter(dict(statistics.codes)) for statistics in measured), Counter[int]())
-    is_las, commonest = all(s.las_codes for s in measured), counts.most_common(1)[0][0]
-    for code in (IGNORED, *[LAS_OVERLAP] * is_las):
-        del counts[code]
-    if len(counts) < 2 and config.batch_fields:  # Those fields are what is to be learnt.
+    """A class for each code that is a label."""
+    codes, is_las = set[int](), all(statistics.las_codes for statistics in measured)
+    for statistics in measured:
+        no_label = {IGNORED, *LAS_NO_LABEL} if statistics.las_codes else {IGNORED}
+        codes |= {code for code, _ in statistics.codes} - no_label
+    if len(codes) < 2 and config.batch_fields:  # Those fields are what is to be learnt.
         return {}
-    if len(counts) < 2:
-        raise DataError(
-            f"Every training point has the label {next(iter(counts), commonest)}, so there is "
-            "nothing to learn. If the labels are in another field, name it with --label-field."
+    if len(codes) < 2:
+        found = (
+            f"Every labelled point has the label {min(codes)}" if codes else "No point has a label"
         )
+        remedy = "If the labels are in another field, name it with --label-field."
+        if is_las:
+            remedy += " LAS's codes 0 and 12 are no labels, unless --class lists them."
+        raise DataError(f"{found} in the training data, so there is nothing to learn. {remedy}")
     names = LAS_CLASS_NAMES if is_las else {}
-    return {names.get(code, f"class_{code}"): [code] for code in sorted(counts)}
+    return {names.get(code, f"class_{code}"): [code] for code in sorted(codes)}
 
 
 def _moments(statistics: Statistics, field: str) -> tuple[float, float] | None:

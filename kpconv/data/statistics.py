@@ -9,7 +9,7 @@ from kpconv.cloud import Cloud
 from kpconv.config import MOST_CLASSES, READING, Config
 from kpconv.data.cache import ensure_entry, entry_path
 from kpconv.data.frame import in_metres
-from kpconv.data.labels import count_codes, find_label_field, usable_points
+from kpconv.data.labels import count_codes, has_las_labels, usable_points
 from kpconv.data.source import Source
 from kpconv.errors import DataError
 from kpconv.geometry import nearest_neighbors
@@ -47,7 +47,7 @@ def _measure(source: Source, config: Config) -> Statistics:
     for cloud in source.read():
         cloud = cloud[usable_points(cloud, config)]
         codes += count_codes(cloud, config)
-        las_codes = cloud.las_codes and find_label_field(cloud, config) == "classification"
+        las_codes = has_las_labels(cloud, config)
         if len(codes) > 100 * MOST_CLASSES:
             raise DataError(
                 f"{cloud.name} has over {100 * MOST_CLASSES:,} different labels. "

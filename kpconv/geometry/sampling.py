@@ -43,6 +43,7 @@ def grid_subsample(
     labels: Array | None = None,
     lengths: Array | None = None,
     *,
+    ignore_label: int | None = None,
     threads: int | None = None,
 ) -> Subsampled:
     """Merge the points that share a cell of a grid.
@@ -56,6 +57,8 @@ def grid_subsample(
         features: (N, F) or (N,) values to average.
         labels: (N,) whole numbers, of which each cell takes the most frequent.
         lengths: (B,) the number of points of each stacked item. By default there is one item.
+        ignore_label: The label of unlabelled points, such as -1. They do not vote, so a cell takes
+            it only if all its points have it.
         threads: By default torch's number, or all cores if torch is not loaded.
 
     Returns:
@@ -75,6 +78,8 @@ def grid_subsample(
         codes,
         thread_count(threads),
     )
+    if codes is not None and ignore_label is not None and (codes == ignore_label).any():
+        _vote_again(majorities, inverse, codes, codes != ignore_label, thread_count(threads))
     if features is not None:
         shaped = mean_values.reshape(len(means), *to_numpy(features).shape[1:])
         mean_values = in_kind(shaped.astype(float_type(to_numpy(features)), copy=False), features)
@@ -87,6 +92,20 @@ def grid_subsample(
         lengths=in_kind(cell_counts, points),
         inverse=in_kind(inverse, points),
     )
+
+
+def _vote_again(
+    majorities: np.ndarray, cells: np.ndarray, labels: np.ndarray, voters: np.ndarray, threads: int
+) -> None:
+    """Give each cell that has voters their most frequent label, in place."""
+    cells, labels = cells[voters], labels[voters]
+    # With its cell's number for an x, a point meets just the others of that cell.
+    on_a_line = np.zeros((len(cells), 3))
+    on_a_line[:, 0] = cells
+    _, _, winners, _, groups = extension().subsample(
+        on_a_line, [len(cells)], 1.0, None, labels, threads
+    )
+    majorities[cells] = winners[groups]
 
 
 def _check_features(features: np.ndarray, count: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch import nn
 
 from kpconv.config import Config
 from kpconv.data.cache import report_unlisted
+from kpconv.data.cells import refuse_own_labels
 from kpconv.data.loader import Loader
 from kpconv.data.source import Source
 from kpconv.datasets.dataset import Split
@@ -23,7 +24,7 @@ from kpconv.inference.mosaics import with_footprints
 from kpconv.inference.results import SUBMISSION, all_codes, pack_submission, write_clouds
 from kpconv.inference.voting import plan_voting
 from kpconv.io.formats import PathLike
-from kpconv.metrics import Scores
+from kpconv.metrics import Scores, pool_scores
 from kpconv.model.checkpoint import CHECKPOINTS
 from kpconv.model.loading import (
     change_for_use,
@@ -35,8 +36,9 @@ from kpconv.model.loading import (
 from kpconv.nn.networks import with_outputs_of
 from kpconv.progress import progress
 from kpconv.runtime import choose_device
+from kpconv.specs import SHAPE_TASKS
 from kpconv.tasks import task_for
-from kpconv.tasks.task import Task
+from kpconv.tasks.task import Tally, Task
 
 _log = logging.getLogger(__name__)
 
@@ -110,7 +112,7 @@ class ModelTester:
         with progress("Testing") as report:
             results = self._engine.label_all(sources, votes, labelled=True)
             for done, (source, labelling) in enumerate(results, 1):
-                refuse_own_labels(source, labelling)
+                refuse_own_labels(source, labelling.counts)
                 judge.add(source, labelling)
                 if out is not None and ply:
                     write_clouds(Path(out), source, labelling)
@@ -120,16 +122,14 @@ class ModelTester:
         if out is not None and submitted and not all(source.labelled for source in sources):
             pack_submission(Path(out, SUBMISSION), submitted)
         report_unlisted(judge.unlisted, "test data")
-        return replace(judge.scores(), protocol=f"{self._weights}, {voting.words}")
-
-
-def refuse_own_labels(source: Source, labelling: Labelling) -> None:
-    if labelling.counts.is_predicted:
-        raise DataError(
-            f"The labels of {source.name} are predictions that kpconv wrote, so a score would mean "
-            "nothing. If they have been corrected since, name their field, as in "
-            "--set label_field=classification."
-        )
+        scores = judge.scores()
+        if scores.accuracy is None and all(source.labelled for source in sources):
+            raise DataError(
+                f"There is nothing to score: no point of {sources[0].name} or any other cloud has "
+                "a label of the model's classes. Give the files' own codes with --class, or "
+                "their field with --set label_field=NAME."
+            )
+        return replace(scores, protocol=f"{self._weights}, {voting.words}")
 
 
 class Judge:
@@ -137,13 +137,18 @@ class Judge:
 
     def __init__(self, task: Task) -> None:
         self.tally, self.unlisted = task.tally_type(task.config), Counter[int]()
+        self.by_file: list[Scores] = []  # of scenes; shapes go straight to the tally
 
     def add(self, source: Source, labelling: Labelling) -> None:
         self.unlisted.update(dict(labelling.counts.unlisted))
-        labelling.add_to(self.tally)
+        if self.tally.config.task in SHAPE_TASKS:
+            labelling.add_to(self.tally)
+        else:
+            labelling.add_to(tally := Tally(self.tally.config))
+            self.by_file.append(tally.scores_of_file(labelling.counts.las_codes))
 
     def scores(self) -> Scores:
-        return self.tally.scores()
+        return pool_scores(self.by_file) if self.by_file else self.tally.scores()
 
 
 def score_model(

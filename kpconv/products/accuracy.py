@@ -12,13 +12,16 @@ from kpconv.config import Config
 from kpconv.data.frame import in_metres
 from kpconv.data.labels import (
     LAS_GROUND,
+    LAS_NO_LABEL,
+    LAS_NOISE,
     LAS_UNCLASSIFIED,
     LAS_WATER,
     allowed_classes,
     classes_of,
     count_codes,
     ground_class,
-    read_codes,
+    has_las_labels,
+    read_meant_codes,
     usable_points,
 )
 from kpconv.data.source import Source
@@ -35,7 +38,8 @@ from kpconv.tasks.task import Tally, Task
 _log = logging.getLogger(__name__)
 
 # LAS's codes for no label, for growth too low to tell from the ground, and for noise.
-_NOT_JUDGED = (0, 3, 7, 18)
+_NOT_JUDGED = (*LAS_NO_LABEL, 3, *LAS_NOISE)
+_GROUND_SCORES = ("ground_error", "terrain_rmse")
 
 
 def judge_for(task: Task, classes: dict[str, list[int]]) -> Judge:
@@ -54,7 +58,7 @@ class _SceneJudge(Judge):
         self.tally, self._ground = Tally(self._config), ground_class(self._config)
 
     def add(self, source: Source, labelling: Labelling) -> None:
-        tally, done = Tally(self._config), 0
+        tally, done, las_codes = Tally(self._config), 0, set[int]()
         ground = _GroundCheck(self._config, self._model, self._ground, labelling.counts.density)
         # The cells hold neither the codes nor the points, so the file is read again for those.
         if self._config is self._model and self._ground is None:
@@ -65,19 +69,26 @@ class _SceneJudge(Judge):
                 found = labelling.at(slice(done, done := done + len(cloud)))[0]
                 usable = usable_points(cloud, self._model)
                 cloud, found = cloud[usable], found[usable]
-                labels = classes_of(read_codes(cloud, self._config), self._config)
+                codes = read_meant_codes(cloud, self._config)
+                labels = classes_of(codes, self._config)
                 self.unlisted += count_codes(cloud[labels == IGNORED], self._config)
+                if has_las_labels(cloud, self._config):
+                    las_codes.update(np.unique(codes).tolist())
                 tally.add(labels, self._places[found])
                 if self._ground is not None:
                     ground.add(cloud, labels, found, self._places[found])
-        self.tally.confusion += tally.confusion
-        scores, path = tally.scores(), source.files[0] if source.files else source.name
+        scores = tally.scores_of_file(las_codes)
+        self.by_file.append(scores)
+        path = source.files[0] if source.files else source.name
         row = {"path": str(path), **scores.totals, "iou": scores.iou}
-        self._files.append(row | (ground.result() if self._ground is not None else {}))
+        if self._ground is not None:
+            # An unclassified file does not say that none of its points is ground.
+            row |= dict.fromkeys(_GROUND_SCORES) if scores.accuracy is None else ground.result()
+        self._files.append(row)
 
     def scores(self) -> Scores:
-        scores, details = self.tally.scores(), dict[str, Any]()
-        for key in ("ground_error", "terrain_rmse") if self._ground is not None else ():
+        scores, details = super().scores(), dict[str, Any]()
+        for key in _GROUND_SCORES if self._ground is not None else ():
             values = [file[key] for file in self._files if file[key] is not None]
             details[key] = float(np.mean(values)) if values else None
         unseen = scores.confusion[:, scores.confusion.sum(axis=1) == 0].sum()
@@ -118,7 +129,7 @@ class _GroundCheck:
         self._terrains = TerrainComparison(density)
 
     def add(self, cloud: Cloud, labels: np.ndarray, found: np.ndarray, places: np.ndarray) -> None:
-        codes, allowed = read_codes(cloud, self._config), allowed_classes(self._config)
+        codes, allowed = read_meant_codes(cloud, self._config), allowed_classes(self._config)
         is_ground = np.array([n == "water" for n in self._config.classes])
         is_ground[self._ground] = True
         may_be, may_not_be = allowed @ is_ground, allowed @ ~is_ground

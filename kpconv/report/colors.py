@@ -106,7 +106,7 @@ def layers_of(summary: FileSummary, config: Config) -> list[Layer]:
     layers = label_layers(
         list(labels.classes),
         labels.places(predicted) if labels.has_prediction else None,
-        labels.places(truth) if labels.has_truth else None,
+        labels.true_places(truth) if labels.has_truth else None,
     )
     if (confidence := find_output(cloud, "confidence")) is not None and confidence.ndim == 1:
         values = np.nan_to_num(confidence, posinf=0, neginf=0)

@@ -1,11 +1,12 @@
 """An inspection, for people to read."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kpconv.metrics import Scores
+from kpconv.metrics import Scores, pool_scores
 from kpconv.progress import printable
 from kpconv.report.tables import format_scores, format_table
 
@@ -66,17 +67,19 @@ def _file(file: Facts) -> str:
 def _classes(files: list[Facts]) -> list[str]:
     """Over all the files: the counts, and the scores of those that share their classes."""
     columns: dict[str, Counter[str]] = {"labelled": Counter(), "predicted": Counter()}
-    scored: dict[tuple[str, ...], np.ndarray] = {}
+    scored: dict[tuple[str, ...], list[Scores]] = {}
     for file in files:
         columns["labelled"].update(file["classes"])
         columns["predicted"].update(file["predicted"])
         if scores := file["scores"]:
             names = tuple(scores["iou"])
-            scored[names] = scored.get(names, 0) + np.array(scores["confusion"])
+            partial = np.array(scores["partial"]) if "partial" in scores else None
+            own = Scores(list(names), np.array(scores["confusion"]), partial=partial)
+            scored.setdefault(names, []).append(own)
     columns = {title: counts for title, counts in columns.items() if counts.total()}
     rows = [["class", *(cell for title in columns for cell in (title, ""))]]
     for name in dict.fromkeys(name for counts in columns.values() for name in counts):
         pairs = [(f"{c[name]:,}", f"{c[name] / c.total():.1%}") for c in columns.values()]
         rows.append([name, *(cell for pair in pairs for cell in pair)])
-    tables = [format_scores(Scores(list(names), matrix)) for names, matrix in scored.items()]
+    tables = [format_scores(replace(pool_scores(each), protocol="")) for each in scored.values()]
     return [format_table(rows), *tables] if columns else []

@@ -11,14 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from kpconv.batch import IGNORED
+from kpconv.data.cells import refuse_own_labels
 from kpconv.data.crops import Cells, Crop, crop_axes
-from kpconv.data.labels import allowed_classes
+from kpconv.data.labels import allowed_classes, class_of_the_rest
 from kpconv.data.source import Source
 from kpconv.errors import KPConvError
 from kpconv.geometry import grid_subsample
 from kpconv.inference.labelling import Labelling
 from kpconv.inference.predictor import load_engine
-from kpconv.inference.tester import refuse_own_labels, scored_sources
+from kpconv.inference.tester import Judge, scored_sources
 from kpconv.metrics import Scores
 from kpconv.progress import duration
 from kpconv.report.colors import label_layers
@@ -167,19 +169,19 @@ def find_mistakes(model: Path, data: list[Path], device: str | None) -> tuple[Sc
     """Scores as `kpconv test` gives them, and the crops with the most wrong cells."""
     engine = load_engine(model, device, {}, on_own_data=not data)
     sources, where = scored_sources(model, engine.config, data)
-    tally, start = engine.task.tally_type(engine.config), time.monotonic()
+    judge, start = Judge(engine.task), time.monotonic()
     areas: list[Area] = []
     done = 0
     for number in np.random.default_rng(0).permutation(len(sources)):
         labelling = engine.label(sources[number], votes=1, labelled=sources[number].labelled)
-        refuse_own_labels(sources[number], labelling)
-        labelling.add_to(tally)
+        refuse_own_labels(sources[number], labelling.counts)
+        judge.add(sources[number], labelling)
         areas += _worst_areas(labelling, sources[number])
         areas = sorted(areas, key=lambda area: -area.wrong)[:_AREAS]
         done += 1
         if time.monotonic() - start > _SECONDS:
             break
-    return replace(tally.scores(), protocol=f"{done:,} of {len(sources):,} clouds: {where}"), areas
+    return replace(judge.scores(), protocol=f"{done:,} of {len(sources):,} clouds: {where}"), areas
 
 
 def _worst_areas(labelling: Labelling, source: Source) -> list[Area]:
@@ -195,7 +197,10 @@ def _worst_areas(labelling: Labelling, source: Source) -> list[Area]:
     truth = np.where(
         allowed[cells.labels, predicted], predicted, allowed.argmax(axis=1)[cells.labels]
     )
-    cells = replace(cells, labels=np.where(cells.labels >= 0, truth, cells.labels))
+    is_known = cells.labels >= 0
+    if (rest := class_of_the_rest(labelling.counts.las_codes, config)) is not None:
+        is_known &= cells.labels != rest
+    cells = replace(cells, labels=np.where(is_known, truth, IGNORED))
     is_wrong = (cells.labels >= 0) & (cells.labels != predicted) & cells.owned
     wrong, own = cells.xyz[is_wrong], _in_own_coordinates(source, cells)
     some, bad = (xy[:: 1 + len(xy) // 30_000] for xy in (own[cells.owned], own[is_wrong]))

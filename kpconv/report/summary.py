@@ -12,19 +12,23 @@ from kpconv.config import MOST_CLASSES, Config
 from kpconv.data.edits import Fingerprint
 from kpconv.data.labels import (
     LAS_CLASS_NAMES,
+    LAS_NO_LABEL,
+    LAS_UNCLASSIFIED,
     allowed_classes,
+    class_of_the_rest,
     classes_of,
     find_label_field,
+    has_las_labels,
     holds_predictions,
     read_codes,
+    read_meant_codes,
     usable_points,
 )
 from kpconv.io.formats import read_chunks
 from kpconv.metrics import Scores, scores_of
-from kpconv.progress import warn_once
 
 NO_CODE = -(2**31)  # of a withheld or noise point, and of every point without such a field
-_UNCLASSIFIED, _ABOVE_GROUND = {NO_CODE, 0, 1}, {3, 4, 5, 6}
+_UNCLASSIFIED = {NO_CODE, *LAS_NO_LABEL, LAS_UNCLASSIFIED}
 
 
 def output_name(cloud: Cloud, name: str) -> str | None:
@@ -43,7 +47,9 @@ def stored_codes(cloud: Cloud, config: Config) -> tuple[np.ndarray, np.ndarray]:
     if config.label_field or (
         find_label_field(cloud, config) and not holds_predictions(cloud, config)
     ):
-        truth = np.where(usable_points(cloud, config), read_codes(cloud, config), NO_CODE)
+        # A prediction's classes say what the codes mean, as its model's do in a test.
+        scored = config.replace(classes=config.classes or cloud.predicted_classes)
+        truth = np.where(usable_points(cloud, scored), read_meant_codes(cloud, scored), NO_CODE)
     if (values := find_output(cloud, "preds")) is not None:
         alone = Cloud(cloud.xyz, {"preds": values}, name=cloud.name)
         predicted = read_codes(alone, Config(label_field="preds"))
@@ -64,33 +70,37 @@ class FileLabels:
     pairs: Counter[tuple[int, int]]
     has_truth: bool
     has_prediction: bool
+    rest: int | None = None  # in a ground-only file, the class of code 1, which is no truth
 
     @classmethod
     def of(cls, cloud: Cloud, pairs: Counter[tuple[int, int]], config: Config) -> "FileLabels":
         """`cloud` is any part of the file."""
         truths, predictions = ({pair[side] for pair in pairs} for side in (0, 1))
-        is_las = cloud.las_codes and find_label_field(cloud, config) == "classification"
+        is_las = has_las_labels(cloud, config)
         # An unclassified LAS file has the field too. So many codes number objects, not classes.
         if (is_las and truths <= _UNCLASSIFIED) or len(truths) > MOST_CLASSES:
             truths = set()
-        if is_las and 1 in truths and not truths & _ABOVE_GROUND and predictions & _ABOVE_GROUND:
-            warn_once(f"{cloud.name}: only its ground is classified. Code 1 is not scored.")
-            pairs = sum(
-                (Counter({(NO_CODE if t == 1 else t, p): n}) for (t, p), n in pairs.items()),
-                Counter[tuple[int, int]](),
-            )
         truths, predictions = truths - {NO_CODE}, predictions - {NO_CODE}
+        labels = truths - set(LAS_NO_LABEL) if is_las else truths
         # In a prediction, a negative code is a point without a vote or a label.
-        codes = sorted(code for code in truths | predictions if code >= 0 or not predictions)
+        codes = sorted(code for code in labels | predictions if code >= 0 or not predictions)
         names = LAS_CLASS_NAMES if is_las else {}
         found = {names.get(code, f"class_{code}"): [code] for code in codes[:MOST_CLASSES]}
         classes = config.classes or (cloud.predicted_classes if predictions else {}) or found
-        return cls(classes, pairs, bool(truths and classes), bool(predictions and classes))
+        rest = None
+        if is_las and predictions:
+            rest = class_of_the_rest(truths, config.replace(classes=classes))
+        return cls(classes, pairs, bool(truths and classes), bool(predictions and classes), rest)
 
     def places(self, codes: Iterable[int] | np.ndarray) -> np.ndarray:
         """The place of each code's class; -1 for a code of no class, or of several."""
         labels = classes_of(np.asarray(codes), Config(classes=self.classes))
         return np.where(labels < len(self.classes), labels, -1)
+
+    def true_places(self, codes: np.ndarray) -> np.ndarray:
+        """As `places`, for the truth: there, a ground-only file's code 1 is of several classes."""
+        places = self.places(codes)
+        return places if self.rest is None else np.where(places == self.rest, -1, places)
 
     def _table(self) -> np.ndarray:
         """Labels by predicted classes, with a last row and column for the codes of no class."""
@@ -111,7 +121,7 @@ class FileLabels:
         if not (self.has_truth and self.has_prediction):
             return None
         allowed = allowed_classes(Config(classes=self.classes))
-        return scores_of(list(self.classes), self._table()[:-1, :-1], allowed)
+        return scores_of(list(self.classes), self._table()[:-1, :-1], allowed, self.rest)
 
 
 @dataclass(frozen=True)

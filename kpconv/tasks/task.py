@@ -1,7 +1,7 @@
 """What a task owns: its network, its loss, its crops and its scores. The defaults segment."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data.cache import CloudSet
 from kpconv.data.disk import row_slices
-from kpconv.data.labels import allowed_classes
+from kpconv.data.labels import allowed_classes, class_of_the_rest
 from kpconv.data.loader import Loader
 from kpconv.metrics import RunningVotes, Scores, confusion_matrix, scores_of
 from kpconv.nn import KPFCNN
@@ -33,6 +33,11 @@ class Tally:
 
     def scores(self) -> Scores:
         return scores_of(self.names, self.confusion, self._allowed)
+
+    def scores_of_file(self, las_codes: Collection[int]) -> Scores:
+        """Score the points of one file with these codes, which may be classified only in part."""
+        rest = class_of_the_rest(las_codes, self.config)
+        return scores_of(self.names, self.confusion, self._allowed, rest)
 
 
 class CropResult(NamedTuple):

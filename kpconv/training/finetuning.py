@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kpconv.batch import Batch
 from kpconv.config import INPUT, NETWORK, Config, head_rows, settings_that_shape
-from kpconv.data.labels import LAS_CLASS_NAMES, LAS_OVERLAP
+from kpconv.data.labels import LAS_CLASS_NAMES, LAS_NO_LABEL
 from kpconv.datasets.registry import dataset_for
 from kpconv.datasets.user import measure_all
 from kpconv.errors import ModelError, SettingsError
@@ -75,7 +75,7 @@ def _with_new_codes(old: Config, new: Config) -> dict[str, list[int]]:
     measured = measure_all(dataset_for(new).at(new.train_data, new), new)
     if not all(statistics.las_codes for statistics in measured):
         return {}
-    known = {0, LAS_OVERLAP}.union(*old.classes.values())
+    known = set(LAS_NO_LABEL).union(*old.classes.values())
     codes = sorted({code for statistics in measured for code, _ in statistics.codes} - known)
     return old.classes | {LAS_CLASS_NAMES.get(code, f"class_{code}"): [code] for code in codes}
 

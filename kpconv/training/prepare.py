@@ -7,7 +7,7 @@ from pathlib import Path
 from kpconv.cloud import Cloud
 from kpconv.config import READING, Config, settings_that_shape
 from kpconv.data.cache import CloudSet, report_unlisted
-from kpconv.data.labels import allowed_classes, label_names
+from kpconv.data.labels import allowed_classes, class_of_the_rest, label_names
 from kpconv.data.loader import Loader
 from kpconv.data.proposal import calibrate
 from kpconv.datasets.registry import dataset_for, dataset_of_clouds
@@ -19,6 +19,7 @@ from kpconv.tasks import task_for
 _log = logging.getLogger(__name__)
 
 _FEWEST_CELLS = 32
+_MOST_LEFT_OVER = 0.1  # the share of code 1 that cars and clutter explain, in a bare tile
 
 
 def prepare(
@@ -95,9 +96,31 @@ def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> N
         )
     if not validation.class_points.any():
         raise DataError("No validation point has a listed class. Check --val and --class.")
+    _refuse_ground_only(training, config)
     counts = zip(config.classes, training.class_points @ allowed_classes(config), strict=True)
-    if (absent := [name for name, count in counts if count == 0]) and not config.remember:
-        _log.warning("No training point is of the class: %s.", ", ".join(absent))
+    absent = [name for name, count in counts if count == 0]
+    if not absent or config.remember:
+        return
+    if len(config.classes) - len(absent) < 2 and not config.batch_fields:
+        raise DataError(
+            f"Only one class has training points, and none is of: {', '.join(absent)}. The model "
+            "would give every point that one. Check the codes of --class with kpconv inspect."
+        )
+    _log.warning("No training point is of the class: %s.", ", ".join(absent))
+
+
+def _refuse_ground_only(clouds: CloudSet, config: Config) -> None:
+    """Such a file would teach that trees and roofs are of the class of code 1."""
+    for source, counts in zip(clouds.sources, clouds.counts, strict=True):
+        rest = class_of_the_rest(counts.las_codes, config)
+        points = sum(counts.class_points) + sum(count for _, count in counts.unlisted)
+        if rest is not None and counts.class_points[rest] > _MOST_LEFT_OVER * points:
+            raise DataError(
+                f"{source.name} has no vegetation or building classified, so its code 1 would "
+                f"teach that they are {list(config.classes)[rest]!r}. List 1 in each class that it "
+                "may be, as in --class ground=2 --class vegetation=5,1 --class building=6,1, or "
+                "leave the file out. If its labels are whole, add --label-field classification."
+            )
 
 
 def _describe(config: Config, training: CloudSet, validation: CloudSet, held_out: str) -> str:
