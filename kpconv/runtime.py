@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
+from kpconv.cluster import local_rank
 from kpconv.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -48,21 +49,36 @@ def tune_allocator(**options: int) -> None:
             ctypes.CDLL(None).mallopt(numbers[name], value)
 
 
+def keep_freed_memory() -> None:
+    """Speed up the CPU kernels in a process that is ours; a user's program is left as it is.
+
+    glibc hands a step's memory back to the system, and faulting it in again takes a sixth of the
+    next step. So it is told to keep 1 GB, in blocks as large as it would come to keep by itself.
+    """
+    tune_allocator(mmap_threshold=32 << 20, trim_threshold=1 << 30)
+
+
 def choose_device(device: "torch.device | str | None") -> "torch.device":
-    """The one named, or else a CUDA GPU if there is one; under torchrun, the rank's own."""
+    """The one named, or else a CUDA GPU if there is one; under torchrun or srun, the rank's own."""
     import torch
 
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if chosen == torch.device("cuda"):
-            chosen = torch.device(
-                "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-            )
+            chosen = torch.device("cuda", _own_gpu())
         torch.zeros(1, device=chosen).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise SettingsError(f"The device {device!r} cannot be used: {reason}. Try cpu.") from None
     return chosen
+
+
+def _own_gpu() -> int:
+    import torch
+
+    current, rank = torch.cuda.current_device(), local_rank()
+    # Slurm may show each task only its own GPU, and ranks may outnumber the GPUs.
+    return current if rank is None else rank % torch.cuda.device_count()
 
 
 def autocast(precision: str, device: "torch.device") -> "torch.autocast":

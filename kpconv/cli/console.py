@@ -13,6 +13,7 @@ import typer
 
 from kpconv.errors import KPConvError
 from kpconv.progress import printable, warn_once
+from kpconv.runtime import keep_freed_memory
 
 _USER_MISTAKE = 2
 
@@ -44,6 +45,7 @@ def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
         # would take a quarter of a short run.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
+        keep_freed_memory()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A console may lack a letter of a name.
             stream.reconfigure(errors="backslashreplace")

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from kpconv.cli import options
 from kpconv.cli.console import print_json
-from kpconv.cluster import choose_shard
+from kpconv.cluster import choose_shard, finishing_together
 from kpconv.errors import DataError, SettingsError
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ Shard = Annotated[
 ]
 
 
+@finishing_together()
 def predict(
     model: options.Model,
     paths: Clouds,
@@ -77,6 +78,7 @@ def predict(
     _conclude(result, summary)
 
 
+@finishing_together()
 def deliver(
     paths: Clouds,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the delivery.")],

@@ -1,18 +1,19 @@
 """The processes that train together under torchrun. Alone, every call here is trivial."""
 
 import atexit
-import os
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+
+from kpconv.cluster import torchrun_place
 
 Value = TypeVar("Value")
 
 
 class Ranks:
     def __init__(self, device: torch.device) -> None:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():
+        if torchrun_place().ranks > 1 and not distributed.is_initialized():
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             # Flags and scores stay on the CPU, where they do not stall a GPU.
