@@ -26,6 +26,7 @@ _SYNONYMS = {
     "ny": ("ny", "normaly"),
     "nz": ("nz", "normalz"),
 }
+_UNIT = r"([cm]?m|met(re|er)s?|(us[ -]?(survey )?|s)?(ft|feet|foot)|ft ?us)"
 _SAMPLE_POINTS = 2000
 
 
@@ -59,6 +60,10 @@ class Cloud:
     predicted_classes: dict[str, list[int]] = field(default_factory=dict, kw_only=True)
     # The user's fields that a prediction wrote into, which are therefore no truth.
     _overwritten: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
+    # The metres in a unit of z, for a file that states that alone.
+    _height_unit: float | None = field(default=None, kw_only=True, repr=False)
+    # For LAS, whether `gps_time` is adjusted standard time, and not seconds of the week.
+    _has_standard_time: bool | None = field(default=None, kw_only=True, repr=False)
     # For a chunk of a file, some positions of its first chunk, so that all are judged alike.
     _sample: np.ndarray | None = field(default=None, kw_only=True, repr=False)
 
@@ -105,7 +110,7 @@ class Cloud:
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"^scalar_|[(\[](m|ft|usft|ftus)[)\]]|[\W_]", "", name.lower())
+    return re.sub(rf"^scalar_|[(\[]{_UNIT}[)\]]|[\W_]", "", name.lower())
 
 
 def match_field(name: str, available: Iterable[str]) -> str | None:

@@ -27,6 +27,7 @@ from kpconv.specs import (
 __all__ = ["Config"]
 
 MOST_CLASSES, MOST_VOTES = 1000, 1000
+PATHS = {"train_data", "val_data", "edits"}  # the settings that name a user's files
 _MOST_CHANNELS = 16_384  # at any level
 
 
@@ -75,8 +76,10 @@ if TYPE_CHECKING:
     _Block = str
     _Network = str
     _Unit = str
+    _HeightUnit = str
 else:
     _Block, _Network, _Unit = Literal[*BLOCKS], Literal[*NETWORKS], Literal[*METRES_IN_UNIT]
+    _HeightUnit = Literal[*(name for name in METRES_IN_UNIT if name != "degree")]
 
 
 class Shapes(enum.Flag):
@@ -120,6 +123,7 @@ class Config(pydantic.BaseModel):
     dataset: Annotated[str | None, TRAINING] = None
     train_data: Annotated[_Paths, RUN] = []
     val_data: Annotated[_Paths, RUN] = []
+    val_folders: Annotated[Literal["val", "test", "none"] | None, TRAINING] = None
     edits: Annotated[_Paths, RUN] = []
     held_out: Annotated[list[str], BeforeValidator(_as_names), TRAINING | PREDICTION] = []
     rooms: Annotated[bool, TRAINING | PREDICTION] = False
@@ -132,11 +136,15 @@ class Config(pydantic.BaseModel):
     columns: Annotated[list[str], _Listed, READING | PREDICTION] = []
     unit: Annotated[_Unit, READING | PREDICTION] = "metre"
     force_unit: Annotated[_Unit | None, READING | PREDICTION | RUN] = None
+    z_unit: Annotated[_HeightUnit | None, READING | PREDICTION | RUN] = None
     up: Annotated[Literal["x", "y", "z"], READING | PREDICTION] = "z"
+    check_up: Annotated[bool, READING | PREDICTION | RUN] = True
+    swap_up: Annotated[bool, READING] = False
     features: Annotated[_Names, CELLS | INPUT] = ["one"]
     feature_scaling: Annotated[dict[str, tuple[float, _Positive]], CELLS | INPUT] = {}
     batch_fields: Annotated[list[str], _Listed, READING] = []
     trained_density: Annotated[_Range | None, TRAINING] = None
+    val_classes: Annotated[list[str], _Listed, RUN] = []
 
     # Crops and batches
     cell_size: Annotated[_Length, CELLS | INPUT] = 0.1
@@ -221,7 +229,7 @@ class Config(pydantic.BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**63), TRAINING] = 0
 
     def __init__(self, /, **settings: Any) -> None:
-        defaults = network_defaults(settings)
+        defaults, settings = network_defaults(settings), _trusting_up(settings)
         try:
             super().__init__(**defaults | settings)
         except pydantic.ValidationError as error:
@@ -241,7 +249,7 @@ class Config(pydantic.BaseModel):
         Raises:
             SettingsError: A name is unknown, or a value cannot work.
         """
-        return Config(**overlay(self.model_dump(exclude_unset=True), settings))
+        return Config(**overlay(self.model_dump(exclude_unset=True), _trusting_up(settings)))
 
     @property
     def levels(self) -> int:
@@ -332,6 +340,18 @@ class Config(pydantic.BaseModel):
         if self.augment_scale[0] > self.augment_scale[1]:
             raise ValueError("augment_scale must give the smallest scale first.")
         return self
+
+
+def _trusting_up(settings: dict[str, Any]) -> dict[str, Any]:
+    """Whoever says which way is up is believed."""
+    return {"check_up": False} | settings if "up" in settings else settings
+
+
+def upright_axes(config: Config) -> tuple[int, int, int]:
+    """Which of a file's axes become x, y and z."""
+    turned = {"x": (1, 2, 0), "y": (2, 0, 1), "z": (0, 1, 2)}
+    swapped = {"x": (2, 1, 0), "y": (0, 2, 1), "z": (0, 1, 2)}
+    return (swapped if config.swap_up else turned)[config.up]
 
 
 def pyramid_spec(config: Config) -> PyramidSpec:

@@ -161,8 +161,8 @@ def test_unclassified_points_are_not_scored_as_other(cli, label, tile, tmp_path)
     write_cloud(tmp_path / "a.laz", tile)
     label(tmp_path / "a.laz")
     said = cli("view", tmp_path / "labelled_a.laz", "--out", tmp_path / "a.html")
-    assert "Code 1 is not scored" in said.err and float(said.out.split()[-1]) > 0.9
-    assert "only partly classified" in cli("test", "asprs", tmp_path / "a.laz").err
+    assert float(said.out.split()[-1]) > 0.9
+    assert cli("test", "asprs", tmp_path / "a.laz", "--json").json["miou"] > 0.9
 
 
 def neighbours(folder):
@@ -235,7 +235,7 @@ def test_a_run_that_cannot_continue_says_why_and_is_untouched(cli, trained, surv
     run = shutil.copytree(trained, tmp_path / "run")
     settings, last = run / "settings.yaml", run / "checkpoints/current_chkp.tar"
     text, stored = settings.read_text(), load_checkpoint(last)
-    settings.write_text(later := text.replace("format_version: 1", "format_version: 2"))
+    settings.write_text(later := text.replace("format_version: 2", "format_version: 3"))
     assert "Upgrade" in cli("train", "--resume", run, status=2).err
     assert settings.read_text() == later
     settings.write_text(text)

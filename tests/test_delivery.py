@@ -193,7 +193,9 @@ def test_the_terrain_spans_a_large_roof_and_a_canal_but_not_a_wide_gap():
     xy = xy[~((np.abs(xy[:, 0] - 420) < 10) | (np.abs(xy[:, 0] - 520) < 40))]
     on_roof = (np.abs(xy - [240, 150]) < 100).all(axis=1)
     pixels = Pixels(0.5, 0.5)
-    pixels.add(np.c_[xy, xy @ [0.5, 0.1] + 9 * on_roof], np.uint8(np.where(on_roof, 6, 2)), ~on_roof)
+    pixels.add(
+        np.c_[xy, xy @ [0.5, 0.1] + 9 * on_roof], np.uint8(np.where(on_roof, 6, 2)), ~on_roof
+    )
     dtm = np.vstack([Terrain(pixels).surfaces((i, 1)).dtm for i in range(5)])
     expected = (
         (np.indices(dtm.shape).T + np.array([0.5, 256.5])).T.transpose(1, 2, 0) / 2 @ [0.5, 0.1]

@@ -7,6 +7,7 @@ import pytest
 from kpconv import Cloud, write_cloud
 from kpconv.io.additions import Additions
 from kpconv.io.formats import write_with_additions
+from kpconv.io.ownership import write_output
 
 CODES = [12, 8, 2, 12, 1]
 
@@ -25,7 +26,7 @@ def reclassified(source, codes, **options):
     additions = Additions(
         lambda rows: {}, {}, "classification", lambda old, rows: np.uint8(codes)[rows], **options
     )
-    write_with_additions(source, [], out, additions)
+    write_with_additions(source, [], out, additions, write_output)
     return laspy.read(out)
 
 

@@ -54,8 +54,8 @@ def test_mistakes_are_explained_and_no_file_of_the_users_is_replaced(
     write_cloud(tmp_path / "empty.ply", tile[:0])
     cloud, out = survey / "val/c.laz", ["--out", tmp_path / "x.png"]
     for arguments, message in [
-        (["view", cloud, "--out", tmp_path / "mine.html"], "kpconv did not draw it"),
-        (["report", trained, "--out", tmp_path / "mine.html"], "kpconv did not draw it"),
+        (["view", cloud, "--out", tmp_path / "mine.html"], "no record of writing it"),
+        (["report", trained, "--out", tmp_path / "mine.html"], "no record of writing it"),
         (["view", cloud, "--out", tmp_path / "x.jpg"], "must end in .html or .png"),
         (["view", cloud, *out, "--color", "rgb"], "can be coloured by truth, intensity, height"),
         (["view", tmp_path / "empty.ply", *out], "no points to draw"),

@@ -129,7 +129,7 @@ def test_clouds_are_written_alike_in_any_parts(cli, trained, survey, tmp_path, m
     cli(*arguments, tmp_path / "whole", program=score_models)
     monkeypatch.setattr("kpconv.io.ply._POINTS_AT_ONCE", 1000)
     cli(*arguments, tmp_path / "parts", program=score_models)
-    names = files_in(tmp_path / "whole")
+    names = [name for name in files_in(tmp_path / "whole") if name.endswith(".ply")]
     assert len(names) == 2
     for name in names:
         assert (tmp_path / "parts" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()

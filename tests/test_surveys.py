@@ -11,7 +11,6 @@ import pytest
 from helpers import CLASS_OPTIONS, ROOT, TINY_OPTIONS, files_in, prepare_tiny, python
 
 from kpconv import Predictor, read_cloud, write_cloud
-from kpconv.cluster import choose_shard
 from kpconv.data import disk
 from kpconv.datasets.simulator import simulate_survey
 from kpconv.io.ownership import MANIFEST
@@ -100,11 +99,8 @@ def test_shards_divide_the_files(cli, trained, quarters, tmp_path, monkeypatch):
     )
     for name, value in {"ID": "4", "MIN": "1", "COUNT": "8"}.items():
         monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", value)
-    assert choose_shard(None) == (3, 8)
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "3")
-    assert "takes 2 of the 4" in cli("predict", trained, quarters[1], "--out", tmp_path).err
-    assert files_in(tmp_path) == [MANIFEST, "0.laz", "1.laz", "3.laz"]
+    assert "3 left to other" in cli("predict", trained, quarters[1], "--out", tmp_path).out
+    assert files_in(tmp_path) == [MANIFEST, "1.laz", "3.laz"]
 
 
 def wait_for(condition, process):

@@ -106,9 +106,9 @@ def deliver(
         heights = [float(height) for height in options.listed(bands)]
     except ValueError:
         heights = []
-    surveyed = read_cloud(control) if control else None
     check_report_name(out)
     engine = _load_engine(model, device, overrides)
+    surveyed = read_cloud(control, engine.config.columns) if control else None
     result, names = delivery.deliver(
         engine, paths, out, choose_shard(shard, paths), resolution, heights, _codes(keep), control
     )
@@ -141,7 +141,8 @@ def _load_engine(model: str, device: str | None, overrides: list[str] | None) ->
 
 def _counts(result: "FolderResult", out: Path, verb: str) -> str:
     kept = f", {result.kept} left alone for their edits" if result.kept else ""
-    return f"In {out}: {result.written} {verb}, {result.skipped} already done{kept}"
+    left = f"; {result.left} left to other processes" if result.left else ""
+    return f"In {out}: {result.written} {verb}, {result.skipped} already done{kept}{left}"
 
 
 def _conclude(result: "FolderResult", summary: str) -> None:

@@ -1,7 +1,6 @@
 """The commands that train a model: train and demo."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from kpconv.cli import options
+from kpconv.cluster import torchrun_place
 from kpconv.errors import SettingsError
 from kpconv.specs import overlay
 
@@ -77,7 +77,7 @@ def run_training(
     finetune: str | None = None,
     resume: Path | None = None,
 ) -> None:
-    is_first = os.environ.get("RANK", "0") == "0"
+    is_first = torchrun_place().rank == 0
     if not is_first:  # Under torchrun, one process speaks for all.
         logging.getLogger("kpconv").setLevel(logging.ERROR)
     if resume and finetune:

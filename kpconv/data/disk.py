@@ -1,5 +1,6 @@
 """Arrays that may be larger than memory."""
 
+import contextlib
 import math
 import mmap
 import os
@@ -9,8 +10,22 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import DTypeLike
 
+from kpconv.errors import DataError
+
 _MOST_BYTES_IN_MEMORY = 32 << 20
 _ROWS_AT_ONCE = 1_000_000
+
+
+@contextlib.contextmanager
+def _naming_the_folder() -> Iterator[None]:
+    """A temporary file has no name, so its failure would be blamed on the output's disk."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"Cannot use the temporary folder {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to one with room for about 100 bytes a point."
+        ) from None
 
 
 class GrowingArray:
@@ -22,12 +37,13 @@ class GrowingArray:
 
     def append(self, rows: np.ndarray) -> None:
         self._dtype, self._row_shape = rows.dtype, rows.shape[1:]
-        self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
+        with _naming_the_folder():
+            self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
         self.rows += len(rows)
 
     def finish(self) -> np.ndarray:
         """All the rows. `append` must have been called, if only with none, to set their type."""
-        with self._file as file:
+        with _naming_the_folder(), self._file as file:
             size = file.tell()
             file.seek(0)  # Also flushes.
             in_memory = size <= _MOST_BYTES_IN_MEMORY
@@ -39,7 +55,7 @@ def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike) -> np.ndarray
     # The space is really taken, so that a full disk is an error now and not a crash later.
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if value == 0 and size > _MOST_BYTES_IN_MEMORY and hasattr(os, "posix_fallocate"):
-        with tempfile.TemporaryFile() as file:
+        with _naming_the_folder(), tempfile.TemporaryFile() as file:
             os.posix_fallocate(file.fileno(), 0, size)
             return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), size))
     array = GrowingArray()

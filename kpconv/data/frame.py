@@ -11,7 +11,8 @@ import numpy as np
 import pyproj
 
 from kpconv.cloud import Cloud
-from kpconv.config import Config
+from kpconv.config import Config, upright_axes
+from kpconv.crs import Units, in_units, parse, unit_name, units_of
 from kpconv.errors import DataError
 from kpconv.geometry import nearest_neighbors
 from kpconv.progress import warn_once
@@ -22,13 +23,14 @@ _EARTH_RADII = (6.35e6, 6.39e6)
 _LONGITUDE_AND_LATITUDE, _EARTH_CENTRED = "EPSG:4979", "EPSG:4978"
 _MOST_STRETCH = 0.02  # that a projection may have and be taken as true to scale
 _FEWEST_TO_JUDGE = 100  # points
+UPRIGHT = (0, 1, 2)
 
 
 class Frame(NamedTuple):
     """Files with equal frames can be labelled as one."""
 
     scales: tuple[float, ...]  # the metres in a unit of each axis
-    up: str = "z"
+    axes: tuple[int, int, int] = UPRIGHT  # those of the file that become x, y and z
     globe: str | None = None  # for coordinates that are on no map, their system
     meridian: int = 0  # of the map that they are put on
 
@@ -36,12 +38,7 @@ class Frame(NamedTuple):
         xyz = xyz if self.scales == (1, 1, 1) else xyz * self.scales
         if self.globe:
             return np.column_stack(_to_map(self.globe, self.meridian).transform(*xyz.T))
-        return upright(xyz, self.up)
-
-
-def upright(xyz: np.ndarray, up: str) -> np.ndarray:
-    """Turned, and not mirrored, so that the axis `up` becomes z."""
-    return xyz if up == "z" else xyz[:, {"x": [1, 2, 0], "y": [2, 0, 1]}[up]]
+        return xyz if self.axes == UPRIGHT else xyz[:, self.axes]
 
 
 def in_metres(cloud: Cloud, config: Config) -> np.ndarray:
@@ -57,14 +54,29 @@ def in_metres(cloud: Cloud, config: Config) -> np.ndarray:
     return xyz
 
 
-def frame_of(cloud: Cloud, config: Config) -> Frame:
-    """It is the same for every part of a file."""
-    sample, stated = cloud._sampled(), cloud.units or _units_of(cloud.crs)
+def units_for(cloud: Cloud, config: Config) -> Units:
+    """The units that the cloud's coordinates are read in."""
+    stated = cloud.units or units_of(cloud.crs)
     if config.force_unit or stated is None:
         unit = METRES_IN_UNIT[config.force_unit or config.unit]
-        scales: tuple[float, ...] = (unit, unit, 1.0 if np.isnan(unit) else unit)
-    else:
-        scales = tuple(stated)
+        stated = unit, unit, cloud._height_unit or (1.0 if np.isnan(unit) else unit)
+        is_mixed = not (np.isnan(unit) or np.isclose(stated[2], unit, rtol=1e-5))
+        if is_mixed and not config.force_unit:
+            raise DataError(
+                f"{cloud.name} states the {unit_name(stated[2])} as the unit of its heights, and "
+                "none for x and y. Give theirs, as in --set unit=foot or --set unit=metre."
+            )
+    return (*stated[:2], METRES_IN_UNIT[config.z_unit]) if config.z_unit else stated
+
+
+def crs_for(cloud: Cloud, config: Config) -> str | None:
+    """The one system that all products of a cloud state: its own, in the units that are read."""
+    return in_units(cloud.crs, units_for(cloud, config))
+
+
+def frame_of(cloud: Cloud, config: Config) -> Frame:
+    """It is the same for every part of a file."""
+    sample, scales, axes = cloud._sampled(), tuple(units_for(cloud, config)), upright_axes(config)
     if len(sample) == 0:
         return Frame((1, 1, 1))
     middle, spans = np.median(sample, axis=0), np.ptp(sample, axis=0)
@@ -80,7 +92,7 @@ def frame_of(cloud: Cloud, config: Config) -> Frame:
         height = 1.0 if np.isnan(scales[2]) else scales[2]
         return Frame((1, 1, height), globe=_LONGITUDE_AND_LATITUDE, meridian=_meridian(middle[0]))
     if config.crop_shape == "whole":
-        return Frame(scales, config.up)
+        return Frame(scales, axes)
     is_needle = len(sample) >= _FEWEST_TO_JUDGE and 0 < 200 * max(spans[:2]) < min(spans[2], 200)
     if could_be_degrees and is_needle and not config.force_unit:
         raise _in_degrees(cloud, "seems to have")
@@ -91,10 +103,9 @@ def frame_of(cloud: Cloud, config: Config) -> Frame:
     if cloud.crs and not config.force_unit:
         east, north = _stretch(cloud.crs, *middle[:2].round(-3))
         scales = (scales[0] / east, scales[1] / north, scales[2])
-    frame = Frame(scales, config.up)
-    if config.crop_shape == "cylinder" and len(sample) >= _FEWEST_TO_JUDGE:
+    if config.check_up and config.crop_shape == "cylinder" and len(sample) >= _FEWEST_TO_JUDGE:
         _check_upright(cloud.name, sample * scales, config.up)
-    return frame
+    return Frame(scales, axes)
 
 
 def _in_degrees(cloud: Cloud, has: str) -> DataError:
@@ -114,33 +125,9 @@ def _to_map(globe: str, meridian: int) -> pyproj.Transformer:
     return pyproj.Transformer.from_crs(globe, target, always_xy=True)
 
 
-@functools.lru_cache(16)
-def _parse(crs: str | None) -> pyproj.CRS | None:
-    try:
-        return pyproj.CRS(crs) if crs else None
-    except pyproj.exceptions.CRSError:
-        return None
-
-
-@functools.lru_cache(16)
-def horizontal_system(crs: str | None) -> int | str | None:
-    """The same for two spellings of one system."""
-    system = _parse(crs)
-    return None if system is None else system.to_2d().to_epsg() or system.to_2d().name
-
-
-def _units_of(crs: str | None) -> tuple[float, ...] | None:
-    """For a cloud made in memory, which may have a system and no units."""
-    if (system := _parse(crs)) is None or len(system.axis_info) < 2:
-        return None
-    factors = [axis.unit_conversion_factor for axis in system.axis_info]
-    across = np.nan if system.is_geographic else factors[0]
-    return across, across, factors[2] if len(factors) > 2 else across
-
-
 def _is_geocentric(middle: np.ndarray, crs: str | None) -> bool:
     """No survey on a map has a height of 20 km, so only near the equator is the tag needed."""
-    is_tagged = (system := _parse(crs)) is not None and system.is_geocentric
+    is_tagged = (system := parse(crs)) is not None and system.is_geocentric
     on_the_earth = _EARTH_RADII[0] < np.linalg.norm(middle) < _EARTH_RADII[1]
     return bool(on_the_earth and (is_tagged or abs(middle[2]) > 2e4))
 
@@ -148,7 +135,7 @@ def _is_geocentric(middle: np.ndarray, crs: str | None) -> bool:
 @functools.lru_cache(64)
 def _stretch(crs: str, x: float, y: float) -> tuple[float, float]:
     """How much longer than on the ground a length is on the map, to the east and to the north."""
-    system = _parse(crs)
+    system = parse(crs)
     if system is None or not system.is_projected:
         return 1, 1
     try:
@@ -176,7 +163,7 @@ def _check_upright(name: str, sample: np.ndarray, up: str) -> None:
     normals = np.linalg.eigh(np.einsum("nki,nkj->nij", around, around))[1][:, :, 0]
     shares = dict(zip("xyz", (np.abs(normals) > 0.9).mean(axis=0), strict=True))
     if shares[likeliest := max(shares, key=shares.__getitem__)] > 0.5 and shares[up] < 0.1:
-        warn_once(
+        raise DataError(
             f"{name}: {up} is taken as the vertical, but most of its surfaces face along "
-            f"{likeliest}. If that axis points up, add --set up={likeliest}."
+            f"{likeliest}. Say which axis points up: --set up={likeliest}, or --set up={up}."
         )

@@ -25,7 +25,7 @@ from kpconv.data.sampling import (
     make_sampler,
 )
 from kpconv.data.source import Source
-from kpconv.errors import DataError
+from kpconv.errors import DataError, SettingsError
 from kpconv.features.table import with_widths
 
 # In place of a cloud's number, for a crop that is only there not to be forgotten. The clouds of a
@@ -110,6 +110,17 @@ class Loader:
             crops = [distort(crop, rng, self.config) for crop in crops]
         augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]
         return to_device(stack_crops(crops, augmentations, self.config), device)
+
+
+def check_loaders(*loaders: object) -> None:
+    """The trainer and the tester ask for batches by their number, so that runs repeat exactly."""
+    for loader in loaders:
+        if getattr(type(loader), "__iter__", Loader.__iter__) is not Loader.__iter__:
+            raise SettingsError(
+                f"The loader is a {type(loader).__name__} with its own __iter__, which would not "
+                "be called. Give the loaders that kpconv.prepare returns, or iterate over yours "
+                "in a training loop of your own."
+            )
 
 
 def make_batch(clouds: Sequence[Cloud], config: Config) -> Batch:

@@ -85,7 +85,7 @@ def sources_of_clouds(clouds: Sequence[Cloud], split: str) -> list[Source]:
             raise DataError(f"{split}[{number}] is a {type(cloud).__name__}, not a kpconv.Cloud.")
         arrays = [cloud.xyz, *cloud.fields.values()]
         facts = list(cloud.fields), [(a.dtype, a.shape) for a in arrays], cloud.units, cloud.crs
-        ours = cloud.predicted_fields, cloud._overwritten
+        ours = cloud.predicted_fields, cloud._overwritten, cloud._height_unit
         digest = hashlib.sha256(repr([facts, cloud.las_codes, ours]).encode())
         for array in arrays:
             digest.update(array.tobytes())

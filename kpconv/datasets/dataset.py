@@ -11,7 +11,7 @@ import numpy as np
 from kpconv.config import Config
 from kpconv.data.disk import row_slices
 from kpconv.data.source import Source, sources_of_files
-from kpconv.errors import DataError
+from kpconv.errors import DataError, SettingsError
 from kpconv.io.files import write_atomically
 from kpconv.io.finding import find_clouds
 from kpconv.specs import overlay
@@ -127,6 +127,8 @@ class Benchmark:
     def sources(self, config: Config, split: Split | None) -> list[Source]:
         root, split = self.root(config), split or self.scored_split
         splits = self.find(root, config) if root.is_dir() else {}
+        if any(splits.values()) and (split == "train" or not splits.get(split)):
+            self._check_held_out(root, config)
         if splits.get(split):
             return splits[split]
         part = {"train": "training", "val": "validation", "test": "test"}[split]
@@ -137,6 +139,21 @@ class Benchmark:
             f"{self.name} {problem} in {root}. Get it from {self.home} and lay it out there as\n"
             f"    {self.layout}\nor name another folder with --data."
         )
+
+    def _check_held_out(self, root: Path, config: Config) -> None:
+        """A misspelt part would be trained on. A partial copy may lack the recipe's own."""
+
+        def validated(*parts: str) -> list[str]:
+            return [s.name for s in self.find(root, config.replace(held_out=parts))["val"]]
+
+        usual = self.recipe.get("held_out", [])
+        for part in config.held_out:
+            if part not in usual and validated(part) in ([], validated(f"no {part}")):
+                example = f", as in held_out={','.join(usual)}" if usual else ""
+                raise SettingsError(
+                    f"held_out names {part!r}, which is no part of {self.name} in {root}. It takes "
+                    f"the names of the parts to validate on{example}. A run holds out one fold."
+                )
 
     def at(self, paths: list[str], config: Config) -> list[Source]:
         return sources_of_files(find_clouds(paths), config.columns)

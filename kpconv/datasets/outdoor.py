@@ -11,24 +11,31 @@ import numpy as np
 from kpconv.config import Config
 from kpconv.data.source import Source
 from kpconv.datasets import dataset as common
+from kpconv.io import ply
 from kpconv.io.files import write_atomically
 
 _LABEL_PROPERTY = re.compile(rb"property\s+\w+\s+(scalar_)?(class|label)\s", re.IGNORECASE)
+# SensatUrban's own download has fewer points in these than their headers promise.
+_CUT_SHORT = {f"cambridge_block_{number}" for number in (0, 1, 34)}
+# Folders with the same land: the original's subsampled copies, and NPM3D's in other classes.
+_OTHER_COPY = re.compile(r"input_.*|.*50_classes")
 
 
 def _find(
     pattern: str, submit: Callable[[str, Path, np.ndarray], Path] | None, root: Path, config: Config
 ) -> common.Splits:
-    """Files of the right name at any depth, but not the original's subsampled `input_*` copies."""
+    """Files of the right name at any depth."""
     sources: dict[str, Source] = {}
     for file in sorted(root.rglob("*.ply"), key=lambda file: (len(file.parts), file)):
-        if re.fullmatch(pattern, file.stem) and not file.parent.name.startswith("input_"):
+        is_other = any(map(_OTHER_COPY.fullmatch, file.relative_to(root).parts[:-1]))
+        if re.fullmatch(pattern, file.stem) and not is_other:
             with file.open("rb") as stream:
                 labelled = bool(_LABEL_PROPERTY.search(stream.read(4096).split(b"end_header")[0]))
             writer = None if submit is None or labelled else functools.partial(submit, file.stem)
-            sources.setdefault(
-                file.stem, replace(Source.of_file(file), labelled=labelled, submit=writer)
-            )
+            source = replace(Source.of_file(file), labelled=labelled, submit=writer)
+            if file.stem in _CUT_SHORT:
+                source = replace(source, read=functools.partial(ply.read_whole_rows, file))
+            sources.setdefault(file.stem, source)
     return common.split_by_name(list(sources.values()), config)
 
 
@@ -58,7 +65,7 @@ NPM3D = common.Benchmark(
     home="the Paris-Lille-3D benchmark of Mines Paris (10 classes)",
     layout="Lille1_1.ply, Lille1_2.ply, Lille2.ply, Paris.ply; to submit, also its test files",
     find=functools.partial(
-        _find, r"Lille\d(_\d)?|Paris|ajaccio_\d+|dijon_\d+", common.submit_lines
+        _find, r"Lille1_[12]|Lille2|Paris|ajaccio_(2|57)|dijon_9", common.submit_lines
     ),
     recipe={
         **common.PUBLISHED,

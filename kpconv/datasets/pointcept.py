@@ -29,6 +29,22 @@ def _load(file: Path) -> np.ndarray:
         return np.array(np.load(file, mmap_mode="r"))
 
 
+def _first_column(values: np.ndarray) -> np.ndarray:
+    """ScanNet++ gives a point several labels, of which Pointcept trains on the first."""
+    return values[:, 0] if values.ndim == 2 else values
+
+
+def _scenes(root: Path) -> list[Path]:
+    """Structured3D has its rooms one level deeper."""
+    files = (file for depth in (2, 3) for file in root.glob("[!.]*/" * depth + "coord.npy"))
+    return sorted(file.parent for file in files)
+
+
+def _is_part(folder: str, name: str) -> bool:
+    """Pointcept's scripts also cut a split into chunks, in a folder such as `val_grid1mm`."""
+    return folder == name or folder.startswith(f"{name}_")
+
+
 def _read(scene: Path, labels: str) -> Iterator[Cloud]:
     """Any other array with a row for each point, such as `instance`, is a field of its name."""
     arrays = {file.stem: _load(file) for file in sorted(scene.glob("[!.]*.npy"))}
@@ -37,7 +53,7 @@ def _read(scene: Path, labels: str) -> Iterator[Cloud]:
         if name in _TRIPLES and values.shape[1:] == (3,):
             fields |= dict(zip(_TRIPLES[name], values.T, strict=True))
         elif name == labels or values.shape[:1] == xyz.shape[:1]:
-            column = values[:, 0] if values.shape[1:] == (1,) else values
+            column = _first_column(values) if name == labels or values.shape[1:] == (1,) else values
             fields["label" if name == labels else name] = column
     yield Cloud(xyz, fields, name=str(scene))
 
@@ -46,28 +62,31 @@ def _find(
     labels: str, submit: Callable[..., Path] | None, root: Path, config: Config
 ) -> common.Splits:
     """`held_out` names folders of scenes: `val`, or for Pointcept's S3DIS such as `Area_5`."""
-    scenes = [file.parent for file in sorted(root.glob("[!.]*/[!.]*/coord.npy"))]
+    scenes = _scenes(root)
     repeats = len({scene.name for scene in scenes}) < len(scenes)
     splits: common.Splits = {"train": [], "val": [], "test": []}
     for scene in scenes:
-        folder, labelled = scene.parent.name, (scene / f"{labels}.npy").is_file()
+        parts = scene.relative_to(root).parts
+        folder, labelled = parts[0], (scene / f"{labels}.npy").is_file()
         source = Source(
-            f"{folder}_{scene.name}" if repeats else scene.name,
+            "_".join(parts if repeats else parts[1:]),
             tuple(sorted(scene.glob("[!.]*.npy"))),
             functools.partial(_read, scene, labels),
             variant=labels,
             labelled=labelled,
             submit=functools.partial(submit, scene.name) if submit and not labelled else None,
         )
-        if folder == "test":
+        if _is_part(folder, "test"):
             splits["test"].append(source)
         elif labelled:
-            splits["val" if folder in config.held_out else "train"].append(source)
+            is_held_out = any(_is_part(folder, name) for name in config.held_out)
+            splits["val" if is_held_out else "train"].append(source)
     return splits
 
 
 def _read_classes(root: Path, config: Config) -> dict[str, list[int]]:
-    highest = max((int(_load(f).max(initial=0)) for f in root.glob("*/*/segment.npy")), default=1)
+    files = filter(Path.is_file, (scene / "segment.npy" for scene in _scenes(root)))
+    highest = max((int(_first_column(_load(f)).max(initial=0)) for f in files), default=1)
     if highest >= MOST_CLASSES:
         raise DataError(f"{root} has the label {highest}. Name the classes in the settings.")
     return {f"class_{code}": [code] for code in range(highest + 1)}

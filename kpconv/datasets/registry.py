@@ -14,7 +14,8 @@ from kpconv.datasets.pointcept import POINTCEPT, SCANNET
 from kpconv.datasets.s3dis import LARGE_RECIPE, S3DIS
 from kpconv.datasets.semantic_kitti import SEMANTIC_KITTI
 from kpconv.datasets.shapes import MODELNET40, SHAPENET_PART
-from kpconv.datasets.user import UserFiles, UserShapeClasses, UserShapes
+from kpconv.datasets.user import UserFiles
+from kpconv.datasets.user_shapes import UserShapeClasses, UserShapes
 from kpconv.errors import DataError, SettingsError
 
 BENCHMARKS = {

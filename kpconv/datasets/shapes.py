@@ -26,6 +26,8 @@ _PART_COUNTS = {
 _CATEGORIES = {name: [f"{name}_{i}" for i in range(n)] for name, n in _PART_COUNTS.items()}
 _WHOLE_SHAPES = {
     **common.PUBLISHED,
+    "up": "y",
+    "swap_up": True,  # as the original does
     "crop_shape": "whole",
     "cell_size": 0.02,
     "augment_rotation": "none",
@@ -39,9 +41,9 @@ def _read(file: Path, code: int | None) -> list[Cloud]:
         rows = common.parse_rows(file, file, columns=7)
     else:
         rows = common.parse_rows(file, file, columns=6, delimiter=",")
-    fields = {"nx": rows[:, 3], "ny": rows[:, 5], "nz": rows[:, 4]}
+    fields = {"nx": rows[:, 3], "ny": rows[:, 4], "nz": rows[:, 5]}
     fields["class"] = rows[:, 6] if code is None else np.full(len(rows), code)
-    return [Cloud(rows[:, [0, 2, 1]], fields, name=str(file))]
+    return [Cloud(rows[:, :3], fields, name=str(file))]
 
 
 def _source(name: str, file: Path, code: int | None) -> Source:

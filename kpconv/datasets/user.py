@@ -1,10 +1,8 @@
-"""A user's own labelled files: scenes, shapes with parts, or shapes in a folder for each class."""
+"""A user's own labelled files, and the part of them that is held out."""
 
-import filecmp
 import functools
 import operator
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,12 +14,14 @@ from kpconv.config import Config
 from kpconv.data.edits import read_edits, with_edits
 from kpconv.data.frame import in_metres
 from kpconv.data.labels import find_label_field, read_codes, usable_points
-from kpconv.data.proposal import propose, propose_shape_cell
+from kpconv.data.proposal import propose
 from kpconv.data.source import Source, sources_of_files
 from kpconv.data.statistics import Statistics, measure_source
 from kpconv.datasets.dataset import Split
+from kpconv.datasets.split_folders import places_of
 from kpconv.errors import DataError
 from kpconv.io.finding import find_clouds
+from kpconv.io.ownership import digest_of
 from kpconv.progress import progress
 
 _SPARSE = 0.25  # the share of labelled points below which a strip may hold none of them
@@ -37,12 +37,14 @@ class UserFiles:
     val: list[Source] | None = None
 
     def _has_val(self, config: Config) -> bool:
-        return bool(self.val or config.val_data)
+        return bool(self.val or config.val_data) or config.val_folders in ("val", "test")
 
     def sources(self, config: Config, split: Split | None) -> list[Source]:
         training = split == "train"
-        if self._has_val(config) and not training:
+        if (self.val or config.val_data) and not training:
             return self.val or self.at(config.val_data, config)
+        if self._has_val(config) and not training:
+            return self._in_splits(config, {config.val_folders})
         sources = self.labelled(config)
         if self._has_val(config) or config.holdout == 0:
             return sources
@@ -54,15 +56,34 @@ class UserFiles:
         ]
 
     def labelled(self, config: Config) -> list[Source]:
-        return self.train or with_edits(self.at(config.train_data, config), config.edits, config)
+        if self.train:
+            return self.train
+        left_out = set() if config.val_folders == "none" else {"val", "test"}
+        sources = self._in_splits(config, {None, "train", "val", "test"} - left_out)
+        return with_edits(sources, config.edits, config)
+
+    def _in_splits(self, config: Config, splits: Set[str | None]) -> list[Source]:
+        sources = self.at(config.train_data, config)
+        places = places_of([source.files[0] for source in sources], config.train_data)
+        if chosen := [source for source in sources if places[source.files[0]].split in splits]:
+            return chosen
+        raise DataError(f"{config.train_data[0]} has no {config.val_folders} folder beside train.")
+
+    def with_val_folders(self, config: Config) -> Config:
+        if config.val_folders is not None:
+            return config
+        splits = _splits_in(config.train_data)
+        return config.replace(val_folders=next((s for s in ("val", "test") if s in splits), "none"))
 
     def at(self, paths: list[str], config: Config) -> list[Source]:
         return sources_of_files(find_clouds(paths), config.columns)
 
     def is_root(self, paths: list[str], config: Config) -> bool:
-        return False
+        has_folders = config.val_folders in ("val", "test") and not config.val_data
+        return has_folders and config.val_folders in _splits_in(paths)
 
     def propose(self, config: Config) -> Config:
+        config = self.with_val_folders(config)
         if config.edits and not config.classes:
             rounds = [read_edits(Path(path)).all_classes for path in config.edits]
             config = config.replace(classes=functools.reduce(operator.or_, rounds))
@@ -72,7 +93,9 @@ class UserFiles:
         labels = sum(count for each in measured for code, count in each.codes if code in listed)
         # Squares hold out only the labels, and not the other fields that a loss may read.
         is_open = not (
-            "holdout_shape" in config.model_fields_set or config.batch_fields or self.val
+            "holdout_shape" in config.model_fields_set
+            or config.batch_fields
+            or (self._has_val(config) and not config.val_data)
         )
         is_sparse = labels < _SPARSE * sum(each.points for each in measured)
         return proposed.replace(holdout_shape="squares") if is_open and is_sparse else proposed
@@ -80,6 +103,8 @@ class UserFiles:
     def describe(self, config: Config, split: Split | None) -> str:
         if self.val:
             return f"{len(self.val):,} clouds"
+        if self._has_val(config) and not config.val_data:
+            return f"the {config.val_folders} folders of {', '.join(config.train_data)}"
         if self._has_val(config) or config.holdout == 0:
             return ", ".join(config.val_data) or "none; the scores are of the training labels"
         if config.holdout_shape == "squares":
@@ -89,18 +114,22 @@ class UserFiles:
         )
 
 
+def _splits_in(paths: list[str]) -> set[Split | None]:
+    return {place.split for place in places_of(find_clouds(paths), paths).values()}
+
+
 def refuse_shared_files(training: list[Path], validation: list[Path]) -> None:
-    by_size = defaultdict(list)
-    for file in training:
-        by_size[file.stat().st_size].append(file)
+    """Only files of a size that both splits have are read, and each of them once."""
+    sizes = {file: file.stat().st_size for file in (*training, *validation)}
+    shared = {sizes[file] for file in training} & {sizes[file] for file in validation}
+    by_content = {digest_of(file): file for file in training if sizes[file] in shared}
     for file in validation:
-        for other in by_size[file.stat().st_size]:
-            if filecmp.cmp(file, other, shallow=False):
-                also = "" if file.samefile(other) else f" (as its copy {other})"
-                raise DataError(
-                    f"{file} is in both the validation and the training data{also}. "
-                    "Its score would mean nothing: keep it in one."
-                )
+        if sizes[file] in shared and (other := by_content.get(digest_of(file))):
+            also = "" if file.samefile(other) else f" (as its copy {other})"
+            raise DataError(
+                f"{file} is in both the validation and the training data{also}. "
+                "Its score would mean nothing: keep it in one."
+            )
 
 
 def measure_all(sources: list[Source], config: Config) -> list[Statistics]:
@@ -145,78 +174,3 @@ def _squares(source: Source, config: Config, training: bool) -> Source:
 
     variant = f"{source.variant} squares {config.holdout} {config.cell_size} {training}"
     return replace(source, read=read, variant=variant)
-
-
-class UserShapes(UserFiles):
-    """Shapes with a label for each point. Whole files are held out."""
-
-    def sources(self, config: Config, split: Split | None) -> list[Source]:
-        if self._has_val(config) or config.holdout == 0:
-            return super().sources(config, split)
-        by_folder = defaultdict(list)
-        for source in self.train or self.at(config.train_data, config):
-            by_folder[tuple(file.parent for file in source.files)].append(source)
-        training, held_out = [], []
-        for sources in by_folder.values():
-            count = min(max(round(config.holdout * len(sources)), 1), len(sources) - 1)
-            order = np.random.default_rng(0).permutation(len(sources))
-            held_out += [sources[i] for i in sorted(order[:count])]
-            training += [sources[i] for i in sorted(order[count:])]
-        if not held_out:
-            raise DataError("No folder has two shapes, so none can be held out. Give --val.")
-        return training if split == "train" else held_out
-
-    def propose(self, config: Config) -> Config:
-        measured = measure_all(self.labelled(config), config)
-        proposal = {"features": ["one"], "cell_size": propose_shape_cell(measured, config)}
-        proposal |= {"crops_per_batch": 16, "crop_radius": 1.0}
-        given = config.model_dump(exclude_unset=True)
-        return propose(measured, config.replace(**{**proposal, **given}))
-
-    def describe(self, config: Config, split: Split | None) -> str:
-        if self._has_val(config):
-            return super().describe(config, split)
-        return f"{config.holdout:.0%} of the shapes in each folder"
-
-
-class UserShapeClasses(UserShapes):
-    """Each shape takes the label of its folder."""
-
-    def at(self, paths: list[str], config: Config) -> list[Source]:
-        sources = []
-        for source in super().at(paths, config):
-            file = source.files[0]
-            name = _class_of(file, paths)
-            if name not in config.classes:
-                raise DataError(
-                    f"{file} is in the folder {name!r}, which is none of the classes "
-                    f"({', '.join(config.classes)})."
-                )
-            code = config.classes[name][0]
-            read = functools.partial(_read, source, code, config.label_field or "label")
-            sources.append(replace(source, read=read, variant=f"{source.variant} {code}"))
-        return sources
-
-    def propose(self, config: Config) -> Config:
-        if not (config.classes or self.train):
-            names = {_class_of(file, config.train_data) for file in find_clouds(config.train_data)}
-            if len(names) < 2:
-                raise DataError(
-                    "Classification needs a folder of shapes for each of two classes or more."
-                )
-            config = config.replace(classes=sorted(names))
-        return super().propose(config)
-
-
-def _class_of(file: Path, paths: list[str]) -> str:
-    """The folder just below the one named, or else the file's own."""
-    for path in paths:
-        if file.is_relative_to(path) and len(parts := file.relative_to(path).parts) > 1:
-            return parts[0]
-    return file.absolute().parent.name
-
-
-def _read(source: Source, code: int, label_field: str) -> Iterator[Cloud]:
-    for cloud in source.read():
-        fields = {**cloud.fields, label_field: np.full(len(cloud), code)}
-        yield replace(cloud, fields=fields, las_codes=False)

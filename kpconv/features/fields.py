@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from kpconv.cloud import Cloud, match_field
-from kpconv.config import Config
+from kpconv.config import Config, upright_axes
 from kpconv.errors import DataError, SettingsError
 from kpconv.features.table import Feature, scaled_names, with_channels
 from kpconv.io.columns import unnamed_hint
@@ -27,6 +27,8 @@ class ChannelReader:
         channels = np.zeros((len(cloud), self.width), np.float32)
         for feature, own in present:
             fields = [_read_field(cloud, name, feature) for name in feature.fields]
+            if feature.is_vector:
+                fields = [fields[axis] for axis in upright_axes(self._config)]
             names = scaled_names(feature)
             for number, column in enumerate(feature.read(xyz, *fields) if feature.read else ()):
                 if scaling := self._config.feature_scaling.get(names[number]):

@@ -55,6 +55,7 @@ class Feature:
     drop_setting: str | None = None
     distort: Callable[[np.ndarray, np.random.Generator, float], np.ndarray] = _blank
     is_array: bool = False  # whether its one field holds all its channels
+    is_vector: bool = False  # whether its fields lie along x, y and z, and so turn with `up`
     optional: bool = False  # whether a model trained with such crops takes files that lack it
     proposed: bool = False  # for new runs, provided that its fields vary in every training file
     # What its value is measured against. A feature of the crop rules out labelling in tiles.
@@ -140,7 +141,8 @@ _TABLE = [
         gain=gains.GeometricMean,
         compute=lambda crop, values: np.arcsinh(values),
     ),
-    Feature("normals", 3, ("nx", "ny", "nz"), compute=_normals),
+    Feature("normals", 3, ("nx", "ny", "nz"), compute=_normals, is_vector=True),
+    Feature("unturned_normals", 3, ("nx", "ny", "nz"), compute=_normals),  # of stored models
     Feature(
         "absolute_height",
         read=None,

@@ -55,6 +55,7 @@ class FolderResult:
     written: int = 0
     skipped: int = 0
     kept: int = 0  # inputs whose outputs may hold edits, and are left as they are
+    left: int = 0  # inputs that fell to other processes
     failures: dict[Path, str] = field(default_factory=dict)
     changes: CodeChanges = field(default_factory=Counter)
 
@@ -117,6 +118,7 @@ def label_folder(
     options = options_digest(engine, f"{votes} {product}")
     mine = sources[shard[0] :: shard[1]]
     result.inputs = [source.files[0] for source in mine]
+    result.left = len(sources) - len(mine)
     if shard[1] > 1:  # It may have come from the environment, unasked.
         _log.log(
             logging.INFO if mine else logging.WARNING,

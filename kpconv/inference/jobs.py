@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kpconv.config import Config
+from kpconv.config import PATHS, Config
 from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError
 from kpconv.inference.engine import Engine
@@ -18,8 +18,7 @@ from kpconv.io.ownership import State, digest_of, is_private, standing_of
 def options_digest(engine: Engine, options: str) -> str:
     """Of the model, of the settings that it is run with, and of a command's own `options`."""
     # Without the defaults, so that a release with one more setting does not outdate every output.
-    paths = {"train_data", "val_data", "edits"}
-    settings = engine.config.model_dump_json(exclude=paths, exclude_defaults=True)
+    settings = engine.config.model_dump_json(exclude=PATHS, exclude_defaults=True)
     digest = hashlib.sha256(f"{options} {settings}".encode(errors="backslashreplace"))
     for weights in engine.net.state_dict().values():
         digest.update(weights.cpu().numpy().tobytes())

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kpconv.config import Config
-from kpconv.data.frame import frame_of, horizontal_system
+from kpconv.crs import horizontal_system
+from kpconv.data.frame import frame_of
 from kpconv.data.source import Footprint, Source
 from kpconv.errors import KPConvError
 from kpconv.io.formats import read_chunks, read_extent

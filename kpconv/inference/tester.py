@@ -13,7 +13,7 @@ from torch import nn
 from kpconv.config import Config
 from kpconv.data.cache import report_unlisted
 from kpconv.data.cells import refuse_own_labels
-from kpconv.data.loader import Loader
+from kpconv.data.loader import Loader, check_loaders
 from kpconv.data.source import Source
 from kpconv.datasets.dataset import Split
 from kpconv.datasets.registry import check_still_there, dataset_for, find_sources
@@ -95,6 +95,7 @@ class ModelTester:
         Raises:
             DataError: A cloud cannot be read, or has no labels.
         """
+        check_loaders(loader)
         return self._score(loader.sources, votes, Judge(self._engine.task), out, ply)
 
     def _score(
@@ -109,11 +110,13 @@ class ModelTester:
         if voting.protocol != "single":
             message = "Testing %s clouds: %s. That is about %.0f times the work of --votes 1."
             _log.info(message, f"{len(sources):,}", voting.words, voting.work)
+        points = 0
         with progress("Testing") as report:
             results = self._engine.label_all(sources, votes, labelled=True)
             for done, (source, labelling) in enumerate(results, 1):
                 refuse_own_labels(source, labelling.counts)
                 judge.add(source, labelling)
+                points += len(labelling)
                 if out is not None and ply:
                     write_clouds(Path(out), source, labelling)
                 if out is not None and source.submit is not None:
@@ -123,7 +126,7 @@ class ModelTester:
             pack_submission(Path(out, SUBMISSION), submitted)
         report_unlisted(judge.unlisted, "test data")
         scores = judge.scores()
-        if scores.accuracy is None and all(source.labelled for source in sources):
+        if scores.accuracy is None and points and all(source.labelled for source in sources):
             raise DataError(
                 f"There is nothing to score: no point of {sources[0].name} or any other cloud has "
                 "a label of the model's classes. Give the files' own codes with --class, or "
@@ -181,7 +184,9 @@ def scored_sources(
         check_still_there(config, "Name it again: as PATH... to test, or with --data to report.")
     sources, where = find_sources(config, data, split)
     are_files = data and not dataset_for(config).is_root(list(map(str, data)), config)
-    return with_footprints(sources, config) if are_files or config.val_data else sources, where
+    return with_footprints(
+        sources, config
+    ) if are_files or config.val_data or config.val_folders in ("val", "test") else sources, where
 
 
 def output_names(models: Sequence[Path]) -> list[str]:

@@ -23,6 +23,7 @@ class Additions:
     into: str | None  # a field of the user's that takes the classes too
     merge: Callable[[np.ndarray | None, slice], np.ndarray]  # its new values, from its old ones
     as_las_1_4: bool = False  # whether an older LAS file is brought up to it, with its CRS as WKT
+    crs: str | None = None  # what the output then states, in place of the input's
     by_hand: bool = False  # whether `into` takes a person's corrections, which do count as truth
     withheld: Callable[[slice], np.ndarray] | None = None  # a mask of the points that gain the flag
     replaces_earlier: bool = True  # whether the fields of an earlier prediction make way

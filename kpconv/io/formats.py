@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +18,8 @@ from kpconv.io.files import write_atomically
 from kpconv.io.ownership import Opener, State, check_replaceable, standing_of
 
 # A module has `read`, which yields clouds. It may have `write`; `copy`, to keep what a Cloud cannot
-# hold, such as faces; `check_into`; `extent`; `read_only`; and `holds_a_table`, to tell data from
-# notes.
+# hold, such as faces; `companions`, the files that go with a copy; `check_into`; `extent`;
+# `read_only`; and `holds_a_table`, to tell data from notes.
 _MODULES = {
     **dict.fromkeys([".las", ".laz"], "las"),
     ".ply": "ply",
@@ -177,6 +178,11 @@ def write_with_additions(
     is_unmarked = hasattr(reader, "holds_a_table") and not additions.by_hand
     if is_unmarked and standing_of(source).state is not State.UNCHANGED:
         additions = replace(additions, replaces_earlier=False)
+    if module is reader and hasattr(module, "companions"):
+        for file, copy in module.companions(source, out).items():
+            if not (copy.exists() and copy.samefile(file)):
+                with opener(copy) as stream, file.open("rb") as content:
+                    shutil.copyfileobj(content, stream)
     with opener(out) as stream:
         if module is reader and hasattr(module, "copy"):
             module.copy(source, columns, stream, additions, out.suffix.lower())

@@ -1,6 +1,7 @@
 """PLY, in text or in binary of either byte order."""
 
 import codecs
+import io
 import re
 import tempfile
 import warnings
@@ -17,6 +18,7 @@ from kpconv.errors import DataError
 from kpconv.io.additions import MARK, Additions, decode_classes, encode_classes
 from kpconv.io.columns import cloud_from_columns, flat_fields
 from kpconv.io.files import explaining_damage
+from kpconv.progress import warn_once
 
 _LONGEST_HEADER = 1 << 20
 _POINTS_AT_ONCE = 1_000_000
@@ -42,6 +44,28 @@ def read(path: Path, given_columns: Sequence[str]) -> Iterator[Cloud]:
             predicted_classes=decode_classes("".join(classes)),
             _overwritten=_marked(ply, _OVERWRITTEN),
         )
+
+
+def read_whole_rows(path: Path) -> Iterator[Cloud]:
+    """Of a binary file of points alone, which is known to have been published cut short."""
+    with path.open("rb") as stream:
+        header, end, _ = stream.read(_LONGEST_HEADER).partition(b"end_header\n")
+    count = re.search(rb"element vertex (\d+)", header)
+    if count is None or not end or b"format binary" not in header or header.count(b"element ") > 1:
+        yield from read(path, ())
+        return
+    with explaining_damage(path, "PLY"):
+        empty = plyfile.PlyData.read(
+            io.BytesIO(header.replace(count[0], b"element vertex 0") + end)
+        )
+    dtype, start = empty["vertex"].dtype(empty.byte_order), len(header + end)
+    rows = min((path.stat().st_size - start) // dtype.itemsize, int(count[1]))
+    if rows < int(count[1]):
+        warn_once(f"{path} is cut short: {rows:,} of its {int(count[1]):,} points are read.")
+    for first in range(0, max(rows, 1), _POINTS_AT_ONCE):
+        size = min(_POINTS_AT_ONCE, rows - first)
+        part = np.fromfile(path, dtype, size, offset=start + first * dtype.itemsize)
+        yield cloud_from_columns(path, {name: part[name] for name in dtype.names})
 
 
 def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:

@@ -27,7 +27,9 @@ _PTS_COLUMNS = {
 _UNITS = {
     **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], "metre"),
     **dict.fromkeys(["ft", "foot", "feet"], "foot"),
-    **dict.fromkeys(["usft", "ftus", "sft"], "us_survey_foot"),
+    **dict.fromkeys(
+        ["usft", "ftus", "sft", "usfeet", "ussurveyfeet", "ussurveyfoot"], "us_survey_foot"
+    ),
     **{"cm": "centimetre", "mm": "millimetre"},
 }
 
@@ -46,8 +48,10 @@ def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
         for name, values in cloud.fields.items()
         if ours and name not in ours and len(cloud) > 100 and np.array_equal(values, table[ours[0]])
     ]
-    units = _stated_units(layout, list(table))
-    yield replace(cloud, units=units, predicted_fields=ours, _overwritten=tuple(copies))
+    x, y, z = _stated_units(layout, list(table))
+    if across := x or y:
+        cloud = replace(cloud, units=(across, y or across, z or across))
+    yield replace(cloud, predicted_fields=ours, _overwritten=tuple(copies), _height_unit=z)
 
 
 def _ends_in_sums(xyz: np.ndarray) -> bool:
@@ -57,15 +61,16 @@ def _ends_in_sums(xyz: np.ndarray) -> bool:
     return np.allclose(xyz[-1], xyz[:-1].sum(axis=0), rtol=1e-4, atol=0.01)
 
 
-def _stated_units(layout: Layout, names: list[str]) -> tuple[float, float, float] | None:
-    """From a row of units, or from names such as `Easting (ft)`."""
+def _stated_units(layout: Layout, names: list[str]) -> list[float | None]:
+    """The metres in a unit of x, y and z, from names such as `Easting (ft)` or a row of units."""
     places = [names.index(match_field(axis, names) or "") for axis in "xyz"]
-    for cells in [names, *map(layout.cells, layout.titles)]:
-        words = [re.sub(r"^.*[(\[]|[\W_]", "", cell.lower()) for cell in cells]
-        if len(words) > max(places) and all(words[place] in _UNITS for place in places):
-            x, y, z = (METRES_IN_UNIT[_UNITS[words[place]]] for place in places)
-            return x, y, z
-    return None
+
+    def units_in(cells: list[str]) -> list[float | None]:
+        words = [re.sub(r"^.*[(\[]|[\W_]", "", cells[place].lower()) for place in places]
+        return [METRES_IN_UNIT.get(_UNITS.get(word, "")) for word in words]
+
+    rows = (units_in(row) for row in map(layout.cells, layout.titles) if len(row) > max(places))
+    return next(filter(all, rows), units_in(names))
 
 
 def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kpconv.config import Config
+from kpconv.config import PATHS, Config
 from kpconv.errors import ModelError, SettingsError
 from kpconv.io.files import write_atomically
+from kpconv.model.upgrades import FORMAT_VERSION, upgrade
 
-FORMAT_VERSION = 1
 CHECKPOINTS, CURRENT, BEST = "checkpoints", "current_chkp.tar", "best_chkp.tar"
 START = "start_chkp.tar"  # the model that a fine-tuning is held to
 _ARRAY = "numpy array"  # marks a tensor that is to be read back as a NumPy array
@@ -30,6 +30,7 @@ class Checkpoint:
     progress: dict[str, Any] | None = None  # what a resumed run needs besides
     path: Path = field(default=Path(), compare=False)
     card: str | None = None  # of a built-in model
+    own_network: str | None = None  # in words, if the settings alone do not build the network
 
     def describe(self) -> str:
         kind = {BEST: "best ", CURRENT: "last "}.get(self.path.name, "")
@@ -37,14 +38,13 @@ class Checkpoint:
 
     def without_paths(self) -> "Checkpoint":
         """A copy to give to others. It names none of the user's folders, and cannot be resumed."""
-        return replace(
-            self, config=self.config.replace(train_data=[], val_data=[], edits=[]), progress=None
-        )
+        return replace(self, config=self.config.replace(**dict.fromkeys(PATHS, ())), progress=None)
 
     def description(self) -> dict[str, Any]:
         """Plain values: all but the weights and the progress."""
         config = self.config.model_dump(mode="json")
-        facts = {"config": config, "epoch": self.epoch, "score": self.score}
+        facts: dict[str, Any] = {"config": config, "epoch": self.epoch, "score": self.score}
+        facts["own_network"] = self.own_network
         return {"format_version": FORMAT_VERSION, **facts}
 
     def save(self, path: Path) -> None:
@@ -58,20 +58,17 @@ class Checkpoint:
 
     @classmethod
     def from_content(cls, content: dict[str, Any], path: Path) -> "Checkpoint":
-        if content["format_version"] != FORMAT_VERSION:
-            raise ModelError(
-                f"{path} has format version {content['format_version']!r}, and this kpconv reads "
-                f"version {FORMAT_VERSION}. Upgrade kpconv."
-            )
+        stored: Any = content.get("config")
         try:
+            settings = upgrade(stored, content["format_version"], path, ModelError)
             return cls(
-                # A run from before there was a choice held out a strip, and must keep it.
-                Config(**{"holdout_shape": "strip"} | content["config"]),
+                Config(**settings),
                 content["model_state_dict"],
                 int(content["epoch"]),
                 None if content["score"] is None else float(content["score"]),
                 _unpack(content["progress"]),
                 path,
+                own_network=content.get("own_network"),
             )
         except (KeyError, TypeError, ValueError, AttributeError, SettingsError) as error:
             raise ModelError(f"{path} is not a whole checkpoint: {error}") from None

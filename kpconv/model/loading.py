@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from kpconv.config import NETWORK, PREDICTION, Config, settings_that_shape
+from kpconv.config import NETWORK, PATHS, PREDICTION, RUN, Config, settings_that_shape
 from kpconv.errors import ModelError, SettingsError
 from kpconv.io.formats import PathLike
 from kpconv.model import kpconvx, onnx, original
 from kpconv.model.catalogue import BUILT_IN
-from kpconv.model.checkpoint import BEST, CHECKPOINTS, CURRENT, Checkpoint, read_content
+from kpconv.model.checkpoint import BEST, CHECKPOINTS, CURRENT, START, Checkpoint, read_content
 from kpconv.nn.networks import KPCNN, KPFCNN, with_outputs_of
 from kpconv.tasks import task_for
 
@@ -71,15 +71,37 @@ def _read(path: Path) -> Checkpoint:
         return onnx.read_exported(path)
     content = read_content(path)
     if "format_version" in content:
-        return Checkpoint.from_content(content, path)
+        return _with_paths(Checkpoint.from_content(content, path))
     is_kpconvx = kpconvx.STEM in content["model_state_dict"]
     return (kpconvx if is_kpconvx else original).translate_checkpoint(content, path)
 
 
+def _with_paths(checkpoint: Checkpoint) -> Checkpoint:
+    """Only a run's current checkpoint names its data, so that the others can be shared."""
+    current = checkpoint.path.with_name(CURRENT)
+    if (
+        checkpoint.config.train_data
+        or checkpoint.path.name in (CURRENT, START)
+        or not current.exists()
+    ):
+        return checkpoint
+    try:
+        run = _read(current).config
+    except (ModelError, OSError):
+        return checkpoint
+    free = settings_that_shape(RUN)
+    if run.model_dump(exclude=free) != checkpoint.config.model_dump(exclude=free):
+        return checkpoint  # It was copied here from another run.
+    return replace(checkpoint, config=checkpoint.config.replace(**run.model_dump(include=PATHS)))
+
+
 def change_for_use(config: Config, changes: dict[str, Any], on_own_data: bool = False) -> Config:
-    """A unit that was forced on the run's own data says nothing of other files."""
-    forced = changes.get("unit", config.force_unit if on_own_data else None)
-    changed = config.replace(**{"force_unit": forced} | changes)
+    """What was insisted on for the run's own data says nothing of other files."""
+    if not on_own_data:
+        config = config.replace(force_unit=None, z_unit=None, check_up=True)
+    changed = config.replace(
+        **({"force_unit": changes["unit"]} if "unit" in changes else {}) | changes
+    )
     free = settings_that_shape(PREDICTION)
     if fixed := sorted(set(changes) - free):
         raise SettingsError(
@@ -132,7 +154,9 @@ def save_model(net: nn.Module, config: Config, path: PathLike) -> None:
         else net
     )
     weights = {name: tensor.cpu() for name, tensor in net.state_dict().items()}
-    checkpoint = Checkpoint(with_outputs_of(net, config), weights, path=Path(path)).without_paths()
+    checkpoint = Checkpoint(
+        with_outputs_of(net, config), weights, path=Path(path), own_network=own_network(net)
+    ).without_paths()
     if isinstance(net, KPFCNN | KPCNN):
         built = replace(checkpoint, config=net._config, path=Path("The network"))
         check_settings_fit(checkpoint.config, built, "Give the settings that it was built from.")
@@ -145,7 +169,27 @@ def network_for(checkpoint: Checkpoint) -> nn.Module:
     return build_network(checkpoint.config) if graph is None else onnx.OnnxNetwork(graph)
 
 
+def own_network(net: nn.Module) -> str | None:
+    """Words for a network that its settings alone would not build; None for one that they would."""
+    name = type(net).__name__
+    if not isinstance(net, KPFCNN | KPCNN) or type(net) not in (KPFCNN, KPCNN):
+        return f"the class {type(net).__module__}.{name}"
+
+    def layers(module: nn.Module) -> list[tuple]:
+        return [(type(part), "forward" in vars(part)) for part in module.modules()]
+
+    with torch.random.fork_rng(devices=[]):
+        stock = type(net)(net._config)
+    return None if layers(net) == layers(stock) else f"a {name} with layers of your own"
+
+
 def load_weights(net: nn.Module, checkpoint: Checkpoint) -> nn.Module:
+    # The weights may well fit, and still give other results.
+    if checkpoint.own_network and not own_network(net):
+        raise ModelError(
+            f"{checkpoint.path} is of a network of your own: {checkpoint.own_network}. Give that "
+            "network in Python, as in Predictor(model, net=...), ModelTester or ModelTrainer."
+        )
     wanted = net.state_dict()
     if misfits := sorted(
         (set(wanted) | set(checkpoint.weights)) - fitting_weights(net, checkpoint)

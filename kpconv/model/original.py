@@ -1,5 +1,6 @@
 """Checkpoints of KPConv-PyTorch, the paper's own code, translated to ours."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,18 @@ SETTING_NAMES = {
     "augment_scale_anisotropic": "augment_anisotropic",
     "deform_fitting_power": "deform_power",
     "batch_num": "crops_per_batch",
+    "deform_lr_factor": "deform_learning_factor",
+    "learning_rate": "learning_rate",
+    "momentum": "momentum",
+    "weight_decay": "weight_decay",
+    "grad_clip_norm": "gradient_clip",
+    "max_epoch": "epochs",
+    "epoch_steps": "steps_per_epoch",
+    "validation_size": "val_steps",
+    "checkpoint_gap": "checkpoint_every",
 }
+# Theirs may be None or 0, for "not used".
+_NEVER_ZERO = {"gradient_clip", "steps_per_epoch", "learning_rate"}
 # What follows the constant 1, by in_features_dim.
 _FEATURES = {
     "cloud_segmentation": {1: "", 4: "color", 5: "color,absolute_height"},
@@ -98,7 +110,13 @@ def read_parameters(file: Path, classes: int) -> Config:
     settings: dict[str, Any] = dict(benchmark.recipe) if benchmark else {"crop_shape": "sphere"}
     if benchmark and benchmark.name in _HELD_OUT:
         settings["held_out"] = _HELD_OUT[benchmark.name]
-    settings |= {ours: theirs[name] for name, ours in SETTING_NAMES.items() if name in theirs}
+    stated = {name: value for name, value in theirs.items() if value not in ("None", "0.000000")}
+    settings |= {
+        ours: theirs[name]
+        for name, ours in SETTING_NAMES.items()
+        if name in (stated if ours in _NEVER_ZERO else theirs)
+    }
+    settings |= _schedule(theirs)
 
     features = _FEATURES[settings["task"]].get(int(theirs["in_features_dim"]))
     if features is None:
@@ -115,15 +133,29 @@ def read_parameters(file: Path, classes: int) -> Config:
         "augment_scale": (theirs["augment_scale_min"], theirs["augment_scale_max"]),
         "augment_color_drop": round(1 - float(theirs["augment_color"]), 6),
     }
+    weights = [float(weight) for weight in theirs.get("class_w", "").split()]
+    weighted = {"class_weights": weights if len(weights) == classes and any(weights) else "none"}
     config = Config(**settings)
     if benchmark is not None:
         known = benchmark.propose(config).replace(train_data=[])
         if len(known.classes) == classes:
-            return known
+            return known.replace(**weighted)
     # A data set of the user's own. num_classes counts the ignored code 0, if there is one.
     first = int(theirs["num_classes"]) - classes
     codes = range(first, first + classes)
-    return config.replace(classes={f"class_{code}": [code] for code in codes}, held_out=[])
+    named = {f"class_{code}": [code] for code in codes}
+    return config.replace(classes=named, held_out=[], **weighted)
+
+
+def _schedule(theirs: dict[str, str]) -> dict[str, Any]:
+    """Their decay is a factor for each epoch. Ours is the even one that ends at the same rate."""
+    pairs = [pair.split(":") for pair in theirs.get("lr_decay_epochs", "").split()]
+    epochs = int(theirs.get("max_epoch", 0))
+    factors = [float(factor) for epoch, factor in pairs if int(epoch) < epochs]
+    tenfolds = -sum(map(math.log10, factors))
+    # A decay this slow is none. No value at all would mean our cosine.
+    decay = float(f"{(epochs - 1) / tenfolds:.3g}") if tenfolds > 0 else 1e9
+    return {"optimizer": "sgd", "warmup": 0, "tenfold_decay_epochs": decay or 1e9}
 
 
 def our_name(name: str, config: Config) -> str:

@@ -9,10 +9,9 @@ import yaml
 from kpconv.config import Config
 from kpconv.errors import SettingsError
 from kpconv.io.files import write_text
+from kpconv.model.upgrades import FORMAT_VERSION, upgrade
 from kpconv.progress import warn_once
 from kpconv.specs import NETWORKS, network_defaults
-
-FORMAT_VERSION = 1
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -51,11 +50,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     settings = parse_value(path.read_bytes(), str(path)) or {}
     if not isinstance(settings, dict):
         raise SettingsError(f"{path} must hold lines of the form `name: value`.")
-    if str(version := settings.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise SettingsError(
-            f"{path} has format version {version!r}, and this kpconv reads version "
-            f"{FORMAT_VERSION}. Upgrade kpconv."
-        )
+    version = settings.pop("format_version", FORMAT_VERSION)
+    settings = upgrade(settings, version, path, SettingsError)
     _check_network(settings, path)
     return settings
 

@@ -1,7 +1,6 @@
 """KPFCNN, which labels points, and KPCNN, which labels whole items."""
 
 import itertools
-import logging
 import pkgutil
 from typing import Any
 
@@ -17,8 +16,6 @@ from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Linear, Norms, Projection, Up
 from kpconv.ops.chain import Layer, run_chain
 from kpconv.ops.depthwise import Assignment
 from kpconv.specs import links_of, parse_blocks
-
-_log = logging.getLogger(__name__)
 
 _CLASSIFIER_WIDTH = 1024
 LAST_LAYER = ("head.2.weight", "head.2.bias")  # the tensors with a row for each output
@@ -99,8 +96,8 @@ class _BlockNetwork(nn.Module):
 
     def _run_blocks(self, batch: Batch) -> Tensor | Upsampled:
         if self._is_unchecked and not torch.compiler.is_compiling():
-            self._is_unchecked = False
             _check_pools_by_cell(batch)
+            self._is_unchecked = False
         x, skips = batch.features, []
         assignments: dict[int, Assignment] = {}
         for spec, block in zip(self._specs, self.blocks, strict=True):
@@ -138,9 +135,9 @@ def _check_pools_by_cell(batch: Batch) -> None:
     pools, parents = batch.pools[0].long(), batch.upsamples[0][:, 0]
     rows = torch.arange(len(pools), device=pools.device)[:, None]
     if ((parents[pools.clamp(max=len(parents) - 1)] != rows) & (pools < len(parents))).any():
-        _log.warning(
-            "This network pools by cell, but the batch's pyramid pools by radius, which costs "
-            "accuracy. Build the batch with kpconv.make_batch(clouds, config)."
+        raise SettingsError(
+            "This network pools by cell, but the batch's pyramid pools by radius. "
+            "Build the batch with kpconv.make_batch(clouds, config)."
         )
 
 

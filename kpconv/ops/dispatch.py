@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from kpconv.errors import SettingsError
+from kpconv.ops.fallback import last_words, run_or_give_up
 
 _log = logging.getLogger(__name__)
 
@@ -138,7 +139,12 @@ class Op:
         Kernels take positions as float32 only, and give them no gradient.
         """
         is_fused = self.is_fused(features, positions, _choices_in(arguments))
-        out = self._fused(*arguments) if is_fused else NotImplemented
+        if not is_fused:
+            out = NotImplemented
+        elif kernel_family(arguments[0].device) == "cpu" or torch.compiler.is_compiling():
+            out = self._fused(*arguments)
+        else:
+            out = run_or_give_up(self.name, self._fused, arguments)
         return self.reference(*arguments) if out is NotImplemented else out
 
     def is_fused(
@@ -190,7 +196,7 @@ class Op:
                     if not error <= _TOLERANCES[dtype] * expected.abs().max():
                         return f"{what} differs from the reference in {dtype}"
         except Exception as error:  # A compiler or a driver can fail in any way.
-            return ": ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
+            return last_words(error)
         return None
 
     def _results(

@@ -13,6 +13,7 @@ import numpy as np
 from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.disk import GrowingArray, release, row_slices
+from kpconv.data.frame import crs_for
 from kpconv.data.labels import (
     LAS_GROUND,
     LAS_NOISE,
@@ -129,7 +130,7 @@ class _Tile:
     """What is known of a file between reading it and writing it."""
 
     rows: slice  # among the points of its mosaic
-    crs: str | None
+    crs: str | None  # of all its products
     scales: tuple[float, float]  # the metres in a unit of the map, and of height
     box: np.ndarray  # (2, 2), without the noise
     doubts: Counter[tuple[int, int]]
@@ -208,7 +209,12 @@ class Delivery:
                 doubts[int(place.real), int(place.imag)] += int(count)
         box = np.array([np.fmin.reduce(corners), np.fmax.reduce(corners)])
         return _Tile(
-            slice(first, stored.rows), cloud.crs, scales, box, doubts, labelling.counts.density
+            slice(first, stored.rows),
+            crs_for(cloud, config),
+            scales,
+            box,
+            doubts,
+            labelling.counts.density,
         )
 
     def _own_codes(self, cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:
@@ -244,11 +250,11 @@ class Delivery:
         if tile.crs is None:
             _log.warning("%s states no coordinate system, so its outputs state none.", path)
         # The points first: they are what a file is most likely to be refused for.
-        additions = self._additions(points[tile.rows], tile.scales[1], terrain, changes)
+        additions = self._additions(points[tile.rows], tile, terrain, changes)
         write_with_additions(path, labelling.task.config.columns, out, additions, opener)
         rasters = [self.folder.raster(kind, name) for kind in RASTERS]
         rasters.append(self.folder.class_raster(name))
-        bumps = write_rasters(rasters, opener, terrain, *window, tile.crs)
+        bumps = write_rasters(rasters, opener, terrain, *window, tile.crs, tile.scales[1])
         counts = sum((Counter({str(new): n}) for (_, new), n in changes.items()), Counter[str]())
         if not any(counts[str(code)] for code in TERRAIN) and _is_blank(rasters[0]):
             _log.warning("%s has no ground, and none within reach, so its terrain is empty.", path)
@@ -269,7 +275,7 @@ class Delivery:
         return changes
 
     def _additions(
-        self, points: np.ndarray, metres_in_z: float, terrain: Terrain, changes: CodeChanges
+        self, points: np.ndarray, tile: _Tile, terrain: Terrain, changes: CodeChanges
     ) -> Additions:
         @functools.lru_cache(1)  # Both the field and the bands need them.
         def heights(start: int, stop: int) -> np.ndarray:
@@ -280,7 +286,7 @@ class Delivery:
         def merge(old: np.ndarray | None, rows: slice) -> np.ndarray:
             codes, is_kept = points["code"][rows].copy(), points["is_kept"][rows]
             plants = np.flatnonzero(np.isin(codes, LAS_VEGETATION) & ~is_kept)
-            metres = heights(rows.start, rows.stop)[plants] * metres_in_z
+            metres = heights(rows.start, rows.stop)[plants] * tile.scales[1]
             codes[plants] = LAS_VEGETATION[0] + np.digitize(metres, self.bands)
             changes.update(count_changes(0 * codes if old is None else old, codes))
             return codes
@@ -291,7 +297,9 @@ class Delivery:
         def found_noise(rows: slice) -> np.ndarray:
             return np.isin(points["code"][rows], LAS_NOISE) & ~points["is_kept"][rows]
 
-        return Additions(fields, {}, "classification", merge, as_las_1_4=True, withheld=found_noise)
+        return Additions(
+            fields, {}, "classification", merge, as_las_1_4=True, crs=tile.crs, withheld=found_noise
+        )
 
 
 def _gather(stores: list[np.ndarray], pixels: Pixels, most_blocks: int) -> None:

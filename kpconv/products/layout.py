@@ -9,7 +9,7 @@ import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.config import Config
-from kpconv.data.frame import frame_of
+from kpconv.data.frame import UPRIGHT, frame_of
 from kpconv.errors import DataError, KPConvError
 from kpconv.io.formats import read_chunks, read_extent
 from kpconv.products.pixels import Pixels
@@ -42,7 +42,7 @@ def _nearest(choices: np.ndarray, ideal: float) -> float:
 def map_scales(cloud: Cloud, config: Config) -> tuple[float, float]:
     """The metres in a unit of the map, and in a unit of height."""
     frame = frame_of(cloud, config)
-    if frame.globe or frame.up != "z":
+    if frame.globe or frame.axes != UPRIGHT:
         raise DataError(
             f"{cloud.name} is not on a map with z up, which rasters need. "
             "Reproject it to a system in metres or feet, such as its UTM zone."

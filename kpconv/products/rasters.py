@@ -8,6 +8,7 @@ import numpy as np
 import rasterio
 from rasterio.windows import Window
 
+from kpconv.crs import horizontal_part, unit_name
 from kpconv.io.ownership import Opener
 from kpconv.products.pixels import BLOCK, overlaps
 from kpconv.products.surfaces import Surfaces, Terrain
@@ -31,14 +32,17 @@ def write_rasters(
     low: np.ndarray,
     high: np.ndarray,
     crs: str | None,
+    metres_in_z: float,
 ) -> list[tuple[float, float, float]]:
     """A file for each of `Surfaces`. Returns the x, y and height of spikes and pits."""
     side, (width, height), bumps = terrain.pixels.side, high - low, []
-    shared = {"driver": "GTiff", "width": width, "height": height, "count": 1, "crs": crs}
+    shared = {"driver": "GTiff", "width": width, "height": height, "count": 1}
     shared |= {"transform": rasterio.Affine(side, 0, low[0] * side, 0, -side, high[1] * side)}
     shared |= {"tiled": True, "compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
-    kinds = [{"dtype": "float32", "nodata": NO_DATA, "predictor": 3}] * 3
-    kinds += [{"dtype": "uint8", "nodata": 0}]
+    heights = {"dtype": "float32", "nodata": NO_DATA, "predictor": 3, "crs": crs}
+    # The canopy is above the ground and not above a datum, so a warp must not shift it.
+    flat = {"crs": horizontal_part(crs)}
+    kinds = [heights, heights, heights | flat, {"dtype": "uint8", "nodata": 0} | flat]
     blocks = terrain.pixels.blocks
     around = {(i + di, j + dj) for i, j in blocks for di in (-1, 0, 1) for dj in (-1, 0, 1)}
     parts = [part for part in overlaps(low, high) if part[0] in around]
@@ -59,6 +63,8 @@ def write_rasters(
                 bumps += _bumps(rasters, in_block, corner, side)
             for tiff in tiffs:
                 tiff.update_tags(**SOFTWARE)
+            for tiff in tiffs[:3]:
+                tiff.units = [unit_name(metres_in_z)]
             writing.close()
         for path, file in zip(paths, files, strict=True):
             with opener(path) as stream:

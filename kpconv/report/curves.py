@@ -85,6 +85,10 @@ def read_history(run: Path, name: str) -> History:
         ious = np.array([list(scores.iou.values()) for scores in by_epoch], float)
     settings, val_losses = _read_settings(run, ious.shape[1]), _read_rows(run / VALIDATION_LOSS)
     names, present = _column_names(settings, ious.shape[1]), _present_columns(ious)
+    if len(ious) and not present.any():  # All columns are alike, as when only one class is there.
+        present = np.isin(names, settings.get("val_classes") or [])
+        if not present.any():
+            names[0], present[0] = "one that the log does not name", True
     names = list(itertools.compress(names, present))
     return History(
         name, epochs, steps[:, 2], seconds, names, ious[:, present], settings, val_losses.ravel()
@@ -96,8 +100,7 @@ def _present_columns(ious: np.ndarray) -> np.ndarray:
     if len(ious) == 0:
         return np.ones(0, bool)
     is_mean = np.abs(ious - np.nanmean(ious, axis=1, keepdims=True)) < _ROUNDING
-    absent = (is_mean | np.isnan(ious)).all(axis=0)
-    return ~absent | absent.all()
+    return ~(is_mean | np.isnan(ious)).all(axis=0)
 
 
 def _read_rows(file: Path) -> np.ndarray:

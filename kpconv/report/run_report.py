@@ -1,17 +1,19 @@
 """One page about one run or several: their curves, and where each model goes wrong."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from kpconv.batch import IGNORED
+from kpconv.config import PATHS
 from kpconv.data.cells import refuse_own_labels
 from kpconv.data.crops import Cells, Crop, crop_axes
 from kpconv.data.labels import allowed_classes, class_of_the_rest
@@ -50,7 +52,7 @@ def write_report(
     for run, history in zip(runs, histories, strict=True) if scored else ():
         if len(history.val_losses) == 0:
             title = f"<h2>Mistakes of {escape(history.name)}</h2>"
-            parts += [title, *_mistakes(run, data, device)]
+            parts += [title, *_mistakes(run, history, data, device)]
     save_page(out, ", ".join(history.name for history in histories), parts)
 
 
@@ -72,7 +74,7 @@ def _overview(runs: Sequence[History]) -> str:
 
 def _comparison(runs: Sequence[History]) -> Iterator[str]:
     settings = [run.settings for run in runs]
-    if rows := difference_rows([run.name for run in runs], settings):
+    if rows := difference_rows([run.name for run in runs], _with_short_paths(settings)):
         yield "<h2>Settings that differ</h2>"
         yield table(
             [row(rows[0], "th"), *(row(each[:1], "th") + row(each[1:]) for each in rows[1:])]
@@ -87,16 +89,40 @@ def _comparison(runs: Sequence[History]) -> Iterator[str]:
             )
 
 
-def _mistakes(run: Path, data: list[Path], device: str | None) -> Iterator[str]:
+def _with_short_paths(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A report is passed on, so a path keeps only as much of its end as tells it from the rest."""
+    paths = {Path(path) for run in settings for name in PATHS for path in run.get(name, ())}
+
+    def short(path: Path) -> str:
+        others = {other.parts for other in paths - {path}}
+        ends = (path.parts[-count:] for count in range(1, len(path.parts)))
+        unique = (end for end in ends if all(parts[-len(end) :] != end for parts in others))
+        return "/".join(next(unique, [path.name]))
+
+    return [
+        run | {name: [short(Path(path)) for path in run[name]] for name in PATHS & run.keys()}
+        for run in settings
+    ]
+
+
+def _mistakes(run: Path, history: History, data: list[Path], device: str | None) -> Iterator[str]:
+    paths = [run, *data, *(path for name in PATHS for path in history.settings.get(name, ()))]
+    parents = {Path(path).parent for path in paths if Path(path).is_absolute()}
+
+    def without_folders(text: str) -> str:
+        for parent in sorted(parents - {Path(run.absolute().anchor)}, reverse=True):
+            text = text.replace(f"{parent}{os.sep}", "")
+        return text
+
     try:
         scores, areas = find_mistakes(run, data, device)
     except (KPConvError, OSError) as error:
         _log.warning("The report has no mistakes of %s: %s", run, error)
-        yield f"<p>The model could not be run: {escape(str(error))}</p>"
+        yield f"<p>The model could not be run: {escape(without_folders(str(error)))}</p>"
         return
     yield (
         f"<p><b>mIoU {fraction(scores.miou)}</b>, accuracy {fraction(scores.accuracy)}, on every "
-        f"point of {escape(scores.protocol)}. A row is a true class, divided by prediction.</p>"
+        f"point of {escape(without_folders(scores.protocol))}. A row is a true class, divided by prediction.</p>"
     )
     yield _confusion(scores)
     if placed := [area for area in areas if area.land is not None]:

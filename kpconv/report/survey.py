@@ -18,6 +18,7 @@ from rasterio.windows import Window
 from kpconv.cloud import Cloud
 from kpconv.data.labels import LAS_CLASS_NAMES
 from kpconv.io.ownership import MANIFEST, State, check_replaceable, standing_of
+from kpconv.products.control import ControlCheck, check_control
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.rasters import open_raster
 from kpconv.report.page import image, row, save_page, table
@@ -67,9 +68,9 @@ def write_report(path: Path, names: list[str], control: Cloud | None) -> list[st
     parts = [*(f"<p>{escape(remark)}</p>" for remark in remarks), *_maps(folder, facts)]
     lines = []
     if control is not None:
-        summary, rows = _check_control(folder, facts, control)
-        parts += ["<h2>Vertical accuracy</h2>", f"<p>{escape(summary)}</p>", table(rows)]
-        lines.append(summary)
+        check = check_control(folder, facts, control)
+        lines.append(check.summary())
+        parts += ["<h2>Vertical accuracy</h2>", f"<p>{escape(lines[0])}</p>", _worst_control(check)]
     parts += ["<h2>Places to look at</h2>", *_places(facts), "<h2>Tiles</h2>", _tiles(facts)]
     _set_aside(path / REPORT)
     save_page(path / REPORT, f"Delivery {path.resolve().name}", parts)
@@ -182,38 +183,8 @@ def _tiles(facts: Facts) -> str:
     return _table_of(titles, [*rows, ["All", "", *counts(total)]])
 
 
-def _check_control(folder: DeliveryFolder, facts: Facts, control: Cloud) -> tuple[str, list[str]]:
-    """The terrain is read bilinearly, between the centres of its pixels."""
-    sums = np.zeros((2, len(control)))  # of weighted heights, and of the weights
-    metres = np.ones(len(control))
-    for name, tile in facts.items():
-        with contextlib.suppress(OSError), open_raster(folder.raster("dtm", name)) as tiff:
-            (left, _, _, top), side = tiff.bounds, tiff.res[0]
-            places = (control.xyz[:, :2] - [left, top]) / [side, -side] - 0.5
-            near = ((places > -1) & (places < [tiff.width, tiff.height])).all(axis=1)
-            for number in np.flatnonzero(near):
-                for corner in np.floor(places[number]) + np.array([[0, 0], [0, 1], [1, 0], [1, 1]]):
-                    if (corner >= 0).all() and (corner < [tiff.width, tiff.height]).all():
-                        z = float(tiff.read(1, window=Window(*corner, 1, 1))[0, 0])
-                        weight = np.prod(1 - np.abs(places[number] - corner)) * (z != tiff.nodata)
-                        sums[:, number] += weight * z, weight
-            metres[near] = tile["scales"][1]
-    covered = np.flatnonzero((sums[1] >= 0.25) & np.isfinite(control.xyz[:, 2]))
-    if len(covered) == 0:
-        return (
-            f"None of the {len(control):,} control points is on the terrain. Check their CRS.",
-            [],
-        )
-    errors = sums[0, covered] / sums[1, covered] - control.xyz[covered, 2]
-    scores = np.sqrt(np.mean(errors**2)), np.percentile(np.abs(errors), 95), errors.mean()
-    unit = "m" if metres[covered[0]] == 1 else f"units of {metres[covered[0]]:.4g} m"
-    summary = (
-        f"At {len(covered):,} of {len(control):,} control points, the terrain has a vertical RMSE "
-        "of {:.3f}, a 95th percentile of {:.3f} and a mean error of {:+.3f}".format(*scores)
-    )
+def _worst_control(check: ControlCheck) -> str:
     rows = [row(["x", "y", "Surveyed z", "Terrain less that"], "th")]
-    for worst in np.argsort(-np.abs(errors))[:_MOST_PLACES]:
-        rows.append(
-            row([f"{value:.3f}" for value in (*control.xyz[covered[worst]], errors[worst])])
-        )
-    return f"{summary}, in {unit}.", rows
+    for worst in np.argsort(-np.abs(check.errors))[:_MOST_PLACES]:
+        rows.append(row([f"{value:.3f}" for value in (*check.xyz[worst], check.errors[worst])]))
+    return table(rows) if len(check.errors) else ""

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from kpconv.config import Config
+from kpconv.config import Config, upright_axes
 from kpconv.data.edits import FORMAT_VERSION as EDITS_VERSION
-from kpconv.data.frame import upright
 from kpconv.data.labels import find_label_field
 from kpconv.errors import DataError, SettingsError
 from kpconv.geometry import grid_subsample, nearest_neighbors
@@ -50,7 +49,9 @@ def view_file(path: Path, out: Path, config: Config, colors: list[str]) -> str:
         save(
             out,
             png_of(
-                draw_layers(upright(xyz, config.up), shown, f"{path.name}: {_caption(summary)}")
+                draw_layers(
+                    xyz[:, upright_axes(config)], shown, f"{path.name}: {_caption(summary)}"
+                )
             ),
         )
     else:

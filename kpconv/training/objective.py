@@ -1,5 +1,6 @@
 """What a run minimises: the task's loss, or the user's own."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kpconv.batch import Batch
+from kpconv.batch import IGNORED, Batch
 from kpconv.config import Config
 from kpconv.data.loader import Loader
 from kpconv.errors import ModelError, SettingsError
@@ -21,6 +22,25 @@ _log = logging.getLogger(__name__)
 LossFunction = Callable[[Any, Batch], Tensor]
 
 
+def loss_of_network(net: nn.Module, task: Task) -> LossFunction | None:
+    """A network's `loss(outputs, labels)`, as in KPConv-PyTorch; or its `loss(outputs, batch)`."""
+    if not callable(method := getattr(net, "loss", None)):
+        return None
+    takes_batch = "batch" in inspect.signature(getattr(method, "forward", method)).parameters
+    # torch's own losses leave out -100, unless they are told otherwise.
+    ignored = getattr(method, "ignore_index", IGNORED)
+
+    def loss(outputs: Any, batch: Batch) -> Tensor:
+        if takes_batch:
+            return method(outputs, batch)
+        labels = task.targets(batch)
+        is_of_one_class = (labels >= 0) & (labels < len(task.config.classes))
+        return method(outputs, labels.where(is_of_one_class, ignored))
+
+    loss.__name__ = f"{type(net).__name__}.loss"
+    return loss
+
+
 def settings_with_loss(net: nn.Module, config: Config, loss: LossFunction | None) -> Config:
     """The settings as the run stores them. What could not work is refused before any work."""
     config = with_outputs_of(net, config)
@@ -29,11 +49,6 @@ def settings_with_loss(net: nn.Module, config: Config, loss: LossFunction | None
     if loss is None and (config.outputs or not config.classes):
         raise SettingsError(
             "A network without class scores needs a loss: ModelTrainer(net, config, loss=...)."
-        )
-    if loss is None and callable(getattr(net, "loss", None)):
-        _log.warning(
-            "The network's own `loss` is not used. To train with it, give ModelTrainer "
-            "loss=lambda outputs, batch: net.loss(outputs, batch.labels). Ignored points have -1."
         )
     if loss is not None and (config.label_smoothing or config.focal_gamma or config.lovasz_weight):
         _log.warning("Your loss replaces label_smoothing, focal_gamma and lovasz_weight.")

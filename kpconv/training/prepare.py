@@ -46,21 +46,17 @@ def prepare(
     are_files = train is None and val is None
     dataset = dataset_for(config) if are_files else dataset_of_clouds(config, train, val)
     config = dataset.propose(config)
-    if config.val_data and config.train_data:
-        refuse_shared_files(
-            *(
-                [file for source in dataset.at(paths, config) for file in source.files]
-                for paths in (config.train_data, config.val_data)
-            )
-        )
-    training = CloudSet(dataset.sources(config, "train"), config)
-    validation = CloudSet(dataset.sources(config, "val"), config)
+    sources = dataset.sources(config, "train"), dataset.sources(config, "val")
+    if config.val_data or config.val_folders in ("val", "test"):
+        refuse_shared_files(*([file for s in split for file in s.files] for split in sources))
+    training, validation = (CloudSet(split, config) for split in sources)
     is_enough = validation.class_points.any() and training.class_cells.sum() >= _FEWEST_CELLS
     if config.holdout_shape == "squares" and config.holdout and not (config.val_data or is_enough):
         _log.warning("The labels are too few to hold any out.")
         return prepare(config.replace(holdout=0), train, val)
     _check_labels(training, validation, config)
-    config = calibrate(training, config)
+    counts = zip(config.classes, validation.class_points, strict=False)
+    config = calibrate(training, config.replace(val_classes=[name for name, n in counts if n]))
     _log.info(_describe(config, training, validation, dataset.describe(config, "val")))
 
     # Absolute, so that the run can be resumed and tested from any folder.

@@ -9,10 +9,9 @@ from kpconv.model.loading import build_network, load_checkpoint
 from kpconv.runtime import choose_device
 from kpconv.specs import overlay
 from kpconv.training.finetuning import inherited_settings
-from kpconv.training.objective import check_same_kind_of_loss
 from kpconv.training.prepare import prepare
 from kpconv.training.run_folder import check_unused
-from kpconv.training.trainer import ModelTrainer
+from kpconv.training.trainer import ModelTrainer, check_resumable
 
 
 def start_run(
@@ -36,8 +35,9 @@ def start_run(
 
 
 def resume_run(run: Path, changes: dict[str, Any], device: str | None, out: Path | None) -> Path:
-    config = load_checkpoint(run, last=True).config.replace(**changes)
-    check_same_kind_of_loss(config, config.replace(own_loss=None))
+    checkpoint = load_checkpoint(run, last=True)
+    config = checkpoint.config.replace(**changes)
+    check_resumable(checkpoint, config.replace(own_loss=None), out)
     trainer = ModelTrainer(build_network(config), config, run, device=device, out=out)
     remedy = f"Name it again: kpconv train PATH... [--val PATH] --resume {run}"
     for part in (config, config.replace(val_data=[])):

@@ -13,14 +13,14 @@ from torch import nn
 
 from kpconv.batch import Batch
 from kpconv.config import RUN, Config, settings_that_shape
-from kpconv.data.loader import Loader
+from kpconv.data.loader import Loader, check_loaders
 from kpconv.data.sampling import Potentials
 from kpconv.errors import ModelError, SettingsError
 from kpconv.inference.engine import Engine
 from kpconv.io.formats import PathLike
 from kpconv.metrics import Scores
 from kpconv.model.checkpoint import BEST, CURRENT, START, Checkpoint
-from kpconv.model.loading import load_checkpoint, load_weights
+from kpconv.model.loading import load_checkpoint, load_weights, own_network
 from kpconv.model.settings_file import write_settings
 from kpconv.nn.losses import OwnLoss
 from kpconv.progress import Report, duration, progress
@@ -42,6 +42,7 @@ from kpconv.training.objective import (
     LossFunction,
     check_same_kind_of_loss,
     choose_loss,
+    loss_of_network,
     settings_with_loss,
 )
 from kpconv.training.optimizer import Optimizer
@@ -78,7 +79,8 @@ class ModelTrainer:
         out: The run folder, which must be new or empty. By default, a dated one in `results/`.
         loss: A function of the network's outputs and their `Batch` that returns a scalar, in place
             of the cross-entropy. Outputs that are not a logit for each class are judged by this
-            loss on the validation crops, where lower is better.
+            loss on the validation crops, where lower is better. By default, the network's own
+            `loss(outputs, labels)` if it has one.
 
     Attributes:
         out: The run folder.
@@ -99,15 +101,18 @@ class ModelTrainer:
         out: PathLike | None = None,
         loss: LossFunction | None = None,
     ) -> None:
+        is_resumed = chkp_path is not None and not finetune
+        self._resumed = load_checkpoint(chkp_path, last=True) if chkp_path and is_resumed else None
+        if loss is None and (self._resumed is None or self._resumed.config.own_loss):
+            loss = loss_of_network(net, task_for(config))
         config, self._own_loss = settings_with_loss(net, config, loss), loss
-        self._resumed: Checkpoint | None = None
+        self._own_network = own_network(net)
         self._old: Checkpoint | None = None  # the model whose answers are to be remembered
         if chkp_path is not None and finetune:
             load_what_fits(net, config, start := load_checkpoint(chkp_path))
             self._old = start if config.remember else None
-        elif chkp_path is not None:
-            self._resumed = load_checkpoint(chkp_path, last=True)
-            _check_resumable(self._resumed, config, out)
+        elif self._resumed is not None:
+            check_resumable(self._resumed, config, out)
             load_weights(net, self._resumed)
             out = run_of(self._resumed.path)
             if (start_path := self._resumed.path.with_name(START)).exists():
@@ -141,7 +146,9 @@ class ModelTrainer:
 
         Raises:
             ModelError: The run folder is in use, or a loss or a gradient is not finite.
+            SettingsError: A loader has an `__iter__` of your own, which would not be called.
         """
+        check_loaders(training_loader, val_loader)
         self._training = training_loader
         engine = Engine(self._net, self._config, self._device)
         loss = choose_loss(self._net, self._task, training_loader, self._own_loss, self._device)
@@ -228,8 +235,10 @@ class ModelTrainer:
         name, score = self._validation.headline(scores)
         is_best = self._best_score is None or self._validation.is_better(score, self._best_score)
         self._score = score
-        # A few held-out labels cannot tell a better model from a luckier one.
-        is_best |= self._config.holdout_shape == "squares" and not self._config.val_data
+        if not self._config.val_data:
+            # A few held-out labels cannot tell a better model from a luckier one, and a test set
+            # must not choose the model that it scores.
+            is_best |= self._config.holdout_shape == "squares" or self._config.val_folders == "test"
         if is_best:
             self._best_score = score
             if schedule.epoch == 1:  # A run must never have weights and no way to continue.
@@ -308,15 +317,20 @@ class ModelTrainer:
     def _save_weights(self, name: str, state: dict[str, Any] | None = None) -> None:
         if self._ranks.is_first:
             weights, epoch = self._net.state_dict(), self._schedule.epoch
-            Checkpoint(self._config, weights, epoch, self._score, state).save(
-                self._run.checkpoint(name)
+            checkpoint = Checkpoint(
+                self._config, weights, epoch, self._score, state, own_network=self._own_network
             )
+            (checkpoint if state else checkpoint.without_paths()).save(self._run.checkpoint(name))
 
 
-def _check_resumable(checkpoint: Checkpoint, config: Config, out: PathLike | None) -> None:
+def check_resumable(checkpoint: Checkpoint, config: Config, out: PathLike | None) -> None:
     if checkpoint.progress is None:
+        is_foreign = checkpoint.path.name == CURRENT
         raise ModelError(
-            f"{checkpoint.path} holds weights but not the state of a run. "
+            f"{checkpoint.path} was not written by a run of kpconv, so it cannot be resumed. "
+            f"Start from its weights with --finetune {run_of(checkpoint.path)}."
+            if is_foreign
+            else f"{checkpoint.path} holds weights but not the state of a run. "
             f"Resume from a run's {CURRENT}, or fine-tune from this one."
         )
     check_is_run(checkpoint.path)

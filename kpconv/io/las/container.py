@@ -29,9 +29,10 @@ HEADER = np.dtype(
     ]
 )
 COMPRESSED = 0x80  # a bit of the format
+STANDARD_TIME = 1  # a bit of the encoding; without it, GPS times count from the start of the week
 _HEADER_SIZES = (227, 227, 227, 235, 375)  # by minor version
 _VLR, _EVLR = struct.Struct("<H16sHH32s"), struct.Struct("<H16sHQ32s")
-LONGEST_VLR = 65535
+LONGEST_VLR, _BYTES_AT_ONCE = 65535, 16 << 20
 WAVEFORMS = (b"LASF_Spec", 65535)
 
 
@@ -43,14 +44,26 @@ class Record(NamedTuple):
     description: bytes
     content: bytes
     reserved: int = 0
+    # Waveforms can outweigh the points, so are not read: their file, their start and their length.
+    left_in: tuple[Path, int, int] | None = None
 
     @property
     def kind(self) -> tuple[bytes, int]:
         return self.user.partition(b"\0")[0], self.number
 
     def packed(self, extended: bool) -> bytes:
-        fields = self.reserved, self.user, self.number, len(self.content), self.description
+        length = self.left_in[2] if self.left_in else len(self.content)
+        fields = self.reserved, self.user, self.number, length, self.description
         return (_EVLR if extended else _VLR).pack(*fields) + self.content
+
+    def write_extended(self, stream: BinaryIO) -> None:
+        stream.write(self.packed(extended=True))
+        if self.left_in:
+            path, start, length = self.left_in
+            with path.open("rb") as source:
+                source.seek(start)
+                for done in range(0, length, _BYTES_AT_ONCE):
+                    stream.write(source.read(min(_BYTES_AT_ONCE, length - done)))
 
 
 @dataclass(frozen=True)
@@ -116,6 +129,11 @@ def read_container(stream: BinaryIO, path: Path) -> Container:
         header["evlrs"] = header["evlrs_start"] = 0
     stream.seek(min(stated["evlrs_start"], size))
     evlrs = list(_read_records(stream, _EVLR, stated["evlrs"], size, path))
+    if stated["waveforms_start"] and not any(record.kind == WAVEFORMS for record in evlrs):
+        stream.seek(place := min(stated["waveforms_start"], size))  # LAS 1.3 has no list of them.
+        if stream.read(_EVLR.size)[2:].startswith(WAVEFORMS[0]):
+            stream.seek(place)
+            evlrs += [r for r in _read_records(stream, _EVLR, 1, size, path) if r.left_in]
     return Container(header, vlrs, evlrs, after_header, after_vlrs)
 
 
@@ -132,8 +150,10 @@ def _read_records(
         if (following := stream.tell() + length) > end:
             raise cut_short
         record = Record(user, number, description, b"", reserved)
-        # Waveforms can outweigh the points, and no output carries them.
-        yield record if record.kind == WAVEFORMS else record._replace(content=stream.read(length))
+        if record.kind == WAVEFORMS and layout is _EVLR:
+            yield record._replace(left_in=(path, stream.tell(), length))
+        else:
+            yield record._replace(content=stream.read(length))
         stream.seek(following)
 
 

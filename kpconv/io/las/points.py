@@ -19,13 +19,21 @@ import numpy as np
 
 from kpconv.errors import DataError
 from kpconv.io.files import explaining_damage
-from kpconv.io.las.container import COMPRESSED, Container, Record, read_container, write_front
+from kpconv.io.las.container import (
+    COMPRESSED,
+    WAVEFORMS,
+    Container,
+    Record,
+    read_container,
+    write_front,
+)
 from kpconv.progress import warn_once
 
 LASZIP = (b"laszip encoded", 22204)
 _CHUNK_POINTS, _CHUNK_BYTES = 1_000_000, 64 << 20  # whichever is less
 _MOST_POINTS_IN_A_PARALLEL_CHUNK = 5_000_000
 _UNCHUNKED, _LAYERED = 1, 3  # LASzip's compressors
+_NEWEST_COMPRESSION = 3  # that lazrs has
 _CODER_SLACK = 8  # bytes at the end of a chunk, which its last point may not need
 _IMPORTING_PROCESS = os.getpid()
 
@@ -110,6 +118,11 @@ def _check_compressed(stream: BinaryIO, file: LasFile) -> LasFile:
     start, size = container["points_start"], path.stat().st_size
     damaged = DataError(f"{path} is damaged or cut short: its table of chunks does not fit it.")
     laszip = next((record.content for record in container.vlrs if record.kind == LASZIP), None)
+    if laszip is not None and (version := _newest_compression(laszip)) > _NEWEST_COMPRESSION:
+        raise DataError(
+            f"{path} is compressed with version {version} of LAZ, and kpconv reads up to "
+            f"{_NEWEST_COMPRESSION}. Decompress it to LAS first, with the program that wrote it."
+        )
     if laszip is None or (layout := lazrs.LazVlr(laszip)).item_size() != container["point_size"]:
         raise DataError(f"{path} is damaged: it does not say how its points are compressed.")
     file, (compressor,) = replace(file, laszip=laszip), struct.unpack_from("<H", laszip)
@@ -146,6 +159,11 @@ def _check_compressed(stream: BinaryIO, file: LasFile) -> LasFile:
             counts[-1] = min(counts[-1], left)
     in_parallel = max((count for count, _ in chunks), default=0) <= _MOST_POINTS_IN_A_PARALLEL_CHUNK
     return replace(file, count=sum(counts), in_parallel=in_parallel)
+
+
+def _newest_compression(laszip: bytes) -> int:
+    """After 34 bytes, the record has a type, a size and a version for each part of a point."""
+    return max(version for _, _, version in struct.iter_unpack("<HHH", laszip[34:]))
 
 
 def _check_layers(
@@ -205,7 +223,11 @@ def write_las(
         if compressor:
             compressor.done()
     header["evlrs_start"] = stream.seek(0, os.SEEK_END) if container.evlrs else 0
-    stream.writelines(record.packed(extended=True) for record in container.evlrs)
+    header["waveforms_start"] = 0
+    for record in container.evlrs:
+        if record.kind == WAVEFORMS:  # The points give their packets' places from its start.
+            header["waveforms_start"] = stream.tell()
+        record.write_extended(stream)
     _restate(container, by_return, np.reshape(corners, (-1, 3)))
     write_front(stream, container)
 

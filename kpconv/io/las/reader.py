@@ -1,6 +1,7 @@
 """Reads LAS points as clouds, a chunk at a time."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import lazrs
@@ -8,8 +9,8 @@ import numpy as np
 
 from kpconv.cloud import Cloud, match_field
 from kpconv.io.additions import decode_classes
-from kpconv.io.las.container import Container
-from kpconv.io.las.crs import read_crs
+from kpconv.io.las.container import STANDARD_TIME, Container
+from kpconv.io.las.crs import StatedCrs, read_crs
 from kpconv.io.las.extra_bytes import extra_fields
 from kpconv.io.las.points import open_las
 
@@ -32,12 +33,12 @@ def note(container: Container, kind: tuple[bytes, int]) -> str:
 def extent(path: Path) -> tuple[Cloud, np.ndarray, int] | None:
     """None if the first points belie the header's box."""
     file = open_las(path)
-    container, (crs, units) = file.container, read_crs(file.container, path)
+    container, stated = file.container, read_crs(file.container, path)
     xyz = container.positions(next(file.chunks(_POINTS_TO_CHECK_A_BOX)))
     (high, low), slack = container.header["box"].T, np.abs(container.header["scales"])
     if not (len(xyz) and ((xyz >= low - slack) & (xyz <= high + slack))[:, :2].all()):
         return None
-    return Cloud(xyz, name=str(path), crs=crs, units=units), np.array([low, high]), file.count
+    return _cloud(xyz, {}, stated, path), np.array([low, high]), file.count
 
 
 def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
@@ -47,7 +48,7 @@ def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
 def read_only(path: Path, needed: Sequence[str] | None) -> Iterator[Cloud]:
     """Fields that are not `needed` have their names, but not their values."""
     file = open_las(path)
-    container, (crs, units) = file.container, read_crs(file.container, path)
+    container, stated = file.container, read_crs(file.container, path)
     names = list(container.point_format.standard_dimension_names)[3:]
     extras = extra_fields(container, path)
     wanted = set(names if needed is None else (match_field(name, names) for name in needed))
@@ -59,14 +60,17 @@ def read_only(path: Path, needed: Sequence[str] | None) -> Iterator[Cloud]:
     for points in file.chunks(layers=_BASIC_LAYERS if is_basic else lazrs.SELECTIVE_DECOMPRESS_ALL):
         standard, zeros = container.standard_fields(points), np.zeros(len(points), np.uint8)
         fields = {name: np.array(standard[name]) if name in wanted else zeros for name in names}
-        yield Cloud(
-            container.positions(points),
-            fields | {extra.name: extra.values_in(points) for extra in extras},
-            name=str(path),
-            crs=crs,
-            units=units,
+        fields |= {extra.name: extra.values_in(points) for extra in extras}
+        yield replace(
+            _cloud(container.positions(points), fields, stated, path),
+            _has_standard_time=bool(container["encoding"] & STANDARD_TIME),
             las_codes=True,
             predicted_fields=tuple(extra.name for extra in extras if extra.is_ours),
             predicted_classes=decode_classes(note(container, CLASSES)),
             _overwritten=tuple(note(container, OVERWRITTEN).split()),
         )
+
+
+def _cloud(xyz: np.ndarray, fields: dict[str, np.ndarray], stated: StatedCrs, path: Path) -> Cloud:
+    crs, units, height_unit = stated
+    return Cloud(xyz, fields, name=str(path), crs=crs, units=units, _height_unit=height_unit)

@@ -12,11 +12,12 @@ import laspy
 import numpy as np
 
 from kpconv.cloud import Cloud, match_field
+from kpconv.crs import in_units
 from kpconv.errors import DataError
 from kpconv.io.additions import Additions, encode_classes
 from kpconv.io.columns import flat_fields
-from kpconv.io.las.container import HEADER, LONGEST_VLR, WAVEFORMS, Container, Record
-from kpconv.io.las.crs import read_crs, with_wkt
+from kpconv.io.las.container import HEADER, LONGEST_VLR, STANDARD_TIME, Container, Record
+from kpconv.io.las.crs import USES_WKT, read_crs, with_wkt
 from kpconv.io.las.extra_bytes import ExtraField, as_bytes, extra_fields, with_extra_fields
 from kpconv.io.las.points import open_las, write_las
 from kpconv.io.las.reader import CLASSES, OVERWRITTEN, note
@@ -24,7 +25,8 @@ from kpconv.progress import warn_once
 
 _log = logging.getLogger(__name__)
 
-_HAS_WAVEFORMS = 0b110  # bits of the header's encoding
+_EXTERNAL_WAVEFORMS = 0b100  # a bit of the header's encoding
+_SECONDS_IN_A_WEEK = 604_800
 _NEWER_FORMATS = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}
 _FINEST_SCALE, _DEGREES_IN_A_STEP = 1e-7, 0.006
 _KEY_POINT, _OVERLAP = 8, 12  # codes of the point formats 0 to 5
@@ -53,9 +55,11 @@ def copy(
     source: Path, columns: Sequence[str], stream: BinaryIO, additions: Additions, suffix: str
 ) -> None:
     file = open_las(source)
-    old, new = file.container, _without_places(file.container, source)
+    old, new = file.container, _without_places(file.container)
     if additions.as_las_1_4:
-        new = _as_version_1_4(new, source)
+        new = _as_version_1_4(new)
+        # A system that we cannot understand is passed on as it is.
+        new = with_wkt(new, additions.crs) if read_crs(old, source).crs else new
     kept = [field for field in extra_fields(old, source) if not field.is_ours]
     standard = list(new.point_format.standard_dimension_names)
     names = additions.names_beside([*standard, *(field.name for field in kept)], str(source))
@@ -76,7 +80,7 @@ def copy(
         )
 
     def chunks() -> Iterator[np.ndarray]:
-        rows = slice(0, 0)
+        rows, is_legacy = slice(0, 0), old.point_format.id in _NEWER_FORMATS
         for points in file.chunks():
             rows, converted = slice(rows.stop, rows.stop + len(points)), _convert(points, old, new)
             fields = new.standard_fields(converted)
@@ -86,7 +90,7 @@ def copy(
                 fields[name] = changes.pop(name)
             if into == "classification":
                 is_changed = before[into] != np.asarray(fields[into])
-                _flag_old_codes(fields, np.where(is_changed, before[into], 0), old)
+                _flag_old_codes(fields, np.where(is_changed, before[into], 0), is_legacy)
             own = [converted[:, : new.point_format.size], *(f.bytes_in(points) for f in kept)]
             yield _side_by_side([*own, *map(as_bytes, changes.values())])
 
@@ -122,6 +126,10 @@ def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
                 "The values of %r do not fit LAS's field; they are in %r.", found, found + "_"
             )
             extras[found + "_"] = extras.pop(found)
+    if (ranks := cloud.find("scan_angle_rank")) is not None and cloud.find("scan_angle") is None:
+        points["scan_angle"] = np.rint(np.nan_to_num(ranks).clip(-180, 180) / _DEGREES_IN_A_STEP)
+        if cloud.las_codes:  # It was read from one of the point formats 0 to 5.
+            _flag_old_codes(points, np.asarray(points["classification"]), is_legacy=True)
     fields = [ExtraField.new(n, v.dtype, n in cloud.predicted_fields) for n, v in extras.items()]
     container = _with_notes(
         with_extra_fields(container, fields), cloud.predicted_classes, overwritten
@@ -130,12 +138,13 @@ def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
     write_las(stream, container, [rows], suffix == ".laz")
 
 
-def _as_version_1_4(old: Container, source: Path) -> Container:
+def _as_version_1_4(old: Container) -> Container:
     header = old.header.copy()
     header["format"] = _NEWER_FORMATS.get(old.point_format.id, old.point_format.id)
     if old.point_format.id in _NEWER_FORMATS:  # The counts are stated anew as it is written.
         header["minor"], header["count"], header["legacy_count"] = 4, 0, 0
-    return with_wkt(replace(old, header=header), read_crs(old, source)[0])
+    header["encoding"] |= USES_WKT
+    return replace(old, header=header)
 
 
 def _convert(points: np.ndarray, old: Container, new: Container) -> np.ndarray:
@@ -145,15 +154,15 @@ def _convert(points: np.ndarray, old: Container, new: Container) -> np.ndarray:
     before = old.standard_fields(points)
     after = laspy.PackedPointRecord.from_point_record(before, new.point_format)
     after["scan_angle"] = np.rint(before["scan_angle_rank"] / _DEGREES_IN_A_STEP)
-    _flag_old_codes(after, np.asarray(before["classification"]), old)
+    _flag_old_codes(after, np.asarray(before["classification"]), is_legacy=True)
     return as_bytes(after.array)
 
 
-def _flag_old_codes(points: laspy.PackedPointRecord, codes: np.ndarray, source: Container) -> None:
+def _flag_old_codes(points: laspy.PackedPointRecord, codes: np.ndarray, is_legacy: bool) -> None:
     """Set the flags that say what the codes 12 and 8 said, so that the class is free to change."""
     if points.point_format.id not in _NEWER_FORMATS:
         points["overlap"] = np.asarray(points["overlap"]) | (codes == _OVERLAP)
-    if source.point_format.id in _NEWER_FORMATS:
+    if is_legacy:
         points["key_point"] = np.asarray(points["key_point"]) | (codes == _KEY_POINT)
 
 
@@ -180,17 +189,20 @@ def _with_notes(
     return replace(container, vlrs=container.vlrs + notes)
 
 
-def _without_places(old: Container, source: Path) -> Container:
-    """A copy without our notes, or what points at byte positions: COPC's index and waveforms."""
+def _without_places(old: Container) -> Container:
+    """A copy without our notes, or COPC's index, which points at byte positions."""
     vlrs, evlrs = (
-        [r for r in part if r.kind[0] not in (b"copc", CLASSES[0]) and r.kind != WAVEFORMS]
+        [r for r in part if r.kind[0] not in (b"copc", CLASSES[0])]
         for part in (old.vlrs, old.evlrs)
     )
-    header = old.header.copy()
-    if old["waveforms_start"] or (old["minor"] >= 3 and old["encoding"] & _HAS_WAVEFORMS):
-        _log.warning("%s has waveform packets, which the output does not carry.", source)
-        header["waveforms_start"], header["encoding"] = 0, old["encoding"] & ~_HAS_WAVEFORMS
-    return replace(old, header=header, vlrs=vlrs, evlrs=evlrs)
+    return replace(old, vlrs=vlrs, evlrs=evlrs)
+
+
+def companions(source: Path, out: Path) -> dict[Path, Path]:
+    """The file of waveforms that goes with `source`, and its name beside `out`."""
+    files = (source.with_suffix(suffix) for suffix in (".wdp", ".WDP", ".wdz"))
+    is_external = open_las(source).container["encoding"] & _EXTERNAL_WAVEFORMS
+    return {file: out.with_suffix(file.suffix) for file in files if is_external and file.is_file()}
 
 
 def _new_container(cloud: Cloud) -> Container:
@@ -203,7 +215,11 @@ def _new_container(cloud: Cloud) -> Container:
         header["offsets"] = np.floor(cloud.xyz.min(axis=0))
         span = max((cloud.xyz.max(axis=0) - header["offsets"]).max(), 1)
         header["scales"] = max(10.0 ** math.ceil(math.log10(span / 2e9)), _FINEST_SCALE)
-    crs = cloud.crs
+    times, is_standard = cloud.find("gps_time"), cloud._has_standard_time
+    if is_standard is None and times is not None and times.dtype.kind in "iuf":
+        is_standard = bool(((times < 0) | (times > 2 * _SECONDS_IN_A_WEEK)).any())
+    header["encoding"] = STANDARD_TIME if is_standard else 0
+    crs = in_units(cloud.crs, cloud.units)
     if crs is None and cloud.units and cloud.units[0] == cloud.units[2] != 1:
         crs = f'LOCAL_CS["unknown",UNIT["unknown",{cloud.units[0]!r}]]'
     return with_wkt(Container(header, [], []), crs)

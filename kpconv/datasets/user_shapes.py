@@ -1,0 +1,101 @@
+"""A user's own shapes: with a label for each point, or in a folder for each class."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from kpconv.cloud import Cloud
+from kpconv.config import Config
+from kpconv.data.proposal import propose, propose_shape_cell
+from kpconv.data.source import Source
+from kpconv.datasets.dataset import Split
+from kpconv.datasets.split_folders import SPLIT_OF_NAME, places_of
+from kpconv.datasets.user import UserFiles, measure_all
+from kpconv.errors import DataError
+from kpconv.io.finding import find_clouds
+
+
+class UserShapes(UserFiles):
+    """Shapes with a label for each point. Whole files are held out."""
+
+    def sources(self, config: Config, split: Split | None) -> list[Source]:
+        if self._has_val(config) or config.holdout == 0:
+            return super().sources(config, split)
+        by_folder = defaultdict(list)
+        for source in self.train or self.at(config.train_data, config):
+            by_folder[tuple(file.parent for file in source.files)].append(source)
+        training, held_out = [], []
+        for sources in by_folder.values():
+            count = min(max(round(config.holdout * len(sources)), 1), len(sources) - 1)
+            order = np.random.default_rng(0).permutation(len(sources))
+            held_out += [sources[i] for i in sorted(order[:count])]
+            training += [sources[i] for i in sorted(order[count:])]
+        if not held_out:
+            raise DataError("No folder has two shapes, so none can be held out. Give --val.")
+        return training if split == "train" else held_out
+
+    def propose(self, config: Config) -> Config:
+        config = self.with_val_folders(config)
+        measured = measure_all(self.labelled(config), config)
+        proposal = {"features": ["one"], "cell_size": propose_shape_cell(measured, config)}
+        proposal |= {"crops_per_batch": 16, "crop_radius": 1.0}
+        given = config.model_dump(exclude_unset=True)
+        return propose(measured, config.replace(**{**proposal, **given}))
+
+    def describe(self, config: Config, split: Split | None) -> str:
+        if self._has_val(config):
+            return super().describe(config, split)
+        return f"{config.holdout:.0%} of the shapes in each folder"
+
+
+class UserShapeClasses(UserShapes):
+    """Each shape takes the label of its folder."""
+
+    def at(self, paths: list[str], config: Config) -> list[Source]:
+        sources = super().at(paths, config)
+        names = _classes_of([source.files[0] for source in sources], paths, config)
+        labelled = []
+        for source, (file, name) in zip(sources, names.items(), strict=True):
+            if name not in config.classes:
+                raise DataError(
+                    f"{file} is in the folder {name!r}, which is none of the classes "
+                    f"({', '.join(config.classes)})."
+                )
+            code = config.classes[name][0]
+            read = functools.partial(_read, source, code, config.label_field or "label")
+            labelled.append(replace(source, read=read, variant=f"{source.variant} {code}"))
+        return labelled
+
+    def propose(self, config: Config) -> Config:
+        if not (config.classes or self.train):
+            files = find_clouds(config.train_data)
+            if len(names := set(_classes_of(files, config.train_data, config).values())) < 2:
+                raise DataError(
+                    "Classification needs a folder of shapes for each of two classes or more."
+                )
+            config = config.replace(classes=sorted(names))
+        return super().propose(config)
+
+
+def _classes_of(files: list[Path], paths: list[str], config: Config) -> dict[Path, str]:
+    """The folder just below the one named, or else the file's own. A split's folder is none."""
+    places = places_of(files, paths)
+    are_splits = all(file.absolute().parent.name.lower() in SPLIT_OF_NAME for file in files)
+
+    def own_folder(file: Path) -> str:
+        folder = file.absolute().parent
+        return (
+            folder.parent.name if are_splits and folder.name not in config.classes else folder.name
+        )
+
+    return {file: next(iter(places[file].folders), None) or own_folder(file) for file in files}
+
+
+def _read(source: Source, code: int, label_field: str) -> Iterator[Cloud]:
+    for cloud in source.read():
+        fields = {**cloud.fields, label_field: np.full(len(cloud), code)}
+        yield replace(cloud, fields=fields, las_codes=False)

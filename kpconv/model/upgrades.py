@@ -1,0 +1,65 @@
+"""Brings the settings of a checkpoint, an export or a settings file up to the current format.
+
+Each step goes from one version to the next. A change to a setting's name or meaning, or to the
+default of one that stored files lack, needs a new step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from kpconv.errors import KPConvError
+
+Settings = dict[str, Any]
+
+# The earliest files of version 1 lack these, and were made with these values.
+_IMPLIED_IN_1: Settings = {
+    "edits": [],
+    "rooms": False,
+    "holdout_shape": "strip",
+    "force_unit": None,
+    "up": "z",
+    "batch_fields": [],
+    "frozen_norms": 0.0,
+    "neighbor_search": "radius",
+    "head_norm": False,
+    "outputs": None,
+    "subclasses": {},
+    "warmup_curve": "linear",
+    "label_smoothing": 0.0,
+    "focal_gamma": 0.0,
+    "lovasz_weight": 0.0,
+    "own_loss": None,
+    "test_protocol": "single",
+    "remember": 0.0,
+    "rehearse": False,
+    "freeze_encoder": False,
+}
+
+
+def _from_1(settings: Settings) -> Settings:
+    # A file that a person wrote has only some settings, and leaves the rest to be proposed.
+    if not {"architecture", "trained_density", "save_kernel_points"} <= settings.keys():
+        return settings
+    settings = _IMPLIED_IN_1 | {"val_folders": "none"} | settings
+    if settings["up"] != "z":  # Normals were not turned with their points.
+        features = settings["features"]
+        settings["features"] = ["unturned_normals" if f == "normals" else f for f in features]
+    elif settings.get("dataset") in ("ModelNet40", "ShapeNetPart"):  # Their reader swapped axes.
+        settings |= {"up": "y", "swap_up": True}
+    return settings
+
+
+_STEPS: list[Callable[[Settings], Settings]] = [_from_1]
+FORMAT_VERSION = len(_STEPS) + 1
+
+
+def upgrade(settings: Settings, version: Any, name: object, error: type[KPConvError]) -> Settings:
+    """`name` is that of the file, and `error` is raised if it is from a later release."""
+    if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise error(
+            f"{name} has format version {version!r}, and this kpconv reads versions up to "
+            f"{FORMAT_VERSION}. Upgrade kpconv."
+        )
+    for step in _STEPS[int(version) - 1 :]:
+        settings = step(settings)
+    return settings
