@@ -1,14 +1,11 @@
-import contextlib
-import io
 import json
 import os
 import shutil
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
-from helpers import CLASS_OPTIONS, TINY_OPTIONS
+from helpers import CLASS_OPTIONS, TINY_OPTIONS, run_any
 from hypothesis import HealthCheck, settings
 
 from kpconv import write_cloud
@@ -65,30 +62,14 @@ def tool():
     return run
 
 
-class Outcome(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-
 @pytest.fixture(scope="session")
 def cli():
     """Runs a command in this process, and checks its exit status."""
 
     def run(*arguments, status=0, program=main):
-        out, err = io.StringIO(), io.StringIO()
-        with (
-            contextlib.redirect_stdout(out),
-            contextlib.redirect_stderr(err),
-            pytest.raises(SystemExit) as stop,
-        ):
-            program([str(argument) for argument in arguments])
-        assert stop.value.code == status, err.getvalue()
-        return Outcome(stop.value.code, out.getvalue(), err.getvalue())
+        outcome = run_any(*arguments, program=program)
+        assert outcome.status == status, outcome.err
+        return outcome
 
     return run
 

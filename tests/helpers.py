@@ -1,12 +1,19 @@
+import contextlib
+import io
+import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 
-from kpconv import Batch, Config, prepare
+from kpconv import Batch, Config, prepare, read_cloud
+from kpconv.cli import main
 from kpconv.config import pyramid_spec
+from kpconv.data.edits import fingerprint_of
 from kpconv.datasets.simulator import CLASSES
 from kpconv.geometry.pyramid import pyramid_for
 from kpconv.nn.losses import OwnLoss
@@ -79,3 +86,40 @@ def python(*arguments, timeout=280, **options):
 
 def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def run_any(*arguments, program=main):
+    """Runs a command in this process, whatever its exit status."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as stop,
+    ):
+        program([str(argument) for argument in arguments])
+    return Outcome(stop.value.code, out.getvalue(), err.getvalue())
+
+
+def edits_for(viewed, folder=None):
+    """A file of edits whose one stroke turns all the ground into a new class, with the code 23."""
+    cloud = read_cloud(viewed)
+    field = "preds" if "preds" in cloud.fields else "classification"
+    stroke = {"sources": ["ground"], "target": "pond", "eye": [0, 0, 0], "perspective": False}
+    stroke |= {"axes": np.eye(3).tolist(), "path": [[0, 0]], "radius": 1e9}
+    stroke |= {"depths": [-1e9, 1e9], "heights": [-1e9, 1e9]}
+    edits = {"format_version": 1, "file": viewed.name, "field": field, "strokes": [stroke]}
+    edits |= {"fingerprint": fingerprint_of([cloud]).of(field), "added": {"pond": [23]}}
+    edits |= {"origin": [0, 0, 0], "units": [1, 1, 1], "classes": {"ground": [2], "rest": [1]}}
+    path = (folder or viewed.parent) / "edits.json"
+    path.write_text(json.dumps(edits))
+    return path

@@ -19,7 +19,7 @@ from test_ops import VARIANTS, assert_backends_agree, case
 
 from kpconv import ModelTester, ModelTrainer, ops
 from kpconv.model.loading import build_network
-from kpconv.ops import dispatch
+from kpconv.ops import dispatch, fallback
 from kpconv.ops.convolution import CONVOLVE
 from kpconv.ops.depthwise import ASSIGN, DEPTHWISE, Assignment
 from kpconv.ops.pool import UPSAMPLE
@@ -63,6 +63,22 @@ def check_kernels(device):
         *([out, *torch.autograd.grad(out.sum(), inputs)] for out in outs), strict=True
     ):
         assert_matches(low.float(), high, 3e-2)
+    assert all(fallback.TRIED.values())  # None of that was plain torch, standing in.
+
+
+def check_a_late_failure():
+    """The examples pass, and then a kernel of the backward pass fails at one width."""
+    from kpconv.ops.triton import convolution
+
+    def launch(kernel, grid, *arguments, real=convolution.launch, **constants):
+        if constants["C"] == 24 and "WANTS_X" in constants:
+            raise RuntimeError("out of resource: shared memory")
+        real(kernel, grid, *arguments, **constants)
+
+    convolution.launch = launch
+    for channels in (24, 8, 24):
+        assert_backends_agree(ops.convolve, **case(queries=9, channels=channels))
+    assert sorted(fallback.TRIED.values()) == [False, True]
 
 
 def compile_kernels():
@@ -122,6 +138,7 @@ def compile_kernels():
     ops.nearest_to_kernel(
         *(case(deformed=True)[n] for n in ("queries", "supports", "neighbors", "kernel_points"))
     )
+    assert all(fallback.TRIED.values())
 
 
 @pytest.fixture
@@ -220,3 +237,10 @@ def test_training_converges_on_a_gpu(survey, tmp_path, precision):
     net = build_network(config)
     ModelTrainer(net, config, device="cuda", out=tmp_path).train(training, validation)
     assert ModelTester(net, config, device="cuda").test(validation).accuracy > 0.9
+
+
+@pytest.mark.slow
+def test_a_kernel_that_fails_at_a_real_width_gives_way_to_plain_torch(triton_process):
+    code = "import logging, test_triton as t; logging.basicConfig(stream=__import__('sys').stdout)"
+    said = triton_process("-c", f"{code}; t.check_a_late_failure()", TRITON_INTERPRET="1")
+    assert said.count("shared memory). Using plain torch") == 1

@@ -88,9 +88,8 @@ def _classes_of(files: list[Path], paths: list[str], config: Config) -> dict[Pat
 
     def own_folder(file: Path) -> str:
         folder = file.absolute().parent
-        return (
-            folder.parent.name if are_splits and folder.name not in config.classes else folder.name
-        )
+        is_class_above = folder.parent.name in config.classes or not config.classes
+        return folder.parent.name if are_splits and is_class_above else folder.name
 
     return {file: next(iter(places[file].folders), None) or own_folder(file) for file in files}
 

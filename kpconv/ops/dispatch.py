@@ -140,8 +140,8 @@ class Op:
         """
         is_fused = self.is_fused(features, positions, _choices_in(arguments))
         if not is_fused:
-            out = NotImplemented
-        elif kernel_family(arguments[0].device) == "cpu" or torch.compiler.is_compiling():
+            return self.reference(*arguments)
+        if kernel_family(arguments[0].device) == "cpu" or torch.compiler.is_compiling():
             out = self._fused(*arguments)
         else:
             out = run_or_give_up(self.name, self._fused, arguments)

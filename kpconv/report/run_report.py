@@ -1,5 +1,6 @@
 """One page about one run or several: their curves, and where each model goes wrong."""
 
+import contextlib
 import logging
 import os
 import time
@@ -24,6 +25,7 @@ from kpconv.inference.labelling import Labelling
 from kpconv.inference.predictor import load_engine
 from kpconv.inference.tester import Judge, scored_sources
 from kpconv.metrics import Scores
+from kpconv.model.loading import load_checkpoint
 from kpconv.progress import duration
 from kpconv.report.colors import label_layers
 from kpconv.report.comparison import difference_rows, repeats
@@ -52,7 +54,7 @@ def write_report(
     for run, history in zip(runs, histories, strict=True) if scored else ():
         if len(history.val_losses) == 0:
             title = f"<h2>Mistakes of {escape(history.name)}</h2>"
-            parts += [title, *_mistakes(run, history, data, device)]
+            parts += [title, *_mistakes(run, data, device)]
     save_page(out, ", ".join(history.name for history in histories), parts)
 
 
@@ -105,24 +107,30 @@ def _with_short_paths(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def _mistakes(run: Path, history: History, data: list[Path], device: str | None) -> Iterator[str]:
-    paths = [run, *data, *(path for name in PATHS for path in history.settings.get(name, ()))]
-    parents = {Path(path).parent for path in paths if Path(path).is_absolute()}
+def _without_folders(text: str, run: Path, data: list[Path]) -> str:
+    """Of each absolute path to the run or to its data, only the last name is left."""
+    paths = [run, *data]
+    with contextlib.suppress(KPConvError, OSError):
+        config = load_checkpoint(run).config
+        paths += [Path(path) for name in PATHS for path in getattr(config, name)]
+    parents = {path.parent for path in paths if path.is_absolute() and len(path.parts) > 2}
+    for parent in sorted(parents, reverse=True):
+        text = text.replace(f"{parent}{os.sep}", "")
+    return text
 
-    def without_folders(text: str) -> str:
-        for parent in sorted(parents - {Path(run.absolute().anchor)}, reverse=True):
-            text = text.replace(f"{parent}{os.sep}", "")
-        return text
 
+def _mistakes(run: Path, data: list[Path], device: str | None) -> Iterator[str]:
     try:
         scores, areas = find_mistakes(run, data, device)
     except (KPConvError, OSError) as error:
         _log.warning("The report has no mistakes of %s: %s", run, error)
-        yield f"<p>The model could not be run: {escape(without_folders(str(error)))}</p>"
+        reason = _without_folders(str(error), run, data)
+        yield f"<p>The model could not be run: {escape(reason)}</p>"
         return
+    where = _without_folders(scores.protocol, run, data)
     yield (
         f"<p><b>mIoU {fraction(scores.miou)}</b>, accuracy {fraction(scores.accuracy)}, on every "
-        f"point of {escape(without_folders(scores.protocol))}. A row is a true class, divided by prediction.</p>"
+        f"point of {escape(where)}. A row is a true class, divided by prediction.</p>"
     )
     yield _confusion(scores)
     if placed := [area for area in areas if area.land is not None]:
