@@ -4,8 +4,10 @@ A file may name a system in metres and give its coordinates in feet. Programs th
 to believe, and a GeoTIFF keeps only the name. So every output states a system from `in_units`.
 """
 
+import contextlib
 import functools
 import math
+import re
 from typing import Any
 
 import pyproj
@@ -91,6 +93,32 @@ def in_units(crs: str | None, units: Units | None) -> str | None:
     return pyproj.crs.CompoundCRS(name, [horizontal, vertical]).to_wkt()
 
 
+@functools.lru_cache(16)
+def as_written(crs: str | None) -> str | None:
+    """WKT in its first version, which LAS asks for, if that can state the system.
+
+    GDAL writes heights into a GeoTIFF as metres on no datum, unless both have their EPSG codes.
+    """
+    if (system := parse(crs)) is None:
+        return None
+    try:
+        wkt = system.to_wkt("WKT1_GDAL")
+    except pyproj.exceptions.CRSError:
+        return system.to_wkt()
+
+    def coded(found: re.Match[str]) -> str:
+        codes = dict(_EPSG_UNITS.values())
+        if found[1] == "VERT_DATUM":
+            with contextlib.suppress(pyproj.exceptions.CRSError, KeyError):
+                datum = pyproj.crs.Datum.from_name(found[2], "EPSG").to_json_dict()
+                codes = {datum["name"]: datum["id"]["code"]}
+        authority = f',AUTHORITY["EPSG","{codes[found[2]]}"]' if found[2] in codes else ""
+        return f"{found[0][:-1]}{authority}]"
+
+    front, tag, heights = wkt.partition("VERT_CS[")
+    return front + tag + re.sub(r'(VERT_DATUM|UNIT)\["([^"]*)",[\d.]+\]', coded, heights)
+
+
 def _parts(system: pyproj.CRS) -> tuple[pyproj.CRS, pyproj.CRS | None]:
     if system.is_compound and len(parts := system.sub_crs_list) > 1:
         return parts[0], parts[1]
@@ -108,11 +136,7 @@ def _with_unit(system: pyproj.CRS, metres: float) -> pyproj.CRS:
     has_unit = _same(system.axis_info[0].unit_conversion_factor, metres)
     if has_unit and not _contradicts_its_code(definition):
         return system
-    unit: _Definition = {"type": "LinearUnit", "name": unit_name(metres)}
-    unit["conversion_factor"] = metres
-    for name, code in _EPSG_UNITS.values():
-        if name == unit["name"]:
-            unit["id"] = {"authority": "EPSG", "code": code}
+    unit = {"type": "LinearUnit", "name": unit_name(metres), "conversion_factor": metres}
     for axis in definition["coordinate_system"]["axis"]:
         axis["unit"] = unit
     for part in (definition, definition["coordinate_system"]):
@@ -145,15 +169,20 @@ def _is_alike(system: pyproj.CRS, named: pyproj.CRS) -> bool:
     return not max(gaps) > 0.05
 
 
+@functools.cache
+def _vertical_systems() -> list[pyproj.CRS]:
+    entries = query_crs_info("EPSG", pyproj.enums.PJType.VERTICAL_CRS)
+    return [pyproj.CRS.from_epsg(entry.code) for entry in entries]
+
+
 def _registered(system: pyproj.CRS) -> pyproj.CRS | None:
     """EPSG's own entry for a system, which many have in both metres and feet."""
     if system.is_projected:
-        codes = [match.code for match in system.list_authority("EPSG", min_confidence=50)]
-    elif system.is_vertical:
-        codes = [entry.code for entry in query_crs_info("EPSG", pyproj.enums.PJType.VERTICAL_CRS)]
+        matches = system.list_authority("EPSG", min_confidence=50)
+        candidates = [pyproj.CRS.from_epsg(match.code) for match in matches]
     else:
-        return None
-    for named in map(pyproj.CRS.from_epsg, codes):
+        candidates = _vertical_systems() if system.is_vertical else []
+    for named in candidates:
         is_same_datum = named.datum is not None and named.datum == system.datum
         is_same_way_up = not system.is_vertical or _direction(named) == _direction(system)
         if is_same_datum and is_same_way_up and _is_alike(system, named):

@@ -10,7 +10,7 @@ import numpy as np
 import pyproj
 import pytest
 import rasterio
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from test_delivery import US_FOOT, save_las
 
@@ -147,6 +147,7 @@ def test_a_file_is_read_in_a_system_that_agrees_with_its_units(tmp_path, stateme
 
 
 @pytest.mark.slow
+@settings(phases=[Phase.generate])  # Shrinking a failure would take minutes.
 @given(STATEMENTS)
 def test_gdal_and_pdal_find_every_output_where_the_points_are(cli, tool, tmp_path, statement):
     shutil.rmtree(out := tmp_path / "out", ignore_errors=True)

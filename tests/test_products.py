@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import rasterio
 from helpers import files_in
+from scipy.spatial import KDTree
 from test_delivery import read_raster, save_las
 
 from kpconv import Config, read_cloud, write_cloud
@@ -48,7 +49,7 @@ def test_a_sparse_tile_keeps_its_roofs_in_a_dense_neighbours_pixels(cli, surveys
     cli("deliver", surveys / "mixed_density", "--out", tmp_path)
     plane = read_cloud(tmp_path / "laz/plane.laz")
     roofs = plane.xyz[(plane.fields["user_data"] == 6) & (plane.fields["HeightAboveGround"] > 2.5)]
-    between = roofs + np.array([0.3, 0.3, 0])
+    between = (roofs + roofs[KDTree(roofs).query(roofs, 2)[1][:, 1]]) / 2
     heights = under(tmp_path / "dsm/plane.tif", between) - under(
         tmp_path / "dtm/plane.tif", between
     )

@@ -8,7 +8,7 @@ import numpy as np
 import rasterio
 from rasterio.windows import Window
 
-from kpconv.crs import horizontal_part, unit_name
+from kpconv.crs import as_written, horizontal_part, unit_name
 from kpconv.io.ownership import Opener
 from kpconv.products.pixels import BLOCK, overlaps
 from kpconv.products.surfaces import Surfaces, Terrain
@@ -39,9 +39,9 @@ def write_rasters(
     shared = {"driver": "GTiff", "width": width, "height": height, "count": 1}
     shared |= {"transform": rasterio.Affine(side, 0, low[0] * side, 0, -side, high[1] * side)}
     shared |= {"tiled": True, "compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
-    heights = {"dtype": "float32", "nodata": NO_DATA, "predictor": 3, "crs": crs}
+    heights = {"dtype": "float32", "nodata": NO_DATA, "predictor": 3, "crs": as_written(crs)}
     # The canopy is above the ground and not above a datum, so a warp must not shift it.
-    flat = {"crs": horizontal_part(crs)}
+    flat = {"crs": as_written(horizontal_part(crs))}
     kinds = [heights, heights, heights | flat, {"dtype": "uint8", "nodata": 0} | flat]
     blocks = terrain.pixels.blocks
     around = {(i + di, j + dj) for i, j in blocks for di in (-1, 0, 1) for dj in (-1, 0, 1)}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyproj
 
-from kpconv.crs import Units, horizontal_system, in_units, parse, units_of
+from kpconv.crs import Units, as_written, horizontal_system, in_units, parse, units_of
 from kpconv.io.las.container import Container, Record
 from kpconv.progress import warn_once
 
@@ -138,12 +138,7 @@ def with_wkt(container: Container, crs: str | None) -> Container:
     vlrs, evlrs = (
         [r for r in part if not _is_crs(r)] for part in (container.vlrs, container.evlrs)
     )
-    if crs is None:
+    if (wkt := as_written(crs)) is None:
         return replace(container, header=header, vlrs=vlrs, evlrs=evlrs)
-    system = pyproj.CRS(crs)
-    try:
-        wkt = system.to_wkt("WKT1_GDAL")
-    except pyproj.exceptions.CRSError:  # Only the second can state it.
-        wkt = system.to_wkt()
     record = Record(_PROJECTION, _WKT_NUMBERS[0], b"OGC WKT", wkt.encode() + b"\0")
     return replace(container, header=header, vlrs=[*vlrs, record], evlrs=evlrs)
