@@ -1,6 +1,6 @@
 # kpconv train --config datasets/example.yaml
 # Paths count from the folder that the command runs in. What is left out is proposed from the data.
-format_version: 1
+format_version: 2
 train_data: [tiles/train]
 val_data: [tiles/val]
 classes:

@@ -251,3 +251,9 @@ def test_normals_turn_with_their_points(tile):
         return make_batch([cloud], Config(features="normals", cell_size=1, up=up)).features
 
     np.testing.assert_allclose(features([1, 2, 0], "y"), features([0, 1, 2], "z"))
+
+
+def test_point_numbers_with_gaps_are_not_taken_for_x(tmp_path):
+    np.savetxt(tmp_path / "a.csv", np.c_[[101, 102, 205, 107], SMALL.xyz[:4]], "%.12g", ",")
+    with pytest.raises(DataError, match="seems to number the points"):
+        read_cloud(tmp_path / "a.csv")

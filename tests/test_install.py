@@ -5,12 +5,14 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 
 import pytest
 from helpers import ROOT, TINY_OPTIONS, python
 
 from kpconv import read_cloud
+from kpconv.model.loading import load_checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -101,3 +103,30 @@ def test_the_extension_is_clean_under_the_sanitizers(sources, tmp_path):
     tests = [ROOT / "tests/test_geometry.py", "-k", "native or threads", "-p", "no:cacheprovider"]
     said = python("-c", code, *tests, env=checked, cwd=tmp_path / "site", timeout=900)
     assert str(extension) in said.stdout
+
+
+def test_the_lowest_versions_that_the_package_allows_work(sources, tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    allowed = [*project["dependencies"], *project["optional-dependencies"]["export"]]
+    venv.create(tmp_path / "env")
+    interpreter = tmp_path / "env/bin/python"
+    lowest = [requirement.replace(">=", "==") for requirement in allowed]
+    install = [sys.executable, "-m", "pip", "--python", interpreter, "install", "--no-compile"]
+    run(*install, sources["wheel"], *lowest, "pytest", "hypothesis")
+
+    threads = "import scipy.linalg, threadpoolctl; print(threadpoolctl.threadpool_info())"
+    assert "openblas" in run(interpreter, "-c", threads).stdout
+    tests = ["test_cli.py", "test_delivery.py", "test_las_meaning.py", "test_protocols.py"]
+    tests = [ROOT / "tests" / name for name in tests]
+    options = ["-m", "not slow", "-p", "no:cacheprovider", "--basetemp", tmp_path / "temp"]
+    done = subprocess.run(
+        [interpreter, "-m", "pytest", *options, *tests],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+    out = tmp_path / "aerial.onnx"
+    run(interpreter, "-m", "kpconv", "export", "aerial", "--out", out, cwd=tmp_path)
+    assert load_checkpoint(out).config.classes == load_checkpoint("aerial").config.classes
+    shutil.rmtree(tmp_path / "env")  # It takes gigabytes.

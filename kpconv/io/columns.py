@@ -40,11 +40,19 @@ def name_columns(path: Path, values: Sequence[np.ndarray], given: Sequence[str])
     problem = f"{path} has {len(values)} columns with no names."
     if given:
         raise DataError(f"{problem} The setting columns gives {len(given)}. {NAME_THEM}")
-    first = values[0]
-    if first.dtype.kind not in "iuf" or (len(first) > 2 and (np.diff(first) == 1).all()):
+    if _numbers_the_points(values):
         raise DataError(f"{problem} The first seems to number the points. {NAME_THEM}")
     warn_once(f"{problem} The first three are taken as x, y and z. {NAME_THEM}")
     return [*"xyz", *(f"column_{number}" for number in range(4, len(values) + 1))]
+
+
+def _numbers_the_points(values: Sequence[np.ndarray]) -> bool:
+    """Whether the first column has names, a count, or distinct whole numbers beside fractions."""
+    first, second = values[0], values[min(len(values), 2) - 1]
+    if first.dtype.kind not in "iuf" or (len(first) > 2 and (np.diff(first) == 1).all()):
+        return True
+    is_whole = (first == first.round()).all() and len(np.unique(first)) == len(first) > 2
+    return bool(is_whole and second.dtype.kind == "f" and (second != second.round()).any())
 
 
 def unnamed_hint(cloud: Cloud) -> str:
