@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 READY := .venv/.ready
 
-.PHONY: install demo test test-slow lint format bench
+.PHONY: install demo test test-slow fuzz lint format bench
 
 install: $(READY)
 
@@ -15,13 +15,17 @@ $(READY): pyproject.toml setup.py constraints.txt $(wildcard cpp_wrappers/*)
 demo: $(READY)
 	$(BIN)/kpconv demo
 
+# A process for each core, with one thread each. The slow tests use all the threads.
 test: $(READY)
-	$(BIN)/pytest -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' -n auto --maxprocesses 4 --dist loadfile
 
 # Triton is not in constraints.txt, because a CUDA build of torch pins its own.
 test-slow: $(READY)
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install --quiet --editable '.[test]' 'triton==3.6.0'
 	$(BIN)/pytest -m slow
+
+fuzz: $(READY)
+	PYTHONPATH=tests/io:tests/products $(BIN)/python tests/fuzz.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from score_asprs import CLASSES, unlabelled
 from kpconv import Cloud, Predictor, read_cloud, write_cloud
 from kpconv.cli.options import parse_overrides
 from kpconv.data.labels import allowed_classes, classes_of
-from kpconv.inference.tester import score_model
+from kpconv.scoring.tester import score_model
 from kpconv.training.runs import start_run
 
 _PATCHES, _PATCH_SIDE, _WATER = 5, 30, 9

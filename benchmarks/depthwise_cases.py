@@ -6,7 +6,6 @@ import torch
 from harness import CELL, OURS, Result, race, require_close, stacked_spheres
 
 from kpconv import Config, ops
-from kpconv.config import pyramid_spec
 from kpconv.geometry.pyramid import pyramid_for
 from kpconv.nn import KPConvD, KPConvX
 
@@ -30,7 +29,7 @@ def _race_layer(layer: KPConvD, points: torch.Tensor, table: torch.Tensor) -> Re
 def run(device: torch.device) -> Iterator[Result]:
     """The first levels of the large networks."""
     config = Config(network="kpconvx_large", cell_size=CELL, neighbor_limits=[12, 16, 20, 20, 20])
-    pyramid = pyramid_for(*stacked_spheres()[:2], pyramid_spec(config))
+    pyramid = pyramid_for(*stacked_spheres()[:2], config.pyramid)
     for layer_type in (KPConvD, KPConvX):
         for level in range(4):
             radius = config.conv_radius * config.cell_at(level)

@@ -8,7 +8,7 @@ from harness import AERIAL_CLASSES, aerial_data
 from networks import read_folder, score
 
 import kpconv
-from kpconv.inference.export import export_model
+from kpconv.export.exporter import export_model
 from kpconv.model.loading import load_checkpoint
 
 

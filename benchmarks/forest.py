@@ -26,7 +26,7 @@ def _shape(xyz: np.ndarray, cell: float) -> np.ndarray:
     normal = vectors[:, :, 0] * np.sign(vectors[:, 2:, 0])
     of_cell = [(large - middle) / large, (middle - small) / large, small / large, small, large]
     of_cell += [normal[:, 2], np.abs(vectors[:, 2, 2]), around[:, :, 2].std(axis=1)]
-    row = cells.inverse
+    row = cells.point_cells
     return np.column_stack(
         [
             np.column_stack(of_cell)[row],

@@ -46,19 +46,26 @@ class Result:
         }
         return {"work": self.work, "unit": self.unit, "results": rows, **self.notes}
 
-    def __str__(self) -> str:
-        lines = [self.work]
-        for name, row in self.as_dict()["results"].items():
-            spread = f"({row['min']:.3g} to {row['max']:.3g})"
-            ratio = f"{row['ratio']:.2f}x ours" if "ratio" in row and name != OURS else ""
-            lines.append(
-                f"  {name:24}{row['median']:9.3g} {self.unit:3}{spread:24}{ratio}".rstrip()
-            )
-        notes = [
-            f"  {k}: {v:.3g}" if isinstance(v, float) else f"  {k}: {v}"
-            for k, v in self.notes.items()
+    def as_row(self) -> str:
+        """Of a Markdown table: the work, our figure, and the others with their ratios to ours."""
+        others = [
+            f"{name}: {self._amount(name)}"
+            + (f" ({self.median(name) / self.median(OURS):.2g}x)" if OURS in self.samples else "")
+            for name in self.samples
+            if name != OURS
         ]
-        return "\n".join(lines + notes)
+        others += [f"{name}: {_rounded(value)}" for name, value in self.notes.items()]
+        ours = self._amount(OURS) if OURS in self.samples else ""
+        return f"| {self.work} | {ours} | {'; '.join(others)} |"
+
+    def _amount(self, name: str) -> str:
+        value = self.median(name)
+        is_brief = self.unit == "s" and value < 1
+        return f"{_rounded(1000 * value)} ms" if is_brief else f"{_rounded(value)} {self.unit}"
+
+
+def _rounded(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{float(f'{value:.3g}'):,.10g}"
 
 
 def race(work: str, contenders: dict[str, Callable[[], object]], rounds: int) -> Result:

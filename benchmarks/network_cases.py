@@ -26,6 +26,7 @@ from kpconv.data.crops import Crop
 from kpconv.data.proposal import neighbor_limits
 from kpconv.datasets.dataset import DECODER, DEFORMABLE_ENCODER, RIGID_ENCODER
 from kpconv.model.loading import build_network
+from kpconv.nn.plan import plan_for
 
 BASELINE = "dense reference"
 _ROUNDS = 5
@@ -85,7 +86,7 @@ def _work(
     net, step, batch = _subject(deformable, device)
     with ops.use_backend(backend), torch.set_grad_enabled(training):
         net.train(training)
-        out = step() if training else net(batch)
+        out = step() if training else plan_for(net)(batch)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     if not answers:
@@ -138,7 +139,7 @@ def _race_steps(
 
 
 def run(device: torch.device) -> Iterator[Result]:
-    # The fused back end tunes its process's allocator, so the baseline has a process of its own.
+    # The baseline has a process of its own, so that neither meets the other's freed memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as baseline:
         for deformable in (False, True):
             yield from _race_steps(baseline, deformable, device)

@@ -12,11 +12,10 @@ import numpy as np
 from harness import aerial_data
 
 from kpconv import Cloud, Config, Predictor, read_cloud, write_cloud
-from kpconv.config import head_rows
 from kpconv.data.labels import allowed_classes, class_codes, classes_of
 from kpconv.model.loading import load_checkpoint
 from kpconv.model.settings_file import read_settings
-from kpconv.products.accuracy import TerrainComparison
+from kpconv.scoring.scenes import TerrainComparison
 from kpconv.tasks.task import Tally
 
 CLASSES = Config(classes=read_settings(Path(__file__).with_name("asprs.yaml"))["classes"])
@@ -92,7 +91,7 @@ def score_folder(predictor: Predictor, folder: Path, with_smrf: bool) -> None:
 def score_aerial(predictor: Predictor, folder: Path) -> None:
     """In the four classes of `aerial`, merged as it merges them."""
     tally = Tally(config := load_checkpoint("aerial").config)
-    merging = np.eye(len(config.classes)).repeat(head_rows(config), axis=0)
+    merging = np.eye(len(config.classes)).repeat(config.head_rows, axis=0)
     merging = merging[classes_of(class_codes(predictor.config), CLASSES)]
     for cloud in map(read_cloud, sorted(folder.glob("*.laz"))):
         merged = predictor.predict(unlabelled(cloud)).probabilities @ merging

@@ -7,12 +7,22 @@ import json
 import torch
 from harness import describe_machine
 
-GROUPS = ("geometry", "layer", "depthwise", "network", "memory", "loading", "command", "survey")
+GROUPS = {
+    "geometry": "Geometry",
+    "layer": "One KPConv layer",
+    "depthwise": "The depthwise layers",
+    "network": "The network of 2019",
+    "memory": "The memory of a step",
+    "loading": "Building batches",
+    "command": "What a user waits for",
+    "survey": "Large surveys",
+    "scale": "Peak memory of a command",
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
@@ -26,10 +36,12 @@ def main() -> None:
         except (ImportError, OSError) as error:
             missing.append(f"{group} ({error})")
             continue
+        if not arguments.json:
+            print(f"\n### {GROUPS[group]}\n\n| Work | kpconv | Beside it |\n|---|---|---|")
         for result in cases.run(arguments.device):
             results.append(result.as_dict())
             if not arguments.json:
-                print(result, flush=True)
+                print(result.as_row(), flush=True)
     if arguments.json:
         print(json.dumps({**machine, "benchmarks": results}))
     if missing:

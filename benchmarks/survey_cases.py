@@ -64,7 +64,6 @@ def run(device: torch.device) -> Iterator[Result]:
         label("predict", folder / "tiles/00.laz")  # Compiles the kernels, if need be.
         contenders = {
             OURS: lambda: label("predict", whole),
-            "kpconv, bfloat16": lambda: label("predict", whole, "--set", "precision=bfloat16"),
             "kpconv, in 25 files": lambda: label("predict", folder / "tiles"),
             "kpconv deliver": lambda: label("deliver", whole),
             "laspy, read and write": lambda: call(

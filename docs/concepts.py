@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
 from kpconv import Config
-from kpconv.data.cells import subsample_source
 from kpconv.data.source import Source
+from kpconv.data.subsampler import subsample_source
 from kpconv.datasets.simulator import CLASSES, simulate_survey
 from kpconv.geometry import build_pyramid, grid_subsample, kernel_points
 from kpconv.inference.windows import plan_windows

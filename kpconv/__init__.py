@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    # ruff: noqa: F401
     from kpconv.batch import Batch
     from kpconv.cloud import Cloud
     from kpconv.config import Config
@@ -14,29 +15,12 @@ if TYPE_CHECKING:
     from kpconv.errors import KPConvError
     from kpconv.inference.labelling import Prediction
     from kpconv.inference.predictor import Predictor
-    from kpconv.inference.tester import ModelTester
     from kpconv.io import read_cloud, write_cloud
     from kpconv.metrics import Scores
     from kpconv.model.loading import save_model
+    from kpconv.scoring.tester import ModelTester
     from kpconv.training.prepare import prepare
     from kpconv.training.trainer import ModelTrainer
-
-__all__ = [
-    "Batch",
-    "Cloud",
-    "Config",
-    "KPConvError",
-    "ModelTester",
-    "ModelTrainer",
-    "Prediction",
-    "Predictor",
-    "Scores",
-    "make_batch",
-    "prepare",
-    "read_cloud",
-    "save_model",
-    "write_cloud",
-]
 
 # Imported on first use, since torch alone takes seconds.
 _HOMES = {
@@ -44,7 +28,7 @@ _HOMES = {
     "Cloud": "cloud",
     "Config": "config",
     "KPConvError": "errors",
-    "ModelTester": "inference.tester",
+    "ModelTester": "scoring.tester",
     "ModelTrainer": "training.trainer",
     "Prediction": "inference.labelling",
     "Predictor": "inference.predictor",
@@ -55,6 +39,7 @@ _HOMES = {
     "save_model": "model.loading",
     "write_cloud": "io",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

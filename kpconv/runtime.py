@@ -5,12 +5,14 @@ torch is imported only where it is used, since geometry needs the cores and not 
 
 import contextlib
 import ctypes
+import functools
+import itertools
 import os
 import platform
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, TypeVar
 
 from kpconv.cluster import local_rank
@@ -102,14 +104,37 @@ def evaluating(net: "torch.nn.Module") -> Iterator[None]:
         net.train(was_training)
 
 
+def run_ahead(
+    jobs: Iterable[Callable[[], Result]], threads: int, ahead: int, in_bursts: bool = False
+) -> Generator[Result, None, None]:
+    """The jobs' results in order, from threads that stay only `ahead` jobs in front.
+
+    `jobs` is advanced on a thread of its own, and how far never depends on timing. `in_bursts`, the
+    threads work only while the caller waits. Jobs may call C++ and NumPy, but no numba kernel.
+    """
+    chooser, jobs = ThreadPoolExecutor(1, "kpconv-chooser"), iter(jobs)
+    pool, pending = ThreadPoolExecutor(threads, "kpconv"), deque[Future[list[Result]]]()
+
+    def run(chosen: Future[list[Callable[[], Result]]]) -> list[Result]:
+        return [chosen.result().pop()()] if chosen.result() else []
+
+    try:
+        while True:
+            if not (in_bursts and pending):
+                for _ in range(ahead - len(pending)):
+                    pending.append(
+                        pool.submit(run, chooser.submit(list, itertools.islice(jobs, 1)))
+                    )
+                wait(pending if in_bursts else [])
+            if not (ready := pending.popleft().result()):
+                return
+            yield ready.pop()  # Each is let go once it is used, as it may be large.
+    finally:
+        pool.shutdown(cancel_futures=True)
+        chooser.shutdown()
+
+
 def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` on threads. It reads only a few items ahead, so memory stays bounded."""
+    """`map` on threads, in bounded memory."""
     threads = min(thread_count(None), _MOST_THREADS)
-    with ThreadPoolExecutor(threads, "kpconv") as pool:
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    return run_ahead((functools.partial(function, item) for item in items), threads, threads + 1)

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import CLASS_OPTIONS, TINY_OPTIONS, run_any
+from helpers import CLASS_OPTIONS, SMALL, as_options, run_any
 from hypothesis import HealthCheck, settings
 
 from kpconv import write_cloud
@@ -22,6 +22,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """A process that a test starts finds the same helpers."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, config.getini("pythonpath")))
 
 
 def pytest_collection_modifyitems(items):
@@ -85,11 +90,11 @@ def survey(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(cli, survey, tmp_path_factory):
-    """A run folder with a small model that has learnt the survey."""
+    """A run folder with the default network, narrow, which has learnt the survey."""
     run = tmp_path_factory.mktemp("runs") / "trained"
     length = ["--epochs", 3, "--set", "steps_per_epoch=60", "--set", "checkpoint_every=3"]
     data = [survey / "train", "--val", survey / "val", *CLASS_OPTIONS]
-    cli("train", *data, "--out", run, *TINY_OPTIONS, *length)
+    cli("train", *data, "--out", run, *as_options(SMALL), *length)
     return run
 
 

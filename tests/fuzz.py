@@ -1,6 +1,6 @@
 """Damages small files at random. Each must give a result or one message, quickly.
 
-For a long run: python tests/fuzz.py SECONDS [SEED]
+For a long run: make fuzz ARGS="SECONDS [SEED]"
 """
 
 import faulthandler
@@ -22,6 +22,7 @@ from test_las_bytes import FEET, OWN_PROJECTION, describe, geo_keys, las_bytes, 
 
 from kpconv import Cloud, Config, KPConvError, read_cloud, write_cloud
 from kpconv.io.additions import Additions
+from kpconv.io.files import write_atomically
 from kpconv.io.formats import writable_name, write_with_additions
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import build_network, load_checkpoint, load_weights
@@ -115,7 +116,9 @@ def use(path):
         load_weights(build_network((checkpoint := load_checkpoint(path)).config), checkpoint)
     else:
         read_cloud(path)
-        write_with_additions(path, [], writable_name(path.with_stem("out")), ADDITIONS)
+        write_with_additions(
+            path, [], writable_name(path.with_stem("out")), ADDITIONS, write_atomically
+        )
 
 
 def main(seconds, seed=0):

@@ -12,7 +12,6 @@ import torch
 
 from kpconv import Batch, Config, prepare, read_cloud
 from kpconv.cli import main
-from kpconv.config import pyramid_spec
 from kpconv.data.edits import fingerprint_of
 from kpconv.datasets.simulator import CLASSES
 from kpconv.geometry.pyramid import pyramid_for
@@ -23,15 +22,10 @@ from kpconv.training.optimizer import Optimizer
 
 ROOT = Path(__file__).parent.parent
 ENCODER = "simple,resnetb_strided,resnetb_strided"
-TINY = {
-    "architecture": f"{ENCODER},nearest_upsample,unary,nearest_upsample,unary",
-    "width": 16,
-    "cell_size": 0.5,
-    "crop_radius": 8,
-    "crops_per_batch": 3,
-    "steps_per_epoch": 4,
-    "val_steps": 2,
-}
+SMALL = {"width": 16, "cell_size": 0.5, "crop_radius": 8, "crops_per_batch": 3}
+SMALL |= {"steps_per_epoch": 4, "val_steps": 2}
+# The network of 2019, cut down until it is quick to train.
+TINY = SMALL | {"architecture": f"{ENCODER},nearest_upsample,unary,nearest_upsample,unary"}
 
 
 def as_options(settings):
@@ -60,10 +54,12 @@ def batch_of(clouds, config):
     """A batch whose one feature is the height."""
     points, lengths = np.concatenate(clouds, dtype=np.float32), np.array(list(map(len, clouds)))
     pyramid = pyramid_for(
-        points, lengths, pyramid_spec(config.replace(neighbor_limits=[20] * config.levels))
+        points, lengths, config.replace(neighbor_limits=[20] * config.levels).pyramid
     )
     levels = {part: list(map(torch.from_numpy, arrays)) for part, arrays in vars(pyramid).items()}
-    return Batch(features=levels["points"][0][:, 2:], **levels)
+    far = config.pyramid.context_level
+    context = levels["points"][far][:, 2:] if far else None
+    return Batch(features=levels["points"][0][:, 2:], context=context, **levels)
 
 
 def optimizer_for(net, config, counts=None, own=None):

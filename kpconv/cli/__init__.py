@@ -1,6 +1,9 @@
 """The `kpconv` command: arguments and printing only. Heavy imports wait until a command runs."""
 
 from collections.abc import Sequence
+from typing import Annotated
+
+import typer
 
 from kpconv.cli.console import new_app, run
 from kpconv.cli.predict import apply, deliver, export, predict, test
@@ -8,6 +11,22 @@ from kpconv.cli.show import cache, doctor, inspect, report, view
 from kpconv.cli.train import demo, train
 
 __all__ = ["main"]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"kpconv {version('kpconv')}")
+        raise typer.Exit
+
+
+def _kpconv(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Point-cloud segmentation with kernel point convolution."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -20,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         SystemExit: Always, with status 0 on success and 2 for a mistake of the user's.
     """
     app = new_app()
-    app.info.help = "Point-cloud segmentation with kernel point convolution."
+    app.callback()(_kpconv)
     daily = (demo, inspect, train, test, predict, deliver, view, apply, report)
     for command in (*daily, export, cache, doctor):
         app.command()(command)

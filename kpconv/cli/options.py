@@ -54,6 +54,7 @@ Overrides = Annotated[
 
 def parse_overrides(texts: list[str] | None) -> dict[str, Any]:
     from kpconv.model.settings_file import parse_value
+    from kpconv.settings.data import for_this_call
 
     settings = {}
     for text in texts or []:
@@ -61,8 +62,7 @@ def parse_overrides(texts: list[str] | None) -> dict[str, Any]:
         if not equals:
             raise SettingsError(f"--set needs the form KEY=VALUE, got {text!r}.")
         settings[name.strip()] = parse_value(value, f"--set {text}")
-    # A unit given for this call beats the one that a file states.
-    return {"force_unit": settings["unit"]} | settings if "unit" in settings else settings
+    return for_this_call(settings)
 
 
 def parse_classes(texts: list[str]) -> dict[str, list[int]]:

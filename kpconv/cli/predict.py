@@ -13,8 +13,8 @@ from kpconv.cluster import choose_shard, finishing_together
 from kpconv.errors import DataError, SettingsError
 
 if TYPE_CHECKING:
+    from kpconv.inference.driver import CodeChanges
     from kpconv.inference.engine import Engine
-    from kpconv.inference.folders import FolderResult
 
 Clouds = Annotated[list[Path], Argument(metavar="PATH...", help="Files, or folders of them.")]
 Keep = Annotated[
@@ -56,26 +56,21 @@ def predict(
     overrides: options.Overrides = None,
 ) -> None:
     """Write point clouds again with a class and a confidence for every point."""
-    from kpconv.data.source import Source
-    from kpconv.inference import folders
+    from kpconv.inference.driver import Run, label_files
+    from kpconv.inference.folders import FolderRun, names_one_file, pair_outputs
     from kpconv.inference.output import Output
-    from kpconv.inference.predictor import label_file
 
     output = Output(options.listed(extra), into, _codes(keep))
     engine = _load_engine(model, device, overrides)
-    if folders.names_one_file(paths, out):
+    if names_one_file(paths, out):
         if shard is not None:
             raise SettingsError("--shard divides several files, so --out must be a folder.")
-        source = Source.of_file(paths[0], columns=engine.config.columns)
-        result = folders.FolderResult(changes=label_file(engine, source, out, votes, output))
-        summary = f"Wrote {out}"
+        label_files(run := Run(engine, {paths[0]: out}, output, votes))
+        _conclude(run.changes, f"Wrote {out}")
     else:
-        outputs = folders.pair_outputs(paths, out)
-        result = folders.label_folder(
-            engine, outputs, out, votes, output, choose_shard(shard, paths)
-        )
-        summary = _counts(result, out, "written")
-    _conclude(result, summary)
+        outputs, share = pair_outputs(paths, out), choose_shard(shard, paths)
+        label_files(run := FolderRun(engine, outputs, output, votes, out, share))
+        _conclude(run.changes, run.summary("written"), run.failures)
 
 
 @finishing_together()
@@ -109,11 +104,11 @@ def deliver(
     check_report_name(out)
     engine = _load_engine(model, device, overrides)
     surveyed = read_cloud(control, engine.config.columns) if control else None
-    result, names = delivery.deliver(
+    run, names = delivery.deliver(
         engine, paths, out, choose_shard(shard, paths), resolution, heights, _codes(keep), control
     )
-    lines = [_counts(result, out, "delivered")]
-    _conclude(result, "\n".join(lines + write_report(out, names, surveyed)))
+    lines = [run.summary("delivered"), *write_report(out, names, surveyed)]
+    _conclude(run.changes, "\n".join(lines), run.failures)
 
 
 def apply(
@@ -123,11 +118,10 @@ def apply(
     overrides: options.Overrides = None,
 ) -> None:
     """Write a file again with the viewer's corrections, on every point."""
-    from kpconv.inference.folders import FolderResult
     from kpconv.products.corrections import apply_edits
 
     changes = apply_edits(edits, file, out, options.reading_config(None, None, overrides))
-    _conclude(FolderResult(changes=changes), f"Wrote {out}: {changes.total():,} points changed")
+    _conclude(changes, f"Wrote {out}: {changes.total():,} points changed")
 
 
 def _load_engine(model: str, device: str | None, overrides: list[str] | None) -> "Engine":
@@ -139,20 +133,16 @@ def _load_engine(model: str, device: str | None, overrides: list[str] | None) ->
     return load_engine(model, device, options.parse_overrides(overrides))
 
 
-def _counts(result: "FolderResult", out: Path, verb: str) -> str:
-    kept = f", {result.kept} left alone for their edits" if result.kept else ""
-    left = f"; {result.left} left to other processes" if result.left else ""
-    return f"In {out}: {result.written} {verb}, {result.skipped} already done{kept}{left}"
-
-
-def _conclude(result: "FolderResult", summary: str) -> None:
+def _conclude(
+    changes: "CodeChanges", summary: str, failures: dict[Path, str] | None = None
+) -> None:
     from kpconv.report.tables import format_changes
 
-    if result.changes:
-        typer.echo(format_changes(result.changes))
+    if changes:
+        typer.echo(format_changes(changes))
     typer.echo(summary)
-    if result.failures:
-        lines = [f"  {path}: {reason}" for path, reason in result.failures.items()]
+    if failures:
+        lines = [f"  {path}: {reason}" for path, reason in failures.items()]
         raise DataError("\n".join([f"{len(lines)} of the files failed:", *lines]))
 
 
@@ -183,9 +173,9 @@ def test(
     json: options.Json = False,
 ) -> None:
     """Score a model on every point of labelled clouds."""
-    from kpconv.inference.tester import score_model
-    from kpconv.products.accuracy import judge_for
     from kpconv.report.tables import format_scores
+    from kpconv.scoring.scenes import judge_for
+    from kpconv.scoring.tester import score_model
 
     judge = functools.partial(judge_for, classes=options.parse_classes(classes or []))
     changes = options.parse_overrides(overrides)
@@ -210,7 +200,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a model as one ONNX file, which predict and test also run."""
-    from kpconv.inference.export import export_model
+    from kpconv.export.exporter import export_model
 
     export_model(model, out, int8, paths or [])
     typer.echo(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")

@@ -93,8 +93,8 @@ def _score_models(
     json: options.Json = False,
 ) -> None:
     """Score models on their held-out data. Runs that differ only in their seed are averaged."""
-    from kpconv.inference.tester import check_folds, output_names, score_model
     from kpconv.report.tables import format_scores
+    from kpconv.scoring.tester import check_folds, output_names, score_model
 
     changes = options.parse_overrides(overrides)
     if pool:
@@ -117,11 +117,11 @@ def _score_models(
 
 def _compare(models: list[Path], runs: list["Scores"], pool: bool, json: bool) -> None:
     """Folds differ by design, so with `pool` all the runs are averaged."""
-    from kpconv.inference.tester import output_names
     from kpconv.metrics import pool_scores, spread
     from kpconv.model.loading import load_checkpoint
     from kpconv.report.comparison import difference_rows, differences, repeats
     from kpconv.report.tables import format_scores, format_spread, format_table
+    from kpconv.scoring.tester import output_names
 
     names = output_names(models)
     settings = [load_checkpoint(model).config.model_dump(mode="json") for model in models]

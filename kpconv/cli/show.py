@@ -91,15 +91,15 @@ def doctor(
     device: options.Device = None,
 ) -> None:
     """Show which back ends are live, and check each against the reference."""
-    from kpconv.report.installation import check_installation
+    from kpconv.doctor.installation import check_installation
 
     all_well = True
     for name, finding, is_fault in check_installation():
         typer.echo(f"{name:14}{'FAULT: ' * is_fault}{finding}")
         all_well &= not is_fault
     if bench:
+        from kpconv.doctor.timing import HEADING, compare_paths
         from kpconv.report.tables import format_table
-        from kpconv.report.timing import HEADING, compare_paths
         from kpconv.runtime import choose_device
 
         rows, agreements = zip(*compare_paths(chosen := choose_device(device)), strict=True)

@@ -5,8 +5,6 @@ import numpy as np
 from kpconv.cloud import Cloud
 from kpconv.errors import DataError
 
-# Among a record's fields and the cells' arrays, this sets a user's names apart from ours.
-PREFIX = "field:"
 _TYPES: dict[str, type] = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}
 
 
@@ -15,36 +13,35 @@ class FieldReader:
 
     def __init__(self, names: list[str]) -> None:
         self._names = names
-        self._layout: list[tuple] | None = None
+        self._layout: np.dtype | None = None
 
-    def read(self, cloud: Cloud) -> dict[str, np.ndarray]:
+    def read(self, cloud: Cloud) -> np.ndarray:
+        """(N,) records, with a member for each field."""
         found = {name: values for name in self._names if (values := cloud.find(name)) is not None}
         if wrong := [name for name, values in found.items() if values.dtype.kind not in _TYPES]:
             raise DataError(f"{cloud.name}: the field {wrong[0]!r} does not hold numbers.")
-        fields: dict[str, np.ndarray] = {
-            PREFIX + name: v.astype(_TYPES[v.dtype.kind]) for name, v in found.items()
-        }
+        layout = np.dtype([(name, _TYPES[v.dtype.kind], v.shape[1:]) for name, v in found.items()])
         if self._layout is None:
-            self._layout = layout_of(fields)
-        elif layout_of(fields) != self._layout:
+            self._layout = layout
+        elif layout != self._layout:
             raise DataError(
                 f"{cloud.name} differs from the points before it in its batch_fields "
                 f"({', '.join(self._names)}): in which it has, or in their types or shapes."
             )
-        return fields
+        records = np.empty(len(cloud), layout)
+        for name, values in found.items():
+            records[name] = values
+        return records
 
 
-def layout_of(fields: dict[str, np.ndarray]) -> list[tuple]:
-    return [(name, values.dtype, values.shape[1:]) for name, values in fields.items()]
-
-
-def pool_field(values: np.ndarray, cell_of_point: np.ndarray, cells: int) -> np.ndarray:
+def pool_fields(records: np.ndarray, cell_of_point: np.ndarray, cells: int) -> np.ndarray:
     """Each cell's mean of floats, without NaN; or its commonest integer, the smallest if tied."""
-    pool = _mean if values.dtype.kind == "f" else _commonest
-    out = np.empty((cells, *values.shape[1:]), values.dtype)
-    for channel in np.ndindex(values.shape[1:]):
-        out[:, *channel] = pool(values[:, *channel], cell_of_point, cells)
-    return out
+    pooled = np.empty(cells, records.dtype)
+    for name in records.dtype.names or ():
+        pool = _mean if records[name].dtype.kind == "f" else _commonest
+        for channel in np.ndindex(records[name].shape[1:]):
+            pooled[name][:, *channel] = pool(records[name][:, *channel], cell_of_point, cells)
+    return pooled
 
 
 @np.errstate(invalid="ignore")

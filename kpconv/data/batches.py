@@ -1,10 +1,7 @@
 """Builds batches from crops, on threads, and brings them to the network's device."""
 
 import functools
-import itertools
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,14 +9,14 @@ import torch
 from torch import Tensor
 
 from kpconv.batch import IGNORED, Batch
-from kpconv.config import Config, pyramid_spec
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batch_fields import join_field
 from kpconv.data.crops import Crop
 from kpconv.features.table import CropView, crop_features
 from kpconv.geometry.arguments import times, to_numpy
 from kpconv.geometry.pyramid import Pyramid, Stack, pyramid_for
-from kpconv.runtime import available_cores
+from kpconv.runtime import available_cores, run_ahead
+from kpconv.settings import Batching
 
 
 def _turn(points: np.ndarray, lengths: np.ndarray, turns: list[np.ndarray | None]) -> np.ndarray:
@@ -30,11 +27,11 @@ def _turn(points: np.ndarray, lengths: np.ndarray, turns: list[np.ndarray | None
 
 
 def stack_crops(
-    crops: Sequence[Crop], augmentations: Sequence[Augmentation], config: Config
+    crops: Sequence[Crop], augmentations: Sequence[Augmentation], settings: Batching
 ) -> Batch:
     def inputs(xyz: np.ndarray, channels: np.ndarray, crop: Crop, matrix: np.ndarray) -> np.ndarray:
-        view = CropView(xyz, crop.centre, matrix, config.cell_size)
-        return crop_features(config.features, view, channels)
+        view = CropView(xyz, crop.centre, matrix, settings.cell_size)
+        return crop_features(settings.features, view, channels)
 
     points, features, context_points, context_features = [], [], [], []
     for crop, augmentation in zip(crops, augmentations, strict=True):
@@ -52,17 +49,17 @@ def stack_crops(
         return _turn(np.concatenate(items), lengths, grids), lengths
 
     context = stacked(context_points) if context_points else None
-    pyramid = pyramid_for(*stacked(points), pyramid_spec(config), context)
+    pyramid = pyramid_for(*stacked(points), settings.pyramid, context)
     # Turning keeps distances, so the tables still hold when the points are turned back.
     back = [None if grid is None else grid.T for grid in grids]
-    pyramid.points[:] = map(_turn, pyramid.points, pyramid.lengths, [back] * config.levels)
+    pyramid.points[:] = map(_turn, pyramid.points, pyramid.lengths, [back] * settings.levels)
     labels = np.concatenate([crop.labels for crop in crops], dtype=np.int64)
-    shared = [name for name in config.batch_fields if all(name in crop.fields for crop in crops)]
+    shared = [name for name in settings.batch_fields if all(name in crop.fields for crop in crops)]
     batch = as_batch(
         pyramid,
         features=np.concatenate(features),
         context=np.concatenate(context_features) if context_features else None,
-        labels=labels if config.classes else np.full_like(labels, IGNORED),
+        labels=labels if settings.classes else np.full_like(labels, IGNORED),
         clouds=np.array([crop.cloud for crop in crops]),
         cells=np.concatenate([crop.rows for crop in crops]),
     )
@@ -85,39 +82,15 @@ _MOST_THREADS, _MOST_LARGE = 16, 4
 def prefetch(
     jobs: Iterable[Callable[[], Result]], device: torch.device, are_large: bool = False
 ) -> Generator[Result, None, None]:
-    """The results in order. Jobs may call C++ and NumPy, but no numba kernel.
-
-    `jobs` is advanced on a thread of its own, since choosing crops takes time too. How far it is
-    advanced never depends on timing. Of results that `are_large`, a CPU keeps only a few ready.
-    """
+    """Build batches beside the network. Of those that `are_large`, a CPU keeps only a few ready."""
     spare = available_cores() - (torch.get_num_threads() if device.type == "cpu" else 1)
     most = _MOST_LARGE if are_large and device.type == "cpu" else _MOST_THREADS
     threads = min(spare if spare > 0 else available_cores(), most)
-    chooser, jobs = ThreadPoolExecutor(1, "kpconv-chooser"), iter(jobs)
-    pool, pending = ThreadPoolExecutor(threads, "kpconv-prefetch"), deque[Future[list[Result]]]()
-
-    def run(chosen: Future[list[Callable[[], Result]]]) -> list[Result]:
-        return [job() for job in chosen.result()]
-
-    def queue_up_to(count: int) -> None:
-        while len(pending) < count:
-            pending.append(pool.submit(run, chooser.submit(list, itertools.islice(jobs, 1))))
-
-    try:
-        while True:
-            if spare > 0:
-                queue_up_to(threads + (1 if are_large else 2))
-            elif not pending:
-                # The network has every core, and another busy thread would stall it at each
-                # barrier. So batches are built between its steps, several by each thread.
-                queue_up_to(threads * (1 if are_large else 4))
-                wait(pending)
-            if not (ready := pending.popleft().result()):
-                return
-            yield ready.pop()  # Each is let go once it is used, as a tile is large.
-    finally:
-        pool.shutdown(cancel_futures=True)
-        chooser.shutdown()
+    if spare > 0:
+        return run_ahead(jobs, threads, threads + (1 if are_large else 2))
+    # The network has every core, and another busy thread would stall it at each barrier. So
+    # batches are built between its steps, several by each thread.
+    return run_ahead(jobs, threads, threads * (1 if are_large else 4), in_bursts=True)
 
 
 @functools.cache

@@ -6,25 +6,24 @@ Blocks are whole buckets on the lattice of the cells, so their size changes no r
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from kpconv.batch import IGNORED
-from kpconv.config import Config, has_context
-from kpconv.data.batch_fields import PREFIX, pool_field
-from kpconv.data.crops import buckets_within
-from kpconv.data.disk import GrowingArray, filled, release
+from kpconv.data.batch_fields import pool_fields
+from kpconv.data.cells import Cells, Role, buckets_within
+from kpconv.data.disk import GrowingArray, release, zeros
 from kpconv.data.labels import allowed_classes
 from kpconv.features import terrain
 from kpconv.features.table import frames_of
 from kpconv.geometry import grid_subsample
 from kpconv.runtime import in_parallel
+from kpconv.settings import CellSettings
 from kpconv.specs import BUCKET_IN_CELLS
 
 BLOCK_IN_BUCKETS = 32
 HALO = -1  # the index that marks a point as borrowed from an adjoining file
-
-Arrays = dict[str, np.ndarray]
 
 
 def group(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -48,7 +47,7 @@ def _square_of(xyz: np.ndarray, cell_size: float, cells: int) -> np.ndarray:
     ).T
 
 
-class Spill:
+class PointsByBlock:
     """Points set aside on disk in order of arrival, and which runs of them are in each block."""
 
     def __init__(self) -> None:
@@ -56,9 +55,9 @@ class Spill:
         self._runs: dict[tuple, list[np.ndarray]] = defaultdict(list)
         self._pending: list[tuple[tuple, np.ndarray]] = []
 
-    def add(self, records: np.ndarray, config: Config) -> None:
+    def add(self, records: np.ndarray, settings: CellSettings) -> None:
         side = BLOCK_IN_BUCKETS * BUCKET_IN_CELLS
-        order, blocks, bounds = group(_square_of(records["xyz"], config.cell_size, side))
+        order, blocks, bounds = group(_square_of(records["xyz"], settings.cell_size, side))
         self._pending += zip(map(tuple, blocks.tolist()), bounds + self._records.rows, strict=True)
         self._records.append(records.take(order))
 
@@ -71,7 +70,7 @@ class Spill:
             self._runs[block].append(run)
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """At least one, which is empty if no point was added."""
+        """The points of each block in turn. With no points at all, there is one empty block."""
         records = self._records.finish()
         # As plain bytes, which NumPy copies much faster than it does fields.
         plain = records.view(f"V{records.itemsize}")
@@ -80,74 +79,120 @@ class Spill:
             release(records)
 
 
-def subsample_blocks(spill: Spill, points: int, gains: np.ndarray, config: Config) -> Arrays:
-    """The arrays of `Cells`, less `truth`, and `file_buckets`. `gains` has a row for each file."""
-    inverse, spans = filled((points,), -1, np.int32), [(0, 0)]
+class _Block(NamedTuple):
+    """The cells of one block, or of all. The first eight are as `Cells` has them."""
 
-    def numbered(blocks: Iterable[Arrays]) -> Iterator[Arrays]:
-        for block in blocks:
-            first_row, first_bucket = spans[-1]
-            inverse[block.pop("own_points")] = first_row + block.pop("own_rows")
-            release(inverse)
-            spans.append((first_row + len(block["xyz"]), first_bucket + len(block["buckets"])))
+    xyz: np.ndarray
+    channels: np.ndarray  # without the heights above the terrain, which need the blocks around
+    labels: np.ndarray
+    owned: np.ndarray
+    buckets: np.ndarray
+    bucket_counts: np.ndarray
+    bucket_owned: np.ndarray
+    fields: np.ndarray
+    file_buckets: np.ndarray  # (blocks, files): how many buckets hold points of each file
+    lows: np.ndarray  # For each bucket, what the terrain is made from; no rows if none is needed.
+    floors: np.ndarray
+
+
+class _Wide(NamedTuple):
+    """What a block gains from those around it."""
+
+    cell_channels: np.ndarray  # with the heights; no rows if there are none
+    xyz: np.ndarray  # of the context cells, as are the next two
+    channels: np.ndarray
+    buckets: np.ndarray
+
+
+def subsample_blocks(
+    points: PointsByBlock, truth: np.ndarray, gains: np.ndarray, settings: CellSettings
+) -> tuple[Cells, np.ndarray]:
+    """The cells, and how many buckets each file has points in. `gains` has a row for each file."""
+    point_cells, point_roles = zeros((len(truth),), np.int32), zeros((len(truth),), np.uint8)
+    starts = [(0, 0)]  # the first row and the first bucket of each block
+
+    def subsampled() -> Iterator[_Block]:
+        jobs = in_parallel(lambda records: _subsample(records, gains, settings), points.blocks())
+        for block, members, rows in jobs:
+            first_row, first_bucket = starts[-1]
+            point_cells[members], point_roles[members] = first_row + rows, Role.MEMBER
+            release(point_cells, point_roles)
+            starts.append((first_row + len(block.xyz), first_bucket + len(block.buckets)))
             yield block
 
-    cells = _join(numbered(in_parallel(lambda r: _subsample(r, gains, config), spill.blocks())))
-    order = np.lexsort(cells["buckets"].T[1::-1])
-    places = cells["buckets"][order]
+    cells = _join(subsampled())
+    order = np.lexsort(cells.buckets.T[1::-1])
+    table, has_terrain = cells.buckets[order], "world" in frames_of(settings.features)
 
-    def widen(block: int) -> Arrays:
-        (first_row, first_bucket), (end_row, end_bucket) = spans[block : block + 2]
-        xyz, channels = (cells[name][first_row:end_row] for name in ("xyz", "channels"))
-        buckets, found = cells["buckets"][first_bucket:end_bucket], {}
-        if "lows" in cells:
-            heights = _heights(xyz, buckets, places, order, cells, config.cell_size)
-            found["channels"] = channels = np.hstack([channels, heights])
-        kept = slice(None if has_context(config) else 0)
-        found |= _context(xyz[kept], channels[kept], config)
-        release(*cells.values())
-        return found
+    def widen(block: int) -> _Wide:
+        (first_row, first_bucket), (end_row, end_bucket) = starts[block : block + 2]
+        xyz, channels = cells.xyz[first_row:end_row], cells.channels[first_row:end_row]
+        if has_terrain:
+            buckets = cells.buckets[first_bucket:end_bucket]
+            heights = _heights(xyz, buckets, table, order, cells, settings.cell_size)
+            channels = np.hstack([channels, heights])
+        kept = slice(None if settings.has_context else 0)
+        context = _context(xyz[kept], channels[kept], settings)
+        release(*cells)
+        return _Wide(channels[: None if has_terrain else 0], *context)
 
-    cells |= _join(in_parallel(widen, range(len(spans) - 1)))
-    context = cells["context_buckets"]
-    return (
-        {name: array for name, array in cells.items() if name not in ("lows", "floors")}
-        | {name: cells[name][order] for name in ("buckets", "bucket_counts", "bucket_owned")}
-        | {"context_buckets": context[np.lexsort(context.T[1::-1])], "inverse": inverse}
-    )
+    wide = _join(in_parallel(widen, range(len(starts) - 1)))
+    return Cells(
+        xyz=cells.xyz,
+        channels=wide.cell_channels if has_terrain else cells.channels,
+        labels=cells.labels,
+        owned=cells.owned,
+        buckets=table,
+        bucket_counts=cells.bucket_counts[order],
+        bucket_owned=cells.bucket_owned[order],
+        context_xyz=wide.xyz,
+        context_channels=wide.channels,
+        context_buckets=wide.buckets[np.lexsort(wide.buckets.T[1::-1])],
+        fields=cells.fields,
+        point_cells=point_cells,
+        point_roles=point_roles,
+        truth=truth,
+    ), cells.file_buckets.sum(axis=0)
 
 
-def _join(blocks: Iterable[Arrays]) -> Arrays:
-    """The blocks' arrays end to end. A table of buckets counts its rows from the very first."""
-    columns: dict[str, GrowingArray] = defaultdict(GrowingArray)
+_Part = TypeVar("_Part", _Block, _Wide)
+
+
+def _join(blocks: Iterable[_Part]) -> _Part:
+    """The blocks' arrays end to end. The table of buckets counts its rows from the very first."""
+    columns, rows = defaultdict[int, GrowingArray](GrowingArray), 0
     for block in blocks:
-        for prefix in ("", "context_"):
-            if f"{prefix}buckets" in block:
-                block[f"{prefix}buckets"][:, 2:] += columns[f"{prefix}xyz"].rows
-        for name, values in block.items():
-            columns[name].append(values)
-    return {name: column.finish() for name, column in columns.items()}
+        block.buckets[:, 2:] += rows
+        rows += len(block.xyz)
+        for place, values in enumerate(block):
+            columns[place].append(values)
+    return type(block)(*(column.finish() for column in columns.values()))
 
 
 def _by_bucket(
-    xyz: np.ndarray, cell_of_point: np.ndarray, cells: int, config: Config
+    xyz: np.ndarray, cell_of_point: np.ndarray, cells: int, settings: CellSettings
 ) -> tuple[np.ndarray, np.ndarray]:
     """The order that brings each bucket's cells together, and the table of those buckets."""
     a_member = np.empty(cells, np.int64)
     a_member[cell_of_point] = np.arange(len(xyz))
-    places = _square_of(xyz.take(a_member, axis=0), config.cell_size, BUCKET_IN_CELLS)
+    places = _square_of(xyz.take(a_member, axis=0), settings.cell_size, BUCKET_IN_CELLS)
     order, buckets, bounds = group(places)
     return order, np.column_stack([buckets, bounds])
 
 
-def _subsample(records: np.ndarray, gains: np.ndarray, config: Config) -> Arrays:
-    xyz, classes = np.ascontiguousarray(records["xyz"]), len(allowed_classes(config))
+def _subsample(
+    records: np.ndarray, gains: np.ndarray, settings: CellSettings
+) -> tuple[_Block, np.ndarray, np.ndarray]:
+    """A block's cells, the indices of its own points, and the rows of those points' cells."""
+    xyz, classes = np.ascontiguousarray(records["xyz"]), len(allowed_classes(settings))
     channels = records["channels"]
     if (gains != 1).any():
         channels = channels * gains.take(records["file"], axis=0)
     votes = records["label"] if (records["label"] != IGNORED).any() else None
-    merged = grid_subsample(xyz, config.cell_size, channels, votes, ignore_label=IGNORED, threads=1)
-    order, buckets = _by_bucket(xyz, merged.inverse, len(merged.points), config)
+    merged = grid_subsample(
+        xyz, settings.cell_size, channels, votes, ignore_label=IGNORED, threads=1
+    )
+    order, buckets = _by_bucket(xyz, merged.inverse, len(merged.points), settings)
     row_of_cell = np.empty(len(order), np.int32)
     row_of_cell[order] = np.arange(len(order), dtype=np.int32)
 
@@ -162,25 +207,24 @@ def _subsample(records: np.ndarray, gains: np.ndarray, config: Config) -> Arrays
     counts = np.bincount(pairs, minlength=len(buckets) * classes)
     occupied = np.zeros((len(gains), len(buckets)), bool)
     occupied[records["file"][own], bucket_of_row.take(own_rows)] = True
-    block = {
-        "xyz": merged.points.take(order, axis=0),
-        "channels": np.asarray(merged.features).take(order, axis=0),
-        "labels": labels,
-        "owned": owned,
-        "buckets": buckets,
-        "bucket_counts": counts.astype(np.int32).reshape(len(buckets), classes),
-        "bucket_owned": occupied.any(axis=0),
-        "file_buckets": occupied.sum(axis=1)[None],
-        "own_points": records["index"][own],
-        "own_rows": own_rows,
-    }
-    for name in records.dtype.names or ():
-        if name.startswith(PREFIX):
-            block[name] = pool_field(records[name], merged.inverse, len(order))[order]
-    if "world" in frames_of(config.features):
-        block["lows"] = terrain.patch_lows(block["xyz"], buckets, config.cell_size)
-        block["floors"] = terrain.bucket_floors(block["lows"], config.cell_size)
-    return block
+    cell_xyz, lows, floors = merged.points.take(order, axis=0), np.empty(0), np.empty(0)
+    if "world" in frames_of(settings.features):
+        lows = terrain.patch_lows(cell_xyz, buckets, settings.cell_size)
+        floors = terrain.bucket_floors(lows, settings.cell_size)
+    block = _Block(
+        xyz=cell_xyz,
+        channels=np.asarray(merged.features).take(order, axis=0),
+        labels=labels,
+        owned=owned,
+        buckets=buckets,
+        bucket_counts=counts.astype(np.int32).reshape(len(buckets), classes),
+        bucket_owned=occupied.sum(axis=0) > 0,
+        fields=pool_fields(records["fields"], merged.inverse, len(order))[order],
+        file_buckets=occupied.sum(axis=1)[None],
+        lows=lows,
+        floors=floors,
+    )
+    return block, records["index"][own], own_rows
 
 
 def _heights(
@@ -188,7 +232,7 @@ def _heights(
     buckets: np.ndarray,
     places: np.ndarray,
     order: np.ndarray,
-    cells: Arrays,
+    cells: _Block,
     cell_size: float,
 ) -> np.ndarray:
     """For one block. `places` is the sorted table of all buckets, and `order` their numbers."""
@@ -196,21 +240,19 @@ def _heights(
         return np.empty((0, terrain.HEIGHTS), np.float32)
     low, high = buckets[:, :2].min(axis=0), buckets[:, :2].max(axis=0)
 
-    def raster(name: str, reach: int) -> np.ndarray:
+    def raster(values: np.ndarray, reach: int) -> np.ndarray:
         near = buckets_within(places, low - reach, high + reach)
-        return terrain.rasterize(places[near], cells[name][order[near]], low - reach, high + reach)
+        return terrain.rasterize(places[near], values[order[near]], low - reach, high + reach)
 
-    rasters = raster("lows", terrain.FINE_REACH), raster("floors", terrain.WIDE_REACH)
+    rasters = raster(cells.lows, terrain.FINE_REACH), raster(cells.floors, terrain.WIDE_REACH)
     return terrain.heights_above(
         terrain.surfaces(*rasters, cell_size), low, xyz, buckets, cell_size
     )
 
 
-def _context(xyz: np.ndarray, channels: np.ndarray, config: Config) -> Arrays:
-    merged = grid_subsample(xyz, BUCKET_IN_CELLS * config.cell_size, channels, threads=1)
-    order, buckets = _by_bucket(xyz, merged.inverse, len(merged.points), config)
-    return {
-        "context_xyz": merged.points[order],
-        "context_channels": np.asarray(merged.features)[order],
-        "context_buckets": buckets,
-    }
+def _context(
+    xyz: np.ndarray, channels: np.ndarray, settings: CellSettings
+) -> tuple[np.ndarray, ...]:
+    merged = grid_subsample(xyz, settings.bucket_size, channels, threads=1)
+    order, buckets = _by_bucket(xyz, merged.inverse, len(merged.points), settings)
+    return merged.points[order], np.asarray(merged.features)[order], buckets

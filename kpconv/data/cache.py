@@ -1,6 +1,6 @@
 """The subsampled clouds of a split, kept between runs in the user's cache folder.
 
-An entry is one file: arrays, then a JSON index, then the index's length and a checksum. It is
+An entry is one file: its facts as JSON, then .npy arrays one after another, then a checksum. It is
 written by rename, so processes can share the folder, and it is rebuilt if it is damaged.
 """
 
@@ -10,34 +10,34 @@ import json
 import logging
 import mmap
 import os
-import struct
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import platformdirs
+from numpy.lib import format as npy
 
 from kpconv.batch import IGNORED
-from kpconv.config import CELLS, READING, Config, Shapes, has_context, settings_that_shape
-from kpconv.data.blocks import Arrays
-from kpconv.data.cells import CellCounts, refuse_own_labels, subsample_source
-from kpconv.data.crops import Cells
+from kpconv.data.cells import CellCounts, Cells, refuse_own_labels
 from kpconv.data.disk import release, row_slices
 from kpconv.data.source import Source
+from kpconv.data.subsampler import subsample_source
 from kpconv.errors import DataError
 from kpconv.io.files import write_atomically
 from kpconv.progress import progress
+from kpconv.settings import CellSettings
+from kpconv.settings.base import CELLS, READING, Shapes
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 12  # Raise it whenever the code changes what an entry holds.
+_VERSION = 13  # Raise it whenever the code changes what an entry holds.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
-_TRAILER = struct.Struct("<QI")
+_CHECKSUM_SIZE = 4
 
 
 def cache_folder() -> Path:
@@ -54,21 +54,21 @@ def describe_cache() -> str:
     return f"{cache_folder()}: {len(sizes):,} entries, {sum(sizes) / 1e6:,.1f} MB"
 
 
-def entry_path(source: Source, config: Config, shaped_by: Shapes) -> Path:
+def entry_path(source: Source, settings: CellSettings, shaped_by: Shapes) -> Path:
     if not (source.files or source.variant):
         raise ValueError(f"{source.name} is in no file, so it cannot be cached")
     files = []
     for file in source.files:
         status = file.stat()
         files.append([str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    settings = config.model_dump(mode="json", include=settings_that_shape(shaped_by))
+    shaping = settings.model_dump(mode="json", include=settings.that_shape(shaped_by))
     key = json.dumps(
-        [_VERSION, files, source.variant, settings, CELLS in shaped_by and has_context(config)]
+        [_VERSION, files, source.variant, shaping, CELLS in shaped_by and settings.has_context]
     )
     return cache_folder() / (hashlib.sha256(key.encode()).hexdigest()[:32] + _SUFFIX)
 
 
-def ensure_entry(path: Path, build: Callable[[], tuple[Any, Arrays]]) -> Any:
+def ensure_entry(path: Path, build: Callable[[], tuple[Any, Iterable[np.ndarray]]]) -> Any:
     """The entry's facts, which are plain JSON values, after building it if need be."""
     if not _is_whole(path):
         facts, arrays = build()
@@ -82,49 +82,45 @@ def ensure_entry(path: Path, build: Callable[[], tuple[Any, Arrays]]) -> Any:
     return open_entry(path)[0]
 
 
-def open_entry(path: Path) -> tuple[Any, Arrays]:
+def open_entry(path: Path) -> tuple[Any, list[np.ndarray]]:
     with path.open("rb") as stream:
         buffer = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    index_size, _ = _TRAILER.unpack(buffer[-_TRAILER.size :])
-    facts, layout = json.loads(buffer[-_TRAILER.size - index_size : -_TRAILER.size])
-    return facts, {
-        name: np.ndarray(shape, dtype, buffer, offset) for name, dtype, shape, offset in layout
-    }
+        facts, arrays = json.loads(stream.readline()), []
+        while stream.seek(-stream.tell() % _ALIGNMENT, os.SEEK_CUR) < len(buffer) - _CHECKSUM_SIZE:
+            npy.read_magic(stream)
+            shape, _, dtype = npy.read_array_header_2_0(stream)
+            arrays.append(np.ndarray(shape, dtype, buffer, stream.tell()))
+            stream.seek(arrays[-1].nbytes, os.SEEK_CUR)
+    return facts, arrays
 
 
-def _write(path: Path, facts: Any, arrays: Arrays) -> None:
-    layout, checksum = [], 0
+def _write(path: Path, facts: Any, arrays: Iterable[np.ndarray]) -> None:
     with write_atomically(path) as stream:
-
-        def put(content: bytes) -> None:
-            nonlocal checksum
-            checksum = zlib.crc32(content, checksum)
-            stream.write(content)
-
-        for name, array in arrays.items():
-            put(bytes(-stream.tell() % _ALIGNMENT))
-            layout.append([name, array.dtype.str, array.shape, stream.tell()])
-            for rows in row_slices(len(array)):
-                put(array[rows].tobytes())
+        stream.write(f"{json.dumps(facts)}\n".encode())
+        for array in arrays:
+            stream.write(bytes(-stream.tell() % _ALIGNMENT))
+            header = npy.header_data_from_array_1_0(array) | {"fortran_order": False}
+            npy.write_array_header_2_0(stream, header)
+            for rows in row_slices(len(array)):  # np.save would keep a mapped array in memory.
+                stream.write(array[rows].tobytes())
                 release(array)
-        index = json.dumps([facts, layout]).encode()
-        put(index)
-        put(struct.pack("<Q", len(index)))
-        stream.write(struct.pack("<I", checksum))
+        stream.write(_checksum(stream, stream.tell()))
+
+
+def _checksum(stream: BinaryIO, size: int) -> bytes:
+    checksum = stream.seek(0)
+    while piece := stream.read(min(1 << 22, size - stream.tell())):
+        checksum = zlib.crc32(piece, checksum)
+    return checksum.to_bytes(_CHECKSUM_SIZE)
 
 
 def _is_whole(path: Path) -> bool:
-    def pieces(size: int) -> Iterator[bytes]:
-        for start in range(0, size, 1 << 22):
-            yield stream.read(min(1 << 22, size - start))
-
-    if not path.is_file() or path.stat().st_size < _TRAILER.size:
+    if not path.is_file() or path.stat().st_size <= _CHECKSUM_SIZE:
         return False
     with path.open("rb") as stream:
-        checksum = 0
-        for piece in pieces(os.fstat(stream.fileno()).st_size - 4):
-            checksum = zlib.crc32(piece, checksum)
-        return stream.read() == struct.pack("<I", checksum)
+        return (
+            _checksum(stream, os.fstat(stream.fileno()).st_size - _CHECKSUM_SIZE) == stream.read()
+        )
 
 
 _OPEN_AT_ONCE = 16
@@ -133,9 +129,9 @@ _OPEN_AT_ONCE = 16
 class CloudSet:
     """The clouds of a split, subsampled once and opened from the cache on demand."""
 
-    def __init__(self, sources: Sequence[Source], config: Config) -> None:
-        self.sources, self._config = sources, config
-        self._paths = [entry_path(source, config, READING | CELLS) for source in sources]
+    def __init__(self, sources: Sequence[Source], settings: CellSettings) -> None:
+        self.sources, self._settings = sources, settings
+        self._paths = [entry_path(source, settings, READING | CELLS) for source in sources]
         self._open = functools.lru_cache(_OPEN_AT_ONCE)(self._load)
         all_counts = []
         with progress("Subsampling") as report:
@@ -159,22 +155,26 @@ class CloudSet:
     def __getitem__(self, cloud: int) -> Cells:
         return self._open(int(cloud))
 
-    def _build(self, source: Source) -> tuple[dict, Arrays]:
-        cells, counts = subsample_source(source, self._config, labelled=True)
-        if missing := [name for name in self._config.batch_fields if name not in cells.fields]:
+    def _build(self, source: Source) -> tuple[dict, Iterable[np.ndarray]]:
+        cells, counts = subsample_source(source, self._settings, labelled=True)
+        if missing := [
+            name
+            for name in self._settings.batch_fields
+            if name not in (cells.fields.dtype.names or ())
+        ]:
             raise DataError(
                 f"{source.name} lacks the field {missing[0]!r}, which batch_fields names. "
                 f"It has: {', '.join(next(iter(source.read())).fields) or 'none'}."
             )
-        return asdict(counts), cells.arrays() if source.cached else {}
+        return asdict(counts), vars(cells).values() if source.cached else ()
 
     def _load(self, cloud: int) -> Cells:
         source, path = self.sources[cloud], self._paths[cloud]
         if not source.cached:
-            return subsample_source(source, self._config, labelled=True)[0]
+            return subsample_source(source, self._settings, labelled=True)[0]
         if not path.exists():  # The cache was cleared during the run.
             ensure_entry(path, functools.partial(self._build, source))
-        return Cells.of(open_entry(path)[1])
+        return Cells(*open_entry(path)[1])
 
 
 def report_unlisted(unlisted: Counter[int], where: str) -> None:

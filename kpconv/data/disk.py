@@ -38,7 +38,7 @@ class GrowingArray:
     def append(self, rows: np.ndarray) -> None:
         self._dtype, self._row_shape = rows.dtype, rows.shape[1:]
         with _naming_the_folder():
-            self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
+            self._file.write(np.ascontiguousarray(rows).data if rows.nbytes else b"")
         self.rows += len(rows)
 
     def finish(self) -> np.ndarray:
@@ -51,16 +51,16 @@ class GrowingArray:
         return np.ndarray((self.rows, *self._row_shape), self._dtype, buffer)
 
 
-def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike) -> np.ndarray:
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     # The space is really taken, so that a full disk is an error now and not a crash later.
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if value == 0 and size > _MOST_BYTES_IN_MEMORY and hasattr(os, "posix_fallocate"):
+    if size > _MOST_BYTES_IN_MEMORY and hasattr(os, "posix_fallocate"):
         with _naming_the_folder(), tempfile.TemporaryFile() as file:
             os.posix_fallocate(file.fileno(), 0, size)
             return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), size))
     array = GrowingArray()
     for rows in row_slices(shape[0]):
-        array.append(np.full((rows.stop - rows.start, *shape[1:]), value, dtype))
+        array.append(np.zeros((rows.stop - rows.start, *shape[1:]), dtype))
     return array.finish()
 
 

@@ -12,7 +12,6 @@ from pydantic import Field
 
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
-from kpconv.config import Config
 from kpconv.data.labels import (
     LAS_NOISE,
     classes_of,
@@ -22,6 +21,7 @@ from kpconv.data.labels import (
 )
 from kpconv.data.source import Source
 from kpconv.errors import DataError
+from kpconv.settings import ClassScheme
 
 FORMAT_VERSION = 1
 _Triple = tuple[float, float, float]
@@ -88,7 +88,7 @@ class Edits(_Strict):
         codes, names = codes_in(cloud, self.field), list(self.all_classes)
         places = np.full(len(cloud), IGNORED, np.int16)
         if self.classes and self.field in cloud.fields:
-            shown = Config(classes=self.classes, label_field=self.field)
+            shown = ClassScheme(classes=self.classes, label_field=self.field)
             places = classes_of(read_meant_codes(cloud, shown), shown)
             places[places >= len(self.classes)] = IGNORED
         xyz = ((cloud.xyz - self.origin) * self.units).astype(np.float32).astype(np.float64)
@@ -105,7 +105,7 @@ class Edits(_Strict):
 def codes_in(cloud: Cloud, field: str) -> np.ndarray:
     if field not in cloud.fields:
         return np.full(len(cloud), IGNORED)
-    return read_codes(cloud, Config(label_field=field))
+    return read_codes(cloud, ClassScheme(label_field=field))
 
 
 class Fingerprint:
@@ -140,14 +140,14 @@ def read_edits(path: Path) -> Edits:
         ):
             raise DataError(f"{path} has a later format version. Upgrade kpconv.") from None
         raise DataError(f"{path} is damaged, or is not a file of edits from kpconv view.") from None
-    Config(classes=edits.all_classes)
+    ClassScheme(classes=edits.all_classes)
     named = {name for stroke in edits.strokes for name in (stroke.target, *stroke.sources)}
     if unknown := named - {None, *edits.all_classes}:
         raise DataError(f"{path} is damaged: it does not list the class {unknown.pop()!r}.")
     return edits
 
 
-def with_edits(sources: list[Source], paths: Sequence[str], config: Config) -> list[Source]:
+def with_edits(sources: list[Source], paths: Sequence[str], scheme: ClassScheme) -> list[Source]:
     """For training. Of a prediction, only the corrected points have labels.
 
     Several files of edits for one cloud are rounds of correcting, each made on a new prediction.
@@ -162,7 +162,7 @@ def with_edits(sources: list[Source], paths: Sequence[str], config: Config) -> l
         rounds = [unused.pop(path) for path in own]
 
         def read(source: Source = source, rounds: list[Edits] = rounds) -> Iterator[Cloud]:
-            return (_labelled_by(cloud, rounds, config) for cloud in source.read())
+            return (_labelled_by(cloud, rounds, scheme) for cloud in source.read())
 
         changed = replace(source, read=read, files=(*source.files, *own))
         corrected.append(changed if own else source)
@@ -171,8 +171,8 @@ def with_edits(sources: list[Source], paths: Sequence[str], config: Config) -> l
     return corrected
 
 
-def _labelled_by(cloud: Cloud, rounds: list[Edits], config: Config) -> Cloud:
-    name = find_label_field(cloud, config) or config.label_field or "label"
+def _labelled_by(cloud: Cloud, rounds: list[Edits], scheme: ClassScheme) -> Cloud:
+    name = find_label_field(cloud, scheme) or scheme.label_field or "label"
     stated = codes_in(cloud, name)
     is_truth = name not in cloud._overwritten and any(edits.field == name for edits in rounds)
     labels = stated if is_truth else np.where(np.isin(stated, LAS_NOISE), stated, IGNORED)

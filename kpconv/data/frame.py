@@ -11,11 +11,11 @@ import numpy as np
 import pyproj
 
 from kpconv.cloud import Cloud
-from kpconv.config import Config, upright_axes
 from kpconv.crs import Units, in_units, parse, unit_name, units_of
 from kpconv.errors import DataError
 from kpconv.geometry import nearest_neighbors
 from kpconv.progress import warn_once
+from kpconv.settings import Reading
 from kpconv.specs import METRES_IN_UNIT
 
 _FARTHEST = 1e9  # metres; a larger coordinate is damage, or a marker for "no data"
@@ -41,9 +41,9 @@ class Frame(NamedTuple):
         return xyz if self.axes == UPRIGHT else xyz[:, self.axes]
 
 
-def in_metres(cloud: Cloud, config: Config) -> np.ndarray:
+def in_metres(cloud: Cloud, reading: Reading) -> np.ndarray:
     """(N, 3), with z up."""
-    xyz = frame_of(cloud, config).in_metres(cloud.xyz)
+    xyz = frame_of(cloud, reading).in_metres(cloud.xyz)
     if not max(xyz.max(initial=0), -xyz.min(initial=0)) < _FARTHEST:
         bad = ~(np.abs(xyz) < _FARTHEST)
         axes = ", ".join(axis for axis, column in zip("xyz", bad.T, strict=True) if column.any())
@@ -54,29 +54,29 @@ def in_metres(cloud: Cloud, config: Config) -> np.ndarray:
     return xyz
 
 
-def units_for(cloud: Cloud, config: Config) -> Units:
+def units_for(cloud: Cloud, reading: Reading) -> Units:
     """The units that the cloud's coordinates are read in."""
     stated = cloud.units or units_of(cloud.crs)
-    if config.force_unit or stated is None:
-        unit = METRES_IN_UNIT[config.force_unit or config.unit]
+    if reading.force_unit or stated is None:
+        unit = METRES_IN_UNIT[reading.force_unit or reading.unit]
         stated = unit, unit, cloud._height_unit or (1.0 if np.isnan(unit) else unit)
         is_mixed = not (np.isnan(unit) or np.isclose(stated[2], unit, rtol=1e-5))
-        if is_mixed and not config.force_unit:
+        if is_mixed and not reading.force_unit:
             raise DataError(
                 f"{cloud.name} states the {unit_name(stated[2])} as the unit of its heights, and "
                 "none for x and y. Give theirs, as in --set unit=foot or --set unit=metre."
             )
-    return (*stated[:2], METRES_IN_UNIT[config.z_unit]) if config.z_unit else stated
+    return (*stated[:2], METRES_IN_UNIT[reading.z_unit]) if reading.z_unit else stated
 
 
-def crs_for(cloud: Cloud, config: Config) -> str | None:
+def crs_for(cloud: Cloud, reading: Reading) -> str | None:
     """The one system that all products of a cloud state: its own, in the units that are read."""
-    return in_units(cloud.crs, units_for(cloud, config))
+    return in_units(cloud.crs, units_for(cloud, reading))
 
 
-def frame_of(cloud: Cloud, config: Config) -> Frame:
+def frame_of(cloud: Cloud, reading: Reading) -> Frame:
     """It is the same for every part of a file."""
-    sample, scales, axes = cloud._sampled(), tuple(units_for(cloud, config)), upright_axes(config)
+    sample, scales, axes = cloud._sampled(), tuple(units_for(cloud, reading)), reading.upright_axes
     if len(sample) == 0:
         return Frame((1, 1, 1))
     middle, spans = np.median(sample, axis=0), np.ptp(sample, axis=0)
@@ -87,24 +87,24 @@ def frame_of(cloud: Cloud, config: Config) -> Frame:
                 f"{cloud.name} is said to be in degrees, but its coordinates are too large for "
                 "that. Give its true unit, as in --set unit=metre."
             )
-        if "degree" not in (config.unit, config.force_unit):
+        if "degree" not in (reading.unit, reading.force_unit):
             raise _in_degrees(cloud, "has")
         height = 1.0 if np.isnan(scales[2]) else scales[2]
         return Frame((1, 1, height), globe=_LONGITUDE_AND_LATITUDE, meridian=_meridian(middle[0]))
-    if config.crop_shape == "whole":
+    if reading.crop_shape == "whole":
         return Frame(scales, axes)
     is_needle = len(sample) >= _FEWEST_TO_JUDGE and 0 < 200 * max(spans[:2]) < min(spans[2], 200)
-    if could_be_degrees and is_needle and not config.force_unit:
+    if could_be_degrees and is_needle and not reading.force_unit:
         raise _in_degrees(cloud, "seems to have")
     if _is_geocentric(middle * scales, cloud.crs):
         warn_once(f"{cloud.name} has geocentric coordinates. It is turned upright to be labelled.")
         longitude = np.degrees(np.arctan2(middle[1], middle[0]))
         return Frame(scales, globe=_EARTH_CENTRED, meridian=_meridian(longitude))
-    if cloud.crs and not config.force_unit:
+    if cloud.crs and not reading.force_unit:
         east, north = _stretch(cloud.crs, *middle[:2].round(-3))
         scales = (scales[0] / east, scales[1] / north, scales[2])
-    if config.check_up and config.crop_shape == "cylinder" and len(sample) >= _FEWEST_TO_JUDGE:
-        _check_upright(cloud.name, sample * scales, config.up)
+    if reading.check_up and reading.crop_shape == "cylinder" and len(sample) >= _FEWEST_TO_JUDGE:
+        _check_upright(cloud.name, sample * scales, reading.up)
     return Frame(scales, axes)
 
 
@@ -160,8 +160,11 @@ def _check_upright(name: str, sample: np.ndarray, up: str) -> None:
     """Most of a scene is ground, and the normals of the ground are near the vertical."""
     around = sample[nearest_neighbors(sample[:: len(sample) // 100], sample, 12, threads=1)]
     around -= around.mean(axis=1, keepdims=True)
-    normals = np.linalg.eigh(np.einsum("nki,nkj->nij", around, around))[1][:, :, 0]
-    shares = dict(zip("xyz", (np.abs(normals) > 0.9).mean(axis=0), strict=True))
+    spreads, axes = np.linalg.eigh(np.einsum("nki,nkj->nij", around, around))
+    is_surface = spreads[:, 1:2] > 0.05 * spreads[:, 2:]  # and not a single scan line
+    shares = dict(
+        zip("xyz", ((np.abs(axes[:, :, 0]) > 0.9) & is_surface).mean(axis=0), strict=True)
+    )
     if shares[likeliest := max(shares, key=shares.__getitem__)] > 0.5 and shares[up] < 0.1:
         raise DataError(
             f"{name}: {up} is taken as the vertical, but most of its surfaces face along "

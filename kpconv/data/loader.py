@@ -3,18 +3,16 @@
 import copy
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 
-from kpconv.batch import IGNORED, Batch
+from kpconv.batch import Batch
 from kpconv.cloud import Cloud
-from kpconv.config import Config, has_context
+from kpconv.config import Config
 from kpconv.data.augmentation import Augmentation, distort
 from kpconv.data.batches import prefetch, stack_crops, to_device
 from kpconv.data.cache import CloudSet
-from kpconv.data.cells import subsample_source
 from kpconv.data.crops import Context, Crop
 from kpconv.data.labels import find_label_field
 from kpconv.data.sampling import (
@@ -25,13 +23,10 @@ from kpconv.data.sampling import (
     make_sampler,
 )
 from kpconv.data.source import Source
+from kpconv.data.subsampler import subsample_source
 from kpconv.errors import DataError, SettingsError
 from kpconv.features.table import with_widths
 
-# In place of a cloud's number, for a crop that is only there not to be forgotten. The clouds of a
-# rehearsal are of these two kinds in turn.
-BARE_TOWN, GARDEN_TOWN = -1, -2
-_REHEARSED_CROPS = 3  # in each batch
 _CPU = torch.device("cpu")
 
 
@@ -48,11 +43,10 @@ class Loader:
         config: Config,
         training: bool,
         clouds: CloudSet | None = None,
-        rehearsal: CloudSet | None = None,
+        more_crops: Callable[[np.random.Generator], list[Crop]] | None = None,
     ) -> None:
-        self._rehearsal = rehearsal and BalancedSampler(rehearsal, config)
         self.sources, self.config, self.training = sources, config, training
-        self._clouds = clouds
+        self._clouds, self._more_crops = clouds, more_crops
         self._epochs_iterated = 0
 
     @property
@@ -102,10 +96,7 @@ class Loader:
         self, crops: list[Crop] | None, rng: np.random.Generator, device: torch.device
     ) -> Batch:
         crops = crops or fill_batch(self.sampler, rng, self.config)
-        if self._rehearsal:
-            for crop in [self._rehearsal.draw(rng) for _ in range(_REHEARSED_CROPS)]:
-                town = GARDEN_TOWN if crop.cloud % 2 else BARE_TOWN
-                crops.append(replace(crop, cloud=town, labels=np.full(len(crop), IGNORED)))
+        crops += self._more_crops(rng) if self._more_crops else []
         if self.training:
             crops = [distort(crop, rng, self.config) for crop in crops]
         augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]
@@ -148,8 +139,9 @@ def make_batch(clouds: Sequence[Cloud], config: Config) -> Batch:
         centre = cells.xyz.mean(axis=0)
         context = Context(cells.context_xyz - centre, cells.context_channels)
         arrays = cells.xyz - centre, cells.channels, cells.labels, np.ones(len(cells))
-        around = context if has_context(config) else None
-        crops.append(Crop(number, np.arange(len(cells)), centre, *arrays, around, cells.fields))
+        around = context if config.has_context else None
+        fields = {name: cells.fields[name] for name in cells.fields.dtype.names or ()}
+        crops.append(Crop(number, np.arange(len(cells)), centre, *arrays, around, fields))
     if not crops:
         raise DataError("A batch needs at least one cloud.")
     return stack_crops(crops, [Augmentation()] * len(crops), config)

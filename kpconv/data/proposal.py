@@ -7,16 +7,17 @@ import numpy as np
 
 from kpconv.batch import IGNORED
 from kpconv.cloud import match_field
-from kpconv.config import Config, has_context
+from kpconv.config import Config
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import stack_crops
 from kpconv.data.cache import CloudSet
-from kpconv.data.crops import Crop, crop_axes
+from kpconv.data.crops import Crop
 from kpconv.data.labels import LAS_CLASS_NAMES, LAS_NO_LABEL
 from kpconv.data.sampling import make_sampler
 from kpconv.data.statistics import Statistics, pool_moments
 from kpconv.errors import DataError
 from kpconv.features.table import FEATURES, Feature, find_feature, scaled_names, with_widths
+from kpconv.settings import Batching
 
 _CELLS_IN_A_RADIUS = 33
 _ROUND_SIZES = np.outer(10.0 ** np.arange(-4, 4), [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel()
@@ -94,7 +95,7 @@ def _varies_everywhere(measured: Sequence[Statistics], feature: Feature) -> bool
 
 def _features(measured: Sequence[Statistics], config: Config) -> list[str]:
     # A network with a context labels in tiles, where there is no crop to measure heights in.
-    unsuited = "crop" if has_context(config) else "world"
+    unsuited = "crop" if config.has_context else "world"
     suited = [f for f in FEATURES.values() if f.proposed and f.frame != unsuited]
     return [feature.name for feature in suited if _varies_everywhere(measured, feature)]
 
@@ -133,7 +134,7 @@ _TALL_SCENE = 4  # how many spheres' worth of points a cylinder may hold
 def calibrate(clouds: CloudSet, config: Config) -> Config:
     """Fill in the densities, crop shape, point budget and neighbour limits that were not given."""
     given = config.model_fields_set
-    if "trained_density" not in given and crop_axes(config).any():
+    if "trained_density" not in given and config.crop_axes.any():
         bounds = min(clouds.densities), max(clouds.densities)
         config = config.replace(trained_density=[float(f"{bound:.2g}") for bound in bounds])
     if "crop_shape" not in given:
@@ -155,7 +156,7 @@ def calibrate(clouds: CloudSet, config: Config) -> Config:
     return config.replace(neighbor_limits=config.neighbor_limits or neighbor_limits(crops, config))
 
 
-def neighbor_limits(crops: Sequence[Crop], config: Config) -> list[int]:
+def neighbor_limits(crops: Sequence[Crop], config: Batching) -> list[int]:
     """For each level, the count that leaves nine neighbourhoods in ten whole."""
     counts: list[list[np.ndarray]] = [[] for _ in range(config.levels)]
     rng = np.random.default_rng(0)

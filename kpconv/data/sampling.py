@@ -4,11 +4,12 @@ from typing import Protocol
 
 import numpy as np
 
-from kpconv.config import Config, has_context
 from kpconv.data.cache import CloudSet
-from kpconv.data.crops import Cells, Crop, crop_axes
+from kpconv.data.cells import Cells
+from kpconv.data.crops import Crop
 from kpconv.data.disk import release, row_slices
 from kpconv.geometry import grid_subsample
+from kpconv.settings import Batching
 from kpconv.specs import BUCKET_IN_CELLS
 
 _MOST_CROPS_IN_A_BATCH = 16  # times crops_per_batch; lone points would never fill the budget
@@ -26,19 +27,19 @@ class Sampler(Protocol):
     def accept(self, crop: Crop) -> None: ...
 
 
-def make_sampler(clouds: CloudSet, config: Config) -> Sampler:
+def make_sampler(clouds: CloudSet, settings: Batching) -> Sampler:
     kinds = {"tempered": TemperedSampler, "balanced": BalancedSampler, "clouds": CloudSampler}
-    return kinds.get(config.sampling, PotentialSampler)(clouds, config)
+    return kinds.get(settings.sampling, PotentialSampler)(clouds, settings)
 
 
-def fill_batch(sampler: Sampler, rng: np.random.Generator, config: Config) -> list[Crop]:
+def fill_batch(sampler: Sampler, rng: np.random.Generator, settings: Batching) -> list[Crop]:
     """Crops up to the point budget; always at least one."""
     crops: list[Crop] = []
     points = 0
-    while len(crops) < _MOST_CROPS_IN_A_BATCH * config.crops_per_batch:
+    while len(crops) < _MOST_CROPS_IN_A_BATCH * settings.crops_per_batch:
         crop = sampler.draw(rng)
         points += len(crop)
-        if crops and points > config.batch_points:
+        if crops and points > settings.batch_points:
             break
         sampler.accept(crop)
         crops.append(crop)
@@ -50,13 +51,13 @@ def _crop_near(
     cloud: int,
     row: int,
     rng: np.random.Generator,
-    config: Config,
+    settings: Batching,
     widening: float = 1,
 ) -> Crop:
     """The jitter is clipped so that the point stays inside: no crop is empty."""
-    cells, radius = clouds[cloud], config.crop_radius * widening
+    cells, radius = clouds[cloud], settings.crop_radius * widening
     jitter = np.clip(rng.normal(scale=radius / 10, size=3), -radius / 2, radius / 2)
-    return cells.crop(cloud, cells.xyz[row] + jitter, config, radius)
+    return cells.crop(cloud, cells.xyz[row] + jitter, settings, radius)
 
 
 def _pick(weights: np.ndarray, rng: np.random.Generator) -> int:
@@ -69,16 +70,16 @@ class BalancedSampler:
 
     potentials: Potentials | None = None
 
-    def __init__(self, clouds: CloudSet, config: Config) -> None:
-        self._clouds, self._config = clouds, config
+    def __init__(self, clouds: CloudSet, settings: Batching) -> None:
+        self._clouds, self._settings = clouds, settings
 
     def draw(self, rng: np.random.Generator) -> Crop:
         label = _pick(self._clouds.class_cells.sum(axis=0) > 0, rng)
         weights = self._clouds.class_cells[:, label]
         # Whole shapes count alike, whatever their size.
-        cloud = _pick(weights if crop_axes(self._config).any() else weights > 0, rng)
+        cloud = _pick(weights if self._settings.crop_axes.any() else weights > 0, rng)
         row = _cell_with(self._clouds[cloud], label, rng)
-        return _crop_near(self._clouds, cloud, row, rng, self._config)
+        return _crop_near(self._clouds, cloud, row, rng, self._settings)
 
     def accept(self, crop: Crop) -> None:
         pass
@@ -93,11 +94,11 @@ class TemperedSampler(BalancedSampler):
         counts = self._clouds.class_cells
         cloud, label = divmod(_pick(np.sqrt(counts).astype(int).ravel(), rng), counts.shape[1])
         cells, widening = self._clouds[cloud], 1.0
-        if has_context(self._config):  # Its results do not depend on the size of the crop.
+        if self._settings.has_context:  # Its results do not depend on the size of the crop.
             covered = len(cells) / (len(cells.buckets) * BUCKET_IN_CELLS**2)
             widening = float(np.clip(covered**-0.5, 1, _MOST_WIDENING))
         row = _cell_with(cells, label, rng)
-        return _crop_near(self._clouds, cloud, row, rng, self._config, widening)
+        return _crop_near(self._clouds, cloud, row, rng, self._settings, widening)
 
 
 class CloudSampler(BalancedSampler):
@@ -106,7 +107,7 @@ class CloudSampler(BalancedSampler):
     def draw(self, rng: np.random.Generator) -> Crop:
         cloud = _pick(self._clouds.sizes > 0, rng)
         row = int(rng.integers(self._clouds.sizes[cloud]))
-        return _crop_near(self._clouds, cloud, row, rng, self._config)
+        return _crop_near(self._clouds, cloud, row, rng, self._settings)
 
 
 def _cell_with(cells: Cells, label: int, rng: np.random.Generator) -> int:
@@ -121,8 +122,8 @@ class PotentialSampler:
     crop over it raises. A cloud's candidates are found when it is first drawn.
     """
 
-    def __init__(self, clouds: CloudSet, config: Config) -> None:
-        self._clouds, self._config = clouds, config
+    def __init__(self, clouds: CloudSet, settings: Batching) -> None:
+        self._clouds, self._settings = clouds, settings
         self._candidates: dict[int, np.ndarray] = {}
         self.potentials = {}
 
@@ -141,9 +142,9 @@ class PotentialSampler:
         """Rows of the cloud's cells, in ascending order."""
         if cloud not in self._candidates:
             xyz, parts = self._clouds[cloud].xyz, []
-            counted = crop_axes(self._config)
+            counted = self._settings.crop_axes
             for rows in row_slices(len(xyz)):
-                coarse = grid_subsample(xyz[rows] * counted, self._config.crop_radius / 10)
+                coarse = grid_subsample(xyz[rows] * counted, self._settings.crop_radius / 10)
                 parts.append(rows.start + np.sort(np.unique(coarse.inverse, return_index=True)[1]))
                 release(xyz)
             self._candidates[cloud] = np.concatenate(parts).astype(np.int32)
@@ -156,7 +157,7 @@ class PotentialSampler:
             self._potentials[cloud] = 1e-3 * rng.random(len(candidates), np.float32)
             self._lowest[cloud] = self._potentials[cloud].min()
         row = candidates[self._potentials[cloud].argmin()]
-        return _crop_near(self._clouds, cloud, row, rng, self._config)
+        return _crop_near(self._clouds, cloud, row, rng, self._settings)
 
     def accept(self, crop: Crop) -> None:
         candidates, potentials = self.candidates(crop.cloud), self._potentials[crop.cloud]

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.config import Config
 from kpconv.errors import DataError
 from kpconv.features.table import find_feature
 from kpconv.io.formats import read_chunks
+from kpconv.settings import CellSettings
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +48,11 @@ class Source:
             name or path.stem, (path,), lambda: read_chunks(path, columns), ",".join(columns)
         )
 
-    def for_labelling(self, config: Config) -> "Source":
+    def for_labelling(self, settings: CellSettings) -> "Source":
         """Of one file: a copy that decodes only what the model reads."""
-        needed = [field for name in config.features for field in find_feature(name).fields]
-        needed += ["classification", "withheld", *config.batch_fields]
-        return replace(self, read=lambda: read_chunks(self.files[0], config.columns, needed))
+        needed = [field for name in settings.features for field in find_feature(name).fields]
+        needed += ["classification", "withheld", *settings.batch_fields]
+        return replace(self, read=lambda: read_chunks(self.files[0], settings.columns, needed))
 
     def positions(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Each part's place among the points, and its coordinates as the file has them."""

@@ -6,13 +6,15 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.config import MOST_CLASSES, READING, Config
 from kpconv.data.cache import ensure_entry, entry_path
 from kpconv.data.frame import in_metres
-from kpconv.data.labels import count_codes, has_las_labels, usable_points
+from kpconv.data.labels import count_codes, has_las_labels, read_meant_codes, usable_points
 from kpconv.data.source import Source
 from kpconv.errors import DataError
 from kpconv.geometry import nearest_neighbors
+from kpconv.settings import CellSettings
+from kpconv.settings.base import READING
+from kpconv.settings.data import MOST_CLASSES
 
 _PROBES = 500
 _PROBE_NEIGHBORS = 12
@@ -36,25 +38,25 @@ class Statistics:
         return self.quantiles[axis][98] - self.quantiles[axis][2]
 
 
-def measure_source(source: Source, config: Config) -> Statistics:
-    path = entry_path(source, config, READING)
-    return Statistics(**ensure_entry(path, lambda: (asdict(_measure(source, config)), {})))
+def measure_source(source: Source, settings: CellSettings) -> Statistics:
+    path = entry_path(source, settings, READING)
+    return Statistics(**ensure_entry(path, lambda: (asdict(_measure(source, settings)), ())))
 
 
-def _measure(source: Source, config: Config) -> Statistics:
+def _measure(source: Source, settings: CellSettings) -> Statistics:
     codes, las_codes, spacing = Counter[int](), False, _SpacingMeter()
     samples, sizes, moments, shapes = [], [], [], {}
     for cloud in source.read():
-        cloud = cloud[usable_points(cloud, config)]
-        codes += count_codes(cloud, config)
-        las_codes = has_las_labels(cloud, config)
+        cloud = cloud[usable_points(cloud, settings)]
+        codes += count_codes(read_meant_codes(cloud, settings))
+        las_codes = has_las_labels(cloud, settings)
         if len(codes) > 100 * MOST_CLASSES:
             raise DataError(
                 f"{cloud.name} has over {100 * MOST_CLASSES:,} different labels. "
                 "Name the right field with --label-field."
             )
         if len(cloud):
-            xyz = in_metres(cloud, config)
+            xyz = in_metres(cloud, settings)
             shapes = {name: list(values.shape[1:]) for name, values in cloud.fields.items()}
             spacing.add(xyz)
             samples.append(xyz[:: _SAMPLE_STRIDE if len(xyz) > 100_000 else 1].copy())

@@ -14,6 +14,7 @@ from kpconv.data.source import Source, sources_of_files
 from kpconv.errors import DataError, SettingsError
 from kpconv.io.files import write_atomically
 from kpconv.io.finding import find_clouds
+from kpconv.settings import Splitting
 from kpconv.specs import overlay
 
 Split = Literal["train", "val", "test"]
@@ -93,12 +94,12 @@ def submit_lines(name: str, folder: Path, codes: np.ndarray) -> Path:
 
 
 def split_by_name(
-    sources: Sequence[Source], config: Config, part: Callable[[Source], str] | None = None
+    sources: Sequence[Source], splitting: Splitting, part: Callable[[Source], str] | None = None
 ) -> Splits:
     """`part` gives what `held_out` calls a source, if that is not its own name."""
     splits: Splits = {"train": [], "val": [], "test": []}
     for source in sources:
-        held_out = (part(source) if part else source.name) in config.held_out
+        held_out = (part(source) if part else source.name) in splitting.held_out
         splits["test" if not source.labelled else "val" if held_out else "train"].append(source)
     return splits
 

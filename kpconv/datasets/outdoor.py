@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from kpconv.config import Config
 from kpconv.data.source import Source
 from kpconv.datasets import dataset as common
 from kpconv.io import ply
 from kpconv.io.files import write_atomically
+from kpconv.settings import Splitting
 
 _LABEL_PROPERTY = re.compile(rb"property\s+\w+\s+(scalar_)?(class|label)\s", re.IGNORECASE)
 # SensatUrban's own download has fewer points in these than their headers promise.
@@ -22,7 +22,10 @@ _OTHER_COPY = re.compile(r"input_.*|.*50_classes")
 
 
 def _find(
-    pattern: str, submit: Callable[[str, Path, np.ndarray], Path] | None, root: Path, config: Config
+    pattern: str,
+    submit: Callable[[str, Path, np.ndarray], Path] | None,
+    root: Path,
+    splitting: Splitting,
 ) -> common.Splits:
     """Files of the right name at any depth."""
     sources: dict[str, Source] = {}
@@ -36,7 +39,7 @@ def _find(
             if file.stem in _CUT_SHORT:
                 source = replace(source, read=functools.partial(ply.read_whole_rows, file))
             sources.setdefault(file.stem, source)
-    return common.split_by_name(list(sources.values()), config)
+    return common.split_by_name(list(sources.values()), splitting)
 
 
 def _submit_bytes(name: str, folder: Path, codes: np.ndarray) -> Path:
@@ -45,7 +48,7 @@ def _submit_bytes(name: str, folder: Path, codes: np.ndarray) -> Path:
     return folder / f"{name}.label"
 
 
-def _find_dales(root: Path, config: Config) -> common.Splits:
+def _find_dales(root: Path, splitting: Splitting) -> common.Splits:
     """It has no validation split. Unless `held_out` names tiles, every tenth one serves."""
 
     def tiles(split: str) -> list[Source]:
@@ -54,8 +57,8 @@ def _find_dales(root: Path, config: Config) -> common.Splits:
         return [Source.of_file(by_name[name]) for name in sorted(by_name)]
 
     training = tiles("train")
-    held_out = config.held_out or [source.name for source in training[1::10]]
-    return common.split_by_name(training, config.replace(held_out=held_out)) | {
+    held_out = splitting.held_out or [source.name for source in training[1::10]]
+    return common.split_by_name(training, splitting.replace(held_out=held_out)) | {
         "test": tiles("test")
     }
 

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.config import MOST_CLASSES, Config
 from kpconv.data.source import Source
 from kpconv.datasets import dataset as common
 from kpconv.datasets.s3dis import LARGE_RECIPE
 from kpconv.errors import DataError
 from kpconv.io.files import explaining_damage
+from kpconv.settings import Splitting
+from kpconv.settings.data import MOST_CLASSES
 
 _TRIPLES = {"color": ("red", "green", "blue"), "normal": ("nx", "ny", "nz")}
 # In the order of their codes, each with the NYU40 id that ScanNet's server takes.
@@ -59,7 +60,7 @@ def _read(scene: Path, labels: str) -> Iterator[Cloud]:
 
 
 def _find(
-    labels: str, submit: Callable[..., Path] | None, root: Path, config: Config
+    labels: str, submit: Callable[..., Path] | None, root: Path, splitting: Splitting
 ) -> common.Splits:
     """`held_out` names folders of scenes: `val`, or for Pointcept's S3DIS such as `Area_5`."""
     scenes = _scenes(root)
@@ -79,12 +80,12 @@ def _find(
         if _is_part(folder, "test"):
             splits["test"].append(source)
         elif labelled:
-            is_held_out = any(_is_part(folder, name) for name in config.held_out)
+            is_held_out = any(_is_part(folder, name) for name in splitting.held_out)
             splits["val" if is_held_out else "train"].append(source)
     return splits
 
 
-def _read_classes(root: Path, config: Config) -> dict[str, list[int]]:
+def _read_classes(root: Path, splitting: Splitting) -> dict[str, list[int]]:
     files = filter(Path.is_file, (scene / "segment.npy" for scene in _scenes(root)))
     highest = max((int(_first_column(_load(f)).max(initial=0)) for f in files), default=1)
     if highest >= MOST_CLASSES:

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.config import Config
 from kpconv.data.source import Source
 from kpconv.datasets import dataset as common
 from kpconv.errors import DataError
+from kpconv.settings import Splitting
 from kpconv.specs import overlay
 
 _log = logging.getLogger(__name__)
@@ -26,18 +26,18 @@ _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\xff]+")
 _MOST_FAULTS_IN_A_LINE = 6
 
 
-def _find(root: Path, config: Config) -> common.Splits:
+def _find(root: Path, splitting: Splitting) -> common.Splits:
     """A cloud is an area, or with `rooms` one of its rooms. The original's PLY files have none."""
     sources: list[Source] = []
     for area in sorted(root.glob("Area_*")):
-        for folder in sorted(area.glob("*")) if config.rooms else [area]:
-            name = f"{area.name}_{folder.name}" if config.rooms else area.name
+        for folder in sorted(area.glob("*")) if splitting.rooms else [area]:
+            name = f"{area.name}_{folder.name}" if splitting.rooms else area.name
             if files := sorted(folder.glob("*/" * (folder == area) + "Annotations/[!.]*.txt")):
                 sources.append(Source(name, tuple(files), functools.partial(_read, files)))
     found = set(map(_area_of, sources))
     files = sorted(root.glob("original_ply/Area_*.ply"))
     sources += [Source.of_file(file) for file in files if file.stem not in found]
-    return common.split_by_name(sources, config, _area_of)
+    return common.split_by_name(sources, splitting, _area_of)
 
 
 def _area_of(source: Source) -> str:

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import yaml
+from ruamel.yaml import YAML, YAMLError
 
 from kpconv.cloud import Cloud
-from kpconv.config import Config
 from kpconv.data.source import Source
 from kpconv.datasets import dataset as common
 from kpconv.errors import DataError
 from kpconv.io import read_cloud
 from kpconv.io.files import write_atomically
+from kpconv.settings import Splitting
 
 # In the order of their codes, from 1. A prediction is submitted as the first id.
 _STILL = {
@@ -80,7 +80,7 @@ def label_map(root: Path, frames: int) -> LabelMap:
 
 def _read_ids(file: Path) -> dict[str, list[int]]:
     try:
-        content = yaml.safe_load(file.read_bytes())
+        content = YAML(typ="safe", pure=True).load(file.read_bytes())
         return {
             content["labels"][first]: [
                 first,
@@ -89,7 +89,7 @@ def _read_ids(file: Path) -> dict[str, list[int]]:
             for code, first in sorted(content["learning_map_inv"].items())
             if code != 0
         }
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError):
+    except (YAMLError, KeyError, TypeError, AttributeError):
         raise DataError(f"{file} must hold labels, learning_map and learning_map_inv.") from None
 
 
@@ -164,24 +164,27 @@ def _as_matrices(rows: np.ndarray) -> np.ndarray:
     return np.hstack([rows, np.tile([0, 0, 0, 1], (len(rows), 1))]).reshape(-1, 4, 4)
 
 
-def _stand_in(root: Path, config: Config) -> str | None:
-    if config.held_out == ["08"] and not (root / "sequences/08").exists():
-        return f"last {config.holdout:.0%} of scans, since sequence 08 is missing"
+def _stand_in(root: Path, splitting: Splitting) -> str | None:
+    if splitting.held_out == ["08"] and not (root / "sequences/08").exists():
+        return f"last {splitting.holdout:.0%} of scans, since sequence 08 is missing"
     return None
 
 
-def _find(root: Path, config: Config) -> common.Splits:
+def _find(root: Path, splitting: Splitting) -> common.Splits:
     splits: common.Splits = {"train": [], "val": [], "test": []}
-    labels, held_out = label_map(root, config.frames), [name.zfill(2) for name in config.held_out]
+    labels, held_out = (
+        label_map(root, splitting.frames),
+        [name.zfill(2) for name in splitting.held_out],
+    )
     for folder in sorted(root.glob("sequences/[0-9]*")):
-        sequence = _Sequence(folder, labels, config.frames)
+        sequence = _Sequence(folder, labels, splitting.frames)
         sources = splits[
             "test" if not sequence.labelled else "val" if folder.name in held_out else "train"
         ]
         sources += map(sequence.source, range(len(sequence.scans)))
-    if len(splits["train"]) > 1 and _stand_in(root, config):
+    if len(splits["train"]) > 1 and _stand_in(root, splitting):
         # The last scans, since a scan is merged with the ones before it.
-        kept = min(round(len(splits["train"]) * (1 - config.holdout)), len(splits["train"]) - 1)
+        kept = min(round(len(splits["train"]) * (1 - splitting.holdout)), len(splits["train"]) - 1)
         splits["train"], splits["val"] = splits["train"][:kept], splits["train"][kept:]
     return splits
 
@@ -192,7 +195,7 @@ SEMANTIC_KITTI = common.Benchmark(
     layout="sequences/NN/velodyne/*.bin, sequences/NN/labels/*.label, poses.txt and calib.txt",
     find=_find,
     stand_in=_stand_in,
-    read_classes=lambda root, config: label_map(root, config.frames).classes,
+    read_classes=lambda root, splitting: label_map(root, splitting.frames).classes,
     recipe={
         **common.PUBLISHED,
         "task": "slam_segmentation",

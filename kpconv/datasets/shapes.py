@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.config import Config
 from kpconv.data.source import Source
 from kpconv.datasets import dataset as common
 from kpconv.errors import DataError
+from kpconv.settings import Splitting
 
 _MODELNET_CLASSES = common.numbered(
     "airplane bathtub bed bench bookshelf bottle bowl car chair cone cup curtain desk door dresser "
@@ -54,26 +54,26 @@ def _words(file: Path) -> list[str]:
     return file.read_text("utf-8-sig").split() if file.is_file() else []
 
 
-def _modelnet_classes(root: Path, config: Config) -> dict[str, list[int]]:
+def _modelnet_classes(root: Path, splitting: Splitting) -> dict[str, list[int]]:
     return (
         common.numbered(" ".join(_words(root / "modelnet40_shape_names.txt"))) or _MODELNET_CLASSES
     )
 
 
-def _find_modelnet(root: Path, config: Config) -> common.Splits:
+def _find_modelnet(root: Path, splitting: Splitting) -> common.Splits:
     def listed(list_name: str) -> list[Source]:
         sources = []
         for shape in _words(root / f"modelnet40_{list_name}.txt"):
             name = shape.rpartition("_")[0]
-            if name not in config.classes:
+            if name not in splitting.classes:
                 raise DataError(f"{root} lists the shape {shape}, but {name!r} is not a class.")
-            sources.append(_source(shape, root / name / f"{shape}.txt", config.classes[name][0]))
+            sources.append(_source(shape, root / name / f"{shape}.txt", splitting.classes[name][0]))
         return sources
 
     return {"train": listed("train"), "val": listed("test"), "test": listed("test")}
 
 
-def _find_shapenet(root: Path, config: Config) -> common.Splits:
+def _find_shapenet(root: Path, splitting: Splitting) -> common.Splits:
     def listed(list_name: str) -> list[Source]:
         file = root / "train_test_split" / f"shuffled_{list_name}_file_list.json"
         try:

@@ -67,7 +67,10 @@ class UserFiles:
         places = places_of([source.files[0] for source in sources], config.train_data)
         if chosen := [source for source in sources if places[source.files[0]].split in splits]:
             return chosen
-        raise DataError(f"{config.train_data[0]} has no {config.val_folders} folder beside train.")
+        raise DataError(
+            f"The settings validate on the {config.val_folders} folders beside train, and "
+            f"{config.train_data[0]} has none. Add --set val_folders=none."
+        )
 
     def with_val_folders(self, config: Config) -> Config:
         if config.val_folders is not None:

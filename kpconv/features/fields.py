@@ -5,18 +5,18 @@ import math
 import numpy as np
 
 from kpconv.cloud import Cloud, match_field
-from kpconv.config import Config, upright_axes
 from kpconv.errors import DataError, SettingsError
 from kpconv.features.table import Feature, scaled_names, with_channels
 from kpconv.io.columns import unnamed_hint
+from kpconv.settings import CellSettings
 
 
 class ChannelReader:
     """Reads the chunks of one file, and measures the gains that its channels need."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._features = list(with_channels(config.features))
+    def __init__(self, settings: CellSettings) -> None:
+        self._settings = settings
+        self._features = list(with_channels(settings.features))
         self.width = sum(feature.width for feature, _ in self._features if feature.read)
         self._gains = [(feature.gain(), own) for feature, own in self._features if feature.gain]
 
@@ -28,10 +28,10 @@ class ChannelReader:
         for feature, own in present:
             fields = [_read_field(cloud, name, feature) for name in feature.fields]
             if feature.is_vector:
-                fields = [fields[axis] for axis in upright_axes(self._config)]
+                fields = [fields[axis] for axis in self._settings.upright_axes]
             names = scaled_names(feature)
             for number, column in enumerate(feature.read(xyz, *fields) if feature.read else ()):
-                if scaling := self._config.feature_scaling.get(names[number]):
+                if scaling := self._settings.feature_scaling.get(names[number]):
                     # Before float32, which would flatten a field such as GPS time.
                     column = (column.astype(np.float64) - scaling[0]) / scaling[1]
                 channels[:, own.start + number] = column
@@ -50,7 +50,7 @@ class ChannelReader:
 
     def _may_lack(self, cloud: Cloud, feature: Feature) -> bool:
         """Whether the cloud lacks a feature that the model has learnt to do without."""
-        is_optional = feature.optional and getattr(self._config, feature.drop_setting or "") > 0
+        is_optional = feature.optional and getattr(self._settings, feature.drop_setting or "") > 0
         return is_optional and any(cloud.find(name) is None for name in feature.fields)
 
     def _check_fields(self, cloud: Cloud, names: list[str], label_field: str | None) -> None:
@@ -58,7 +58,7 @@ class ChannelReader:
         if missing := [name for name, field in found.items() if field is None]:
             raise DataError(
                 f"{cloud.name} lacks the fields {', '.join(missing)}, which the features "
-                f"({', '.join(self._config.features)}) need. "
+                f"({', '.join(self._settings.features)}) need. "
                 f"It has: {', '.join(cloud.fields) or 'none'}. {unnamed_hint(cloud)}".rstrip()
             )
         if label_field in found.values():

@@ -1,63 +1,24 @@
-"""Predicting many files: each once, whichever process or attempt gets to it."""
+"""Labelling many files: each once, whichever process or attempt gets to it."""
 
+import contextlib
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
-from kpconv.config import Config
-from kpconv.data.source import Source, sources_of_files
-from kpconv.errors import DataError
-from kpconv.inference.engine import Engine, Mosaic, passing_failure
+from kpconv.data.source import Source
+from kpconv.errors import DataError, KPConvError
+from kpconv.inference.driver import Product, Run
+from kpconv.inference.engine import Engine
 from kpconv.inference.jobs import Job, options_digest
-from kpconv.inference.labelling import Labelling
-from kpconv.inference.mosaics import with_footprints
-from kpconv.inference.output import CodeChanges
+from kpconv.inference.labelling import Mosaic
 from kpconv.io.files import remove_remains
 from kpconv.io.finding import find_clouds
-from kpconv.io.formats import writable_name
+from kpconv.io.formats import is_las, writable_name
 from kpconv.io.ownership import Opener, check_replaceable, is_private, records_of, write_output
 
 _log = logging.getLogger(__name__)
-
-Writer = Callable[[Labelling, Path, Path, Opener], CodeChanges]  # takes an input and its output
-
-
-class Product(Protocol):
-    """What is made of each file. Its text form must change with whatever changes the result."""
-
-    @property
-    def margin(self) -> float:
-        """How many metres of the adjoining files it needs labelled too."""
-
-    @property
-    def joins_overlaps(self) -> bool:
-        """Whether georeferenced files that cover the same land are one scene."""
-
-    def takes_up(self, path: Path, out: Path, config: Config) -> bool:
-        """Whether what another release made of an input can stand for what this run would."""
-
-    def check(self, path: Path, out: Path, config: Config) -> None:
-        """Refuse, before any work, what could not be written."""
-
-    def files(self, out: Path) -> list[Path]:
-        """All that is written for one input, `out` last."""
-
-    def writer(self, mosaic: Mosaic) -> Writer: ...
-
-
-@dataclass
-class FolderResult:
-    inputs: list[Path] = field(default_factory=list)  # that fell to this process
-    written: int = 0
-    skipped: int = 0
-    kept: int = 0  # inputs whose outputs may hold edits, and are left as they are
-    left: int = 0  # inputs that fell to other processes
-    failures: dict[Path, str] = field(default_factory=dict)
-    changes: CodeChanges = field(default_factory=Counter)
 
 
 def names_one_file(paths: Sequence[Path], out: Path) -> bool:
@@ -104,72 +65,99 @@ def _output_folder_of(file: Path, named: Path, out: Path) -> Path | None:
     return next((f for f in folders if named.resolve() in f.resolve().parents), None)
 
 
-def label_folder(
-    engine: Engine,
-    outputs: dict[Path, Path],
-    out: Path,
-    votes: int,
-    product: Product,
-    shard: tuple[int, int],
-) -> FolderResult:
-    config, result = engine.config, FolderResult()
-    sources = [s.for_labelling(config) for s in sources_of_files(list(outputs), config.columns)]
-    sources = with_footprints(sources, config, product.margin, product.joins_overlaps)
-    options = options_digest(engine, f"{votes} {product}")
-    mine = sources[shard[0] :: shard[1]]
-    result.inputs = [source.files[0] for source in mine]
-    result.left = len(sources) - len(mine)
-    if shard[1] > 1:  # It may have come from the environment, unasked.
-        _log.log(
-            logging.INFO if mine else logging.WARNING,
-            "Shard %d/%d takes %d of the %d files. If each task names its own, add --shard 0/1.",
-            *(*shard, len(mine), len(sources)),
-        )
+class FolderRun(Run):
+    """Does its shard's files, unless they are done or edited, and passes over those that fail."""
 
-    def fail(source: Source, error: Exception) -> None:
-        _log.warning("%s", error)
-        result.failures[source.files[0]] = str(error)
+    def __init__(
+        self,
+        engine: Engine,
+        outputs: dict[Path, Path],
+        product: Product,
+        votes: int,
+        folder: Path,
+        shard: tuple[int, int],
+    ) -> None:
+        super().__init__(engine, outputs, product, votes)
+        self.folder, self._shard, self._jobs = folder, shard, dict[Path, Job]()
+        self.inputs = list(outputs)[shard[0] :: shard[1]]  # that fall to this process
+        self._written = self._skipped = self._kept = 0
 
-    wanted, jobs = [], {}
-    for source in mine:
-        path, target = source.files[0], outputs[source.files[0]]
-        with passing_failure(fail, source):
-            job = jobs[path] = Job(source, product.files(target), out, options)
-            if job.is_done(config):
-                result.skipped += 1
-            elif job.edited() and job.was_asked_before():
-                names = ", ".join(map(str, job.edited()))
-                _log.warning("Edited, so all that was made of %s is left as it is: %s", path, names)
-                result.kept += 1
-            elif job.is_from_another_release() and product.takes_up(path, target, config):
-                _log.warning(
-                    "%s is from another release, and may hold edits, so it is left as it is. "
-                    "To make it again, remove it and the other files of its name.",
-                    target,
+    def summary(self, verb: str) -> str:
+        kept = f", {self._kept} left alone, as they may hold edits" if self._kept else ""
+        others = len(self.outputs) - len(self.inputs)
+        left = f"; {others} left to other processes" if others else ""
+        return f"In {self.folder}: {self._written} {verb}, {self._skipped} already done{kept}{left}"
+
+    def still_to_do(self, sources: Sequence[Source]) -> Sequence[Source]:
+        (index, count), wanted = self._shard, []
+        if count > 1:  # It may have come from the environment, unasked.
+            _log.log(
+                logging.INFO if self.inputs else logging.WARNING,
+                "Shard %d/%d takes %d of the %d files. If each task names its own, "
+                "add --shard 0/1.",
+                *(index, count, len(self.inputs), len(sources)),
+            )
+        options = options_digest(self.engine, f"{self.votes} {self.product}")
+        for source in sources[index::count]:
+            with self.attempting(source):
+                # Only a table reads `columns`, which may be given for the control points alone.
+                columns = [] if is_las(source.files[0]) else self.engine.config.columns
+                job = Job(
+                    source, self._files_of(source), self.folder, " ".join([options, *columns])
                 )
-                result.kept += 1
-            else:
-                job.check_same_input()
-                product.check(path, target, config)
-                _check_files(product.files(target), out)
-                wanted.append(source)
-    for mosaic in engine.label_mosaics(wanted, votes, on_error=fail, margin=product.margin):
-        with passing_failure(fail, *(source for source, _ in mosaic.parts)):
-            write = product.writer(mosaic)
-            for source, labelling in mosaic.parts:
-                path, target = source.files[0], outputs[source.files[0]]
-                with passing_failure(fail, source):
-                    _check_files(product.files(target), out)
-                    for file in product.files(target):
-                        remove_remains(file)
-                    described = jobs[path].described(mosaic.unread)
-                    opener = functools.partial(write_output, folder=out, job=described)
-                    result.changes += write(labelling, path, target, opener)
-                    result.written += 1
-                    _log.info("File %d of %d: %s", result.written, len(wanted), path)
-    return result
+                if self._must_do(source, job):
+                    self._jobs[source.files[0]] = job
+                    wanted.append(source)
+        return wanted
 
+    def _must_do(self, source: Source, job: Job) -> bool:
+        path, out, config = source.files[0], self.outputs[source.files[0]], self.engine.config
+        if job.is_done(config):
+            self._skipped += 1
+        elif job.edited() and job.was_asked_before():
+            names = ", ".join(map(str, job.edited()))
+            _log.warning("Edited, so all that was made of %s is left as it is: %s", path, names)
+            self._kept += 1
+        elif job.is_from_another_release() and self.product.takes_up(path, out, config):
+            _log.warning(
+                "%s is from another release, and may hold edits, so it is left as it is. "
+                "To make it again, remove it and the other files of its name.",
+                out,
+            )
+            self._kept += 1
+        else:
+            job.check_same_input()
+            if job.has_other_options():
+                _log.info("%s is done again: the model or an option has changed.", path)
+            self.product.check(path, out, config)
+            self._check_replaceable(source)
+            return True
+        return False
 
-def _check_files(files: list[Path], out: Path) -> None:
-    """All of an input's files at once, so that none is replaced if another cannot be."""
-    check_replaceable(*(file for file in files if not is_private(file, out)))
+    @contextlib.contextmanager
+    def attempting(self, *sources: Source) -> Iterator[None]:
+        try:
+            yield
+        except (KPConvError, OSError) as error:
+            _log.warning("%s", error)
+            self.failures |= {source.files[0]: str(error) for source in sources}
+
+    @contextlib.contextmanager
+    def writing(self, source: Source, mosaic: Mosaic) -> Iterator[Opener]:
+        self._check_replaceable(source)
+        for file in self._files_of(source):
+            remove_remains(file)
+        job = self._jobs[source.files[0]].described(mosaic.unread)
+        yield functools.partial(write_output, folder=self.folder, job=job)
+        self._written += 1
+        _log.info("File %d of %d: %s", self._written, len(self._jobs), source.files[0])
+
+    def _files_of(self, source: Source) -> list[Path]:
+        return self.product.files(self.outputs[source.files[0]])
+
+    def _check_replaceable(self, source: Source) -> None:
+        """All of an input's files at once, so that none is replaced if another cannot be."""
+        check_replaceable(
+            *(f for f in self._files_of(source) if not is_private(f, self.folder)),
+            folder=self.folder,
+        )

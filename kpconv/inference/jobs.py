@@ -8,17 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kpconv.config import PATHS, Config
 from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError
 from kpconv.inference.engine import Engine
 from kpconv.io.ownership import State, digest_of, is_private, standing_of
+from kpconv.settings import CellSettings
+from kpconv.settings.data import PATHS
 
 
 def options_digest(engine: Engine, options: str) -> str:
     """Of the model, of the settings that it is run with, and of a command's own `options`."""
     # Without the defaults, so that a release with one more setting does not outdate every output.
-    settings = engine.config.model_dump_json(exclude=PATHS, exclude_defaults=True)
+    settings = engine.config.model_dump_json(exclude=PATHS | {"columns"}, exclude_defaults=True)
     digest = hashlib.sha256(f"{options} {settings}".encode(errors="backslashreplace"))
     for weights in engine.net.state_dict().values():
         digest.update(weights.cpu().numpy().tobytes())
@@ -81,7 +82,7 @@ class Job:
         described = {"options": self._options, "places": self._places()}
         return described | {"input": self._own.described(), "neighbors": neighbors}
 
-    def is_done(self, config: Config) -> bool:
+    def is_done(self, config: CellSettings) -> bool:
         """Whether every file is as this run would write it."""
         return (
             not self.edited()
@@ -95,6 +96,9 @@ class Job:
             past and past["options"] == self._options and self._own.is_in([past["input"]])
             for past in self._past
         )
+
+    def has_other_options(self) -> bool:
+        return any(past and past["options"] != self._options for past in self._past)
 
     def edited(self) -> list[Path]:
         return [
@@ -129,7 +133,7 @@ class Job:
         is_same_drive = path.anchor == folder.anchor
         return [_short(path), _short(os.path.relpath(path, folder) if is_same_drive else path)]
 
-    def _has_neighbors(self, past: list[list[str]], config: Config) -> bool:
+    def _has_neighbors(self, past: list[list[str]], config: CellSettings) -> bool:
         readable = [
             file for file in self._neighbors if _was_read(file, past) or _can_read(file, config)
         ]
@@ -143,7 +147,7 @@ def _was_read(file: _Input, past: list[list[str]]) -> bool:
         return False
 
 
-def _can_read(file: _Input, config: Config) -> bool:
+def _can_read(file: _Input, config: CellSettings) -> bool:
     try:
         for _ in Source.of_file(file.path, columns=config.columns).for_labelling(config).read():
             pass

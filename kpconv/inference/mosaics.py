@@ -13,15 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kpconv.config import Config
 from kpconv.crs import horizontal_system
 from kpconv.data.frame import frame_of
 from kpconv.data.source import Footprint, Source
 from kpconv.errors import KPConvError
 from kpconv.io.formats import read_chunks, read_extent
 from kpconv.progress import warn_once
-from kpconv.specs import BUCKET_IN_CELLS
-from kpconv.tasks import task_for
+from kpconv.settings import CellSettings
 
 # Files that overlap more are other scans of one place, or have local coordinates.
 _MOST_OVERLAP = 0.25
@@ -38,23 +36,25 @@ class _Extent(NamedTuple):
 
 
 def with_footprints(
-    sources: Sequence[Source], config: Config, margin: float = 0, join_overlaps: bool = False
+    sources: Sequence[Source],
+    settings: CellSettings,
+    width: float,
+    join_overlaps: bool = False,
 ) -> list[Source]:
-    """Find each file's neighbours, whose files are added to its own `files`.
+    """Find each file's neighbours within `width` metres, whose files are added to its own `files`.
 
     Each source must be one whole file. With `join_overlaps`, georeferenced files are one scene
     however they overlap.
     """
-    width = task_for(config).halo_width + margin
     if len(sources) < 2 or not width:
         return list(sources)
-    extents = [_extent(source, config, trust_header=True) for source in sources]
+    extents = [_extent(source, settings, trust_header=True) for source in sources]
     # A header may have the box of the survey that its file was cut from, or of a stray point.
     for number, (_, overlapping) in enumerate(list(_relations(extents, width))):
         if overlapping.any():
-            extents[number] = _extent(sources[number], config, trust_header=False)
+            extents[number] = _extent(sources[number], settings, trust_header=False)
 
-    land = functools.lru_cache(256)(lambda number: _occupied_squares(sources[number], config))
+    land = functools.lru_cache(256)(lambda number: _occupied_squares(sources[number], settings))
     placed, separate = [], []
     for number, (adjoining, overlapping) in enumerate(_relations(extents, width)):
         source, extent = sources[number], extents[number]
@@ -95,12 +95,12 @@ def _relations(extents: list[_Extent], width: float) -> Iterator[tuple[np.ndarra
         yield near & apart, near & ~apart
 
 
-def _occupied_squares(source: Source, config: Config) -> np.ndarray:
+def _occupied_squares(source: Source, settings: CellSettings) -> np.ndarray:
     """Seen from above, the squares that hold a file's points, each as one complex number."""
-    side, squares = BUCKET_IN_CELLS * config.cell_size, [np.empty(0, complex)]
+    side, squares = settings.bucket_size, [np.empty(0, complex)]
     with contextlib.suppress(KPConvError, OSError):  # It is reported when its own turn comes.
-        for cloud in read_chunks(source.files[0], config.columns, needed=()):
-            xy = frame_of(cloud, config).in_metres(cloud.xyz)[:, :2]
+        for cloud in read_chunks(source.files[0], settings.columns, needed=()):
+            xy = frame_of(cloud, settings).in_metres(cloud.xyz)[:, :2]
             squares.append(np.unique(xy // side @ [1, 1j]))
     return np.unique(np.concatenate(squares))
 
@@ -110,10 +110,10 @@ def _share_land(first: np.ndarray, second: np.ndarray) -> bool:
     return len(shared) > _MOST_OVERLAP * min(len(first), len(second))
 
 
-def _extent(source: Source, config: Config, trust_header: bool) -> _Extent:
+def _extent(source: Source, settings: CellSettings, trust_header: bool) -> _Extent:
     try:
-        cloud, corners, points = read_extent(source.files[0], config.columns, trust_header)
-        frame = frame_of(cloud, config)
+        cloud, corners, points = read_extent(source.files[0], settings.columns, trust_header)
+        frame = frame_of(cloud, settings)
     except (KPConvError, OSError):  # It is reported when its own turn comes.
         return _Extent(np.full((2, 2), np.nan), 0, None)
     xy = frame.in_metres(np.array(list(itertools.product(*corners.T))))[:, :2]

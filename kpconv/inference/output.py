@@ -3,27 +3,25 @@
 import difflib
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from kpconv.cloud import match_field
-from kpconv.config import Config
 from kpconv.data.labels import LAS_NOISE, class_codes
 from kpconv.errors import SettingsError
-from kpconv.inference.engine import Mosaic
-from kpconv.inference.labelling import Labelling
+from kpconv.inference.driver import CodeChanges, Writer
+from kpconv.inference.labelling import Labelling, Mosaic
 from kpconv.io.additions import Additions
 from kpconv.io.formats import check_into, check_output, is_las, read_chunks, write_with_additions
 from kpconv.io.ownership import Opener
+from kpconv.settings import CellSettings
 
 _EXTRAS = ("preds", "confidence", "probabilities")
 _UNCLASSIFIED, _NOISE_CLASSES = (0, 1), ("low_noise", "high_noise")
 _USUAL_TARGETS = ("classification", "user_data", "point_source_id")
-
-CodeChanges = Counter[tuple[int, int]]  # the points that went from each old code to each new one
 
 
 @dataclass(frozen=True)
@@ -44,10 +42,10 @@ class Output:
         if self.into is not None and self.into.lower() in (*"xyz", *_EXTRAS):
             raise SettingsError(f"--into cannot be {self.into!r}.")
 
-    def takes_up(self, path: Path, out: Path, config: Config) -> bool:
+    def takes_up(self, path: Path, out: Path, config: CellSettings) -> bool:
         return False  # Nothing tells which model made it.
 
-    def check(self, path: Path, out: Path, config: Config) -> None:
+    def check(self, path: Path, out: Path, config: CellSettings) -> None:
         """Refuse, before any work, what could not be written."""
         check_output(path, out)
         if self.into is not None:
@@ -59,7 +57,7 @@ class Output:
     def files(self, out: Path) -> list[Path]:
         return [out]
 
-    def writer(self, mosaic: Mosaic) -> Callable[[Labelling, Path, Path, Opener], CodeChanges]:
+    def writer(self, mosaic: Mosaic) -> Writer:
         return self.write
 
     def write(self, labelling: Labelling, path: Path, out: Path, opener: Opener) -> CodeChanges:
@@ -113,7 +111,7 @@ def check_las_codes(keep: Sequence[int] | None) -> None:
         raise SettingsError(f"--keep has {wrong[0]}, but the codes of LAS run from 0 to 255.")
 
 
-def _check_spelling(into: str, path: Path, config: Config) -> None:
+def _check_spelling(into: str, path: Path, config: CellSettings) -> None:
     """A slip of the hand would add a field that no program looks at."""
     for meant in difflib.get_close_matches(into.lower(), _USUAL_TARGETS, n=1, cutoff=0.85):
         is_on_purpose = meant in into.lower() or match_field(into, [meant])
@@ -132,7 +130,7 @@ def count_changes(old: np.ndarray, new: np.ndarray) -> CodeChanges:
     return Counter({(int(p.real), int(p.imag)): int(n) for p, n in zip(pairs, counts, strict=True)})
 
 
-def _probability_names(config: Config) -> list[str]:
+def _probability_names(config: CellSettings) -> list[str]:
     """Plain and short enough for any format; by code if that would make two the same."""
     names = [re.sub(r"\W", "_", name, flags=re.ASCII)[:20] for name in config.classes]
     distinct = len({name.lower() for name in names}) == len(names)

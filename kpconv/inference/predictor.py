@@ -11,11 +11,11 @@ from torch import nn
 from kpconv.cloud import Cloud
 from kpconv.data.source import Source
 from kpconv.errors import ModelError
+from kpconv.inference.driver import Run, label_files
 from kpconv.inference.engine import Engine
 from kpconv.inference.labelling import Prediction
-from kpconv.inference.output import CodeChanges, Output
+from kpconv.inference.output import Output
 from kpconv.io.formats import PathLike
-from kpconv.io.ownership import write_output
 from kpconv.model.loading import (
     change_for_use,
     load_checkpoint,
@@ -23,6 +23,7 @@ from kpconv.model.loading import (
     network_for,
 )
 from kpconv.runtime import choose_device
+from kpconv.settings.data import for_this_call
 
 
 class Predictor:
@@ -50,7 +51,7 @@ class Predictor:
         net: nn.Module | None = None,
         settings: dict[str, Any] | None = None,
     ) -> None:
-        self._engine = load_engine(model, device, settings or {}, net)
+        self._engine = load_engine(model, device, for_this_call(settings or {}), net)
         self.config = self._engine.config
 
     def predict(self, cloud: Cloud, votes: int = 1) -> Prediction:
@@ -83,9 +84,9 @@ class Predictor:
             DataError: As for `predict`, or the cloud is empty.
             ModelError: The model is exported, or is a network of your own with no `embed`.
         """
-        if not callable(embed := getattr(self._engine.net, "embed", None)):
+        if not callable(getattr(self._engine.net, "embed", None)):
             raise ModelError(f"{type(self._engine.net).__name__} has no embed(batch) method.")
-        return self._engine.average(Source.of_cloud(cloud), embed)
+        return self._engine.average(Source.of_cloud(cloud), lambda net, batch: net.embed(batch))  # type: ignore[operator]
 
     def outputs(self, cloud: Cloud) -> np.ndarray:
         """Give each point the network's own outputs, such as the values of a regression.
@@ -99,7 +100,7 @@ class Predictor:
         Raises:
             DataError: As for `predict`, or the cloud is empty.
         """
-        return self._engine.average(Source.of_cloud(cloud), self._engine.net)
+        return self._engine.average(Source.of_cloud(cloud), lambda net, batch: net(batch))
 
     def predict_file(
         self,
@@ -126,8 +127,7 @@ class Predictor:
             DataError: The input cannot be labelled, or `out` exists and is not as kpconv wrote it.
             SettingsError: The options are not valid.
         """
-        source = Source.of_file(Path(path), columns=self.config.columns)
-        label_file(self._engine, source, Path(out), votes, Output(extra, into, keep))
+        label_files(Run(self._engine, {Path(path): Path(out)}, Output(extra, into, keep), votes))
 
 
 def load_engine(
@@ -141,11 +141,3 @@ def load_engine(
     config = change_for_use(checkpoint.config, changes, on_own_data)
     net = load_weights(network_for(checkpoint) if net is None else net, checkpoint)
     return Engine(net, config, choose_device(device))
-
-
-def label_file(
-    engine: Engine, source: Source, out: Path, votes: int, output: Output
-) -> CodeChanges:
-    output.check(source.files[0], out, engine.config)
-    labelling = engine.label(source.for_labelling(engine.config), votes)
-    return output.write(labelling, source.files[0], out, write_output)

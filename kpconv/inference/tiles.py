@@ -5,6 +5,7 @@ wherever the tiles are cut. A halo's own results are dropped.
 """
 
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -12,36 +13,22 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from kpconv.config import Config, has_context, pyramid_spec
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import as_batch, to_device
-from kpconv.data.crops import Cells, buckets_within, rows_near, rows_of
+from kpconv.data.cells import Cells, buckets_within, rows_near, rows_of
 from kpconv.data.disk import release
 from kpconv.features.table import CropView, crop_features, frames_of
 from kpconv.geometry.arguments import times
 from kpconv.geometry.pyramid import pyramid_for
-from kpconv.inference.windows import Piece
-from kpconv.specs import BUCKET_IN_CELLS
+from kpconv.inference.cutting import Cutting, Piece
+from kpconv.inference.voting import Voting
+from kpconv.settings import Batching
 
 _log = logging.getLogger(__name__)
 
 # Without the halo. Plain torch needs thirty times the memory for a cell that the CPU kernels do.
 CELLS_IN_A_FUSED_TILE, CELLS_IN_A_PLAIN_TILE = 200_000, 30_000
 _WIDEST_TILE = 256  # buckets; float32 then places a point to a 4,000th of a cell
-
-
-def suits_tiles(config: Config) -> bool:
-    """Whether the model has a short reach among fine cells, and nothing that depends on a crop."""
-    in_the_world = "crop" not in frames_of(config.features) and not config.turn_grids
-    is_local = config.crop_shape != "whole" and config.neighbor_search == "radius"
-    return has_context(config) and in_the_world and is_local
-
-
-def halo_widths(config: Config, votes: int) -> np.ndarray:
-    """In metres: of the cells, and of the context. A vote that shrinks the cloud sees farther."""
-    return np.array(pyramid_spec(config).reach()) / (
-        min(config.augment_scale[0], 1) if votes > 1 else 1
-    )
 
 
 def plan_tiles(cells: Cells, most_cells: int) -> Iterator[np.ndarray]:
@@ -67,53 +54,73 @@ def plan_tiles(cells: Cells, most_cells: int) -> Iterator[np.ndarray]:
     return split(buckets[:, :2], buckets[:, 3] - buckets[:, 2], cells.bucket_owned)
 
 
-def tile_jobs(
-    name: str, cells: Cells, votes: int, config: Config, device: torch.device, most_cells: int
-) -> Iterator[Callable[[], Piece]]:
-    """Each job builds one tile, and may run on any thread."""
-    boxes, halos = list(plan_tiles(cells, most_cells)), halo_widths(config, votes)
-    if len(boxes) > 1:
-        _log.info("%s: %s", name, f"{len(cells.inverse):,} points in {len(boxes):,} tiles")
+class Tiles(Cutting):
+    are_large = True
 
-    def build(box: np.ndarray, vote: int, done: float) -> Piece:
+    def __init__(self, voting: Voting, device: torch.device, is_fused: bool) -> None:
+        super().__init__(voting, device)
+        self._most_cells = CELLS_IN_A_FUSED_TILE if is_fused else CELLS_IN_A_PLAIN_TILE
+        # Of the cells, and of the context. A vote that shrinks the cloud sees farther.
+        scale = min(self.settings.augment_scale[0], 1) if voting.passes > 1 else 1
+        self._near, self._far = (reach / scale for reach in self.settings.pyramid.reach())
+
+    @staticmethod
+    def suit(voting: Voting) -> bool:
+        """Whether the model has a short reach among fine cells, and nothing depends on a crop."""
+        settings = voting.settings
+        in_the_world = "crop" not in frames_of(settings.features) and not settings.turn_grids
+        is_local = settings.crop_shape != "whole" and settings.neighbor_search == "radius"
+        return voting.protocol == "single" and settings.has_context and in_the_world and is_local
+
+    @property
+    def reach(self) -> float:
+        return self._far + self.settings.bucket_size  # The farthest context cell must be whole.
+
+    def jobs(self, name: str, cells: Cells) -> Iterator[Callable[[], Piece]]:
+        boxes = list(plan_tiles(cells, self._most_cells))
+        if len(boxes) > 1:
+            _log.info("%s: %s", name, f"{len(cells.truth):,} points in {len(boxes):,} tiles")
+        passes = list(itertools.product(boxes, range(self.voting.passes)))
+        for done, (box, vote) in enumerate(passes, 1):
+            yield functools.partial(self._build, cells, box, vote, done / len(passes))
+
+    def _build(self, cells: Cells, box: np.ndarray, vote: int, done: float) -> Piece:
+        settings, rng = self.settings, np.random.default_rng(vote)
         # One turn of the whole world for each vote, so that it too is the same in every tile.
-        matrix = (
-            Augmentation.draw(np.random.default_rng(vote), 0, config).matrix if vote else np.eye(3)
-        )
-        corners = box * (BUCKET_IN_CELLS * config.cell_size)
-        rows, xyz = _within(cells.buckets, cells.xyz, corners, halos[0], config)
+        matrix = Augmentation.draw(rng, 0, settings).matrix if vote else np.eye(3)
+        corners = box * settings.bucket_size
+        rows, xyz = _within(cells.buckets, cells.xyz, corners, self._near, settings)
         far_rows, far_xyz = _within(
-            cells.context_buckets, cells.context_xyz, corners, halos[1], config
+            cells.context_buckets, cells.context_xyz, corners, self._far, settings
         )
-        channels = cells.channels.take(rows, axis=0), cells.context_channels.take(far_rows, axis=0)
+        channels = cells.channels.take(rows, axis=0)
+        far_channels = cells.context_channels.take(far_rows, axis=0)
         release(cells.xyz, cells.channels, cells.context_xyz, cells.context_channels)
         if vote:
             xyz, far_xyz = times(xyz, matrix), times(far_xyz, matrix)
         context = far_xyz, np.array([len(far_xyz)])
-        pyramid = pyramid_for(
-            xyz, np.array([len(xyz)]), pyramid_spec(config), context, ordered=False
-        )
+        pyramid = pyramid_for(xyz, np.array([len(xyz)]), settings.pyramid, context, ordered=False)
         centre = far_xyz.mean(axis=0)
         pyramid.points[:] = [(level - centre).astype(np.float32) for level in pyramid.points]
-        features, far_features = (
-            crop_features(
-                config.features, CropView(points, centre, matrix, config.cell_size), values
-            )
-            for points, values in zip((xyz, far_xyz), channels, strict=True)
-        )
-        batch = as_batch(pyramid, features=features, context=far_features, cells=rows)
-        return Piece(to_device(batch, device), _is_inside(rows, cells.buckets, box), done)
 
-    for number in range(votes * len(boxes)):
-        box, vote = divmod(number, votes)
-        yield functools.partial(build, boxes[box], vote, (number + 1) / (votes * len(boxes)))
+        def features(points: np.ndarray, values: np.ndarray) -> np.ndarray:
+            view = CropView(points, centre, matrix, settings.cell_size)
+            return crop_features(settings.features, view, values)
+
+        batch = as_batch(
+            pyramid,
+            features=features(xyz, channels),
+            context=features(far_xyz, far_channels),
+            cells=rows,
+        )
+        return Piece(to_device(batch, self.device), _is_inside(rows, cells.buckets, box), done)
 
 
 def _within(
-    buckets: np.ndarray, xyz: np.ndarray, corners: np.ndarray, halo: float, config: Config
+    buckets: np.ndarray, xyz: np.ndarray, corners: np.ndarray, halo: float, settings: Batching
 ) -> tuple[np.ndarray, np.ndarray]:
     low, high = corners[0] - halo, corners[1] + halo
-    rows = rows_near(buckets, low, high, config)
+    rows = rows_near(buckets, low, high, settings)
     points = xyz.take(rows, axis=0)
     x, y, _ = points.T
     near = np.flatnonzero((x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1]))

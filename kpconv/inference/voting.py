@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from kpconv.config import MOST_VOTES, Config
-from kpconv.data.crops import crop_axes
 from kpconv.errors import SettingsError
+from kpconv.settings import Batching
 
 # The farthest that a point lies from its nearest centre, in radii. A point is then in 1.6
 # cylinders on average.
-COVER = 0.87
+COVER, MOST_VOTES = 0.87, 1000
 _VOTES, _INNER = 10, 0.7
 # By the number of axes that count: in how many windows a point lies, where they just cover space.
 _OVERLAP = {0: 1, 2: 1.21, 3: 1.46}
@@ -21,7 +20,7 @@ _WHOLE_AUGMENTATION = {
 
 class Voting(NamedTuple):
     passes: int
-    config: Config  # its augmentation is that of the passes
+    settings: Batching  # its augmentation is that of the passes
     words: str  # for the scores
     protocol: str = "single"  # Only here is the first pass plain.
     inner: float | None = None  # in radii: how far from a window's centre a point still votes
@@ -33,22 +32,22 @@ class Voting(NamedTuple):
     @property
     def work(self) -> float:
         """In single passes."""
-        return self.passes * (COVER / self.cover) ** int(crop_axes(self.config).sum())
+        return self.passes * (COVER / self.cover) ** int(self.settings.crop_axes.sum())
 
 
-def plan_voting(votes: int | None, config: Config) -> Voting:
+def plan_voting(votes: int | None, settings: Batching) -> Voting:
     """Without `votes`, the model's `test_protocol` decides."""
-    if votes is not None or config.test_protocol == "single":
+    if votes is not None or settings.test_protocol == "single":
         passes = 1 if votes is None else votes
         if not 1 <= passes <= MOST_VOTES:
             raise SettingsError(
                 f"votes must be at least 1 and at most {MOST_VOTES:,}, got {votes}."
             )
-        return Voting(passes, config, "1 vote" if passes == 1 else f"{passes} votes")
-    if config.test_protocol == "whole":
+        return Voting(passes, settings, "1 vote" if passes == 1 else f"{passes} votes")
+    if settings.test_protocol == "whole":
         words = f"each cloud whole, with {_VOTES} votes"
-        return Voting(_VOTES, config.replace(**_WHOLE_AUGMENTATION), words, "whole")
-    if (axes := int(crop_axes(config).sum())) == 0:
-        return Voting(_VOTES, config, f"the original's protocol of {_VOTES} votes", "original")
+        return Voting(_VOTES, settings.replace(**_WHOLE_AUGMENTATION), words, "whole")
+    if (axes := int(settings.crop_axes.sum())) == 0:
+        return Voting(_VOTES, settings, f"the original's protocol of {_VOTES} votes", "original")
     words = f"the original's protocol of about {_VOTES} votes from the inner {_INNER} of the radius"
-    return Voting(round(_VOTES / _OVERLAP[axes]), config, words, "original", _INNER)
+    return Voting(round(_VOTES / _OVERLAP[axes]), settings, words, "original", _INNER)

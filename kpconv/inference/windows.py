@@ -10,20 +10,19 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from kpconv.batch import Batch
-from kpconv.config import Config
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import stack_crops, to_device
-from kpconv.data.crops import MOST_POINTS_IN_A_CROP, Cells, Crop, crop_axes
+from kpconv.data.cells import MOST_POINTS_IN_A_CROP, Cells
+from kpconv.data.crops import Crop
 from kpconv.data.disk import release, row_slices
 from kpconv.data.proposal import neighbor_limits
 from kpconv.geometry import grid_subsample
+from kpconv.inference.cutting import Cutting, Piece
 from kpconv.inference.voting import COVER, Voting
+from kpconv.settings import Batching
 
 _log = logging.getLogger(__name__)
 
@@ -44,14 +43,16 @@ class Window:
 
     def augmentation(self, points: int, voting: Voting) -> Augmentation:
         rng = np.random.default_rng([self.vote, *(index % 2**64 for index in self.site)])
-        drawn = Augmentation.draw(rng, points, voting.config)
+        drawn = Augmentation.draw(rng, points, voting.settings)
         # A network that was trained on turned grids expects them, even without augmentation.
         return drawn if self.vote or voting.protocol != "single" else Augmentation(grid=drawn.grid)
 
 
-def plan_windows(cells: Cells, votes: int, config: Config, cover: float = COVER) -> list[Window]:
-    counted = crop_axes(config)
-    box = cover * config.crop_radius * np.array(_BOX[counted.sum()])
+def plan_windows(
+    cells: Cells, votes: int, settings: Batching, cover: float = COVER
+) -> list[Window]:
+    counted = settings.crop_axes
+    box = cover * settings.crop_radius * np.array(_BOX[counted.sum()])
     windows = []
     for vote in range(votes):
         shift, sites = vote * _SHIFT % 1, []
@@ -73,7 +74,7 @@ def _plan(name: str, cells: Cells, voting: Voting) -> list[Window]:
         centre = cells.xyz.mean(axis=0)
         radius = 1 + float(np.linalg.norm(cells.xyz - centre, axis=1).max())
         return [Window(vote, (0, 0, 0), centre, radius) for vote in range(voting.passes)]
-    return plan_windows(cells, voting.passes, voting.config, voting.cover)
+    return plan_windows(cells, voting.passes, voting.settings, voting.cover)
 
 
 def _weights(crop: Crop, window: Window, voting: Voting) -> np.ndarray:
@@ -95,40 +96,44 @@ def _distinct(sites: np.ndarray) -> np.ndarray:
     return grid_subsample(sites, 1.0).points
 
 
-class Piece(NamedTuple):
-    """A part of a cloud, ready for the network."""
+class Windows(Cutting):
+    @property
+    def reach(self) -> float:
+        """Across a window, and then as far as its context."""
+        settings = self.settings
+        context = settings.pyramid.reach()[1] if settings.has_context else 0
+        return 2 * (settings.crop_radius + settings.cell_size) + context / min(
+            settings.augment_scale[0], 1
+        )
 
-    batch: Batch
-    weights: np.ndarray  # (N,) how much the result of each point counts
-    done: float  # the share of the cloud, after this piece
+    def jobs(self, name: str, cells: Cells) -> Iterator[Callable[[], Piece]]:
+        """A piece is a batch of windows."""
+        windows, settings = _plan(name, cells, self.voting), self.settings
+        if len(windows) > self.voting.passes:
+            _log.info("%s: %s", name, f"{len(cells.truth):,} points in {len(windows):,} windows")
+        if windows and not settings.neighbor_limits:  # The original's checkpoints store none.
+            sample = windows[:: -(-len(windows) // _CROPS_TO_MEASURE_LIMITS)]
+            crops = [cells.crop(0, window.centre, settings, window.radius) for window in sample]
+            settings = settings.replace(neighbor_limits=neighbor_limits(crops, settings))
 
+        def build(group: list[tuple[Window, Crop]], done: int) -> Piece:
+            crops = [crop for _, crop in group]
+            batch = stack_crops(
+                crops, [w.augmentation(len(crop), self.voting) for w, crop in group], settings
+            )
+            weights = np.concatenate(
+                [_weights(c, w, self.voting) for w, c in group], dtype=np.float32
+            )
+            return Piece(to_device(batch, self.device), weights, done / len(windows))
 
-def window_jobs(
-    name: str, cells: Cells, voting: Voting, device: torch.device
-) -> Iterator[Callable[[], Piece]]:
-    """Each job builds one batch of windows, and may run on any thread."""
-    windows, config = _plan(name, cells, voting), voting.config
-    if len(windows) > voting.passes:
-        _log.info("%s: %s", name, f"{len(cells.inverse):,} points in {len(windows):,} windows")
-    if windows and not config.neighbor_limits:  # The original's checkpoints store none.
-        sample = windows[:: -(-len(windows) // _CROPS_TO_MEASURE_LIMITS)]
-        crops = [cells.crop(0, window.centre, config, window.radius) for window in sample]
-        config = config.replace(neighbor_limits=neighbor_limits(crops, config))
-
-    def build(group: list[tuple[Window, Crop]], done: int) -> Piece:
-        crops = [crop for _, crop in group]
-        batch = stack_crops(crops, [w.augmentation(len(crop), voting) for w, crop in group], config)
-        weights = np.concatenate([_weights(c, w, voting) for w, c in group], dtype=np.float32)
-        return Piece(to_device(batch, device), weights, done / len(windows))
-
-    group: list[tuple[Window, Crop]] = []
-    for done, window in enumerate(windows):
-        crop = cells.crop(0, window.centre, config, window.radius)
-        if not cells.owned[crop.rows].any():
-            continue
-        if group and sum(len(c) for _, c in group) + len(crop) > config.batch_points:
-            yield functools.partial(build, group, done)
-            group = []
-        group.append((window, crop))
-    if group:
-        yield functools.partial(build, group, len(windows))
+        group: list[tuple[Window, Crop]] = []
+        for done, window in enumerate(windows):
+            crop = cells.crop(0, window.centre, settings, window.radius)
+            if not cells.owned[crop.rows].any():
+                continue
+            if group and sum(len(c) for _, c in group) + len(crop) > settings.batch_points:
+                yield functools.partial(build, group, done)
+                group = []
+            group.append((window, crop))
+        if group:
+            yield functools.partial(build, group, len(windows))

@@ -9,6 +9,7 @@ import contextlib
 import enum
 import hashlib
 import io
+import itertools
 import json
 import logging
 import os
@@ -24,6 +25,9 @@ _log = logging.getLogger(__name__)
 
 MANIFEST = ".kpconv-manifest.jsonl"
 PRIVATE = ".kpconv"  # a folder beside a manifest, for files that no user edits
+REPORT = "report.html"  # of a delivery
+# What other programs make of a file and keep beside it: overviews, statistics and indexes.
+_SIDECARS = {".tif": (".tif.ovr", ".tif.aux.xml"), ".laz": (".lax", ".copc.laz"), ".las": (".lax",)}
 _FORMAT_VERSION = 2  # Version 1 named a folder's outputs, and did not record their content.
 
 Opener = Callable[[Path], contextlib.AbstractContextManager[BinaryIO]]
@@ -36,7 +40,7 @@ class State(enum.Enum):
     UNCHANGED = "is as kpconv wrote it"
     EDITED = "has changed since kpconv wrote it"
     UNPROVEN = "is from another release of kpconv, and may have been edited since"
-    FOREIGN = "exists, and may be your own work: kpconv has no record of writing it"
+    FOREIGN = "exists, and may be your own work: kpconv has no record of it as an output to remake"
 
 
 class Record(NamedTuple):
@@ -78,8 +82,11 @@ def standing_of(path: Path, trust_time: bool = False) -> Standing:
     return Standing(State.EDITED if latest.sha256 else State.UNPROVEN, latest)
 
 
-def check_replaceable(*paths: Path) -> None:
-    """Refuse names that cannot be written to, or that may hold a user's work."""
+def check_replaceable(*paths: Path, folder: Path | None = None) -> None:
+    """Refuse names that cannot be written to, or that may hold a user's work.
+
+    A delivery's files belong together, so only a run over that `folder` replaces any.
+    """
     reasons = []
     for path in paths:
         blocker = next(folder for folder in path.absolute().parents if folder.exists())
@@ -87,11 +94,27 @@ def check_replaceable(*paths: Path) -> None:
             raise DataError(
                 f"Cannot write {path}: {blocker} is not a folder that can be written to."
             )
-        if (state := standing_of(path).state) not in (State.ABSENT, State.UNCHANGED):
+        state, record = standing_of(path)
+        if state not in (State.ABSENT, State.UNCHANGED):
             reasons.append(f"{path} {state.value}.")
+        elif record and _is_of_another_delivery(path, record, folder):
+            reasons.append(f"{path} is part of the delivery in {record.folder}.")
     if reasons:
         them = "it" if len(reasons) == 1 else "them"
         raise DataError(f"{' '.join(reasons)} Move {them} away, or choose another output.")
+
+
+def _is_of_another_delivery(path: Path, record: Record, folder: Path | None) -> bool:
+    is_delivered = bool(record.job or path.name == REPORT) and (record.folder / PRIVATE).is_dir()
+    return is_delivered and not (folder and folder.exists() and folder.samefile(record.folder))
+
+
+def set_aside(path: Path, reason: str, suffix: str = "") -> None:
+    """Rename a file that is in the way, to a name that ends in `suffix`."""
+    stem = path.name.removesuffix(suffix)
+    names = (path.with_name(f"{stem}.earlier-{n}{suffix}") for n in itertools.count(1))
+    aside = path.rename(next(name for name in names if not name.exists()))
+    _log.warning("%s %s, and is now %s.", path, reason, aside.name)
 
 
 def is_private(path: Path, folder: Path) -> bool:
@@ -103,7 +126,7 @@ def write_output(
     path: Path, folder: Path | None = None, job: dict[str, Any] | None = None
 ) -> Iterator[BinaryIO]:
     """Write a file that can be made again. It is recorded in `folder`, by default its own."""
-    folder = folder or path.parent
+    own_run, folder = folder, folder or path.parent
     with write_atomically(path) as stream:
         yield stream
         stream.flush()
@@ -118,7 +141,13 @@ def write_output(
             "job": job,
         }
         if not is_private(path, folder):
-            check_replaceable(path)  # Again, as the work since the first check can take hours.
+            # Again, as the work since the first check can take hours.
+            check_replaceable(path, folder=own_run)
+        if path.exists() and digest_of(path) != line["sha256"]:
+            for sidecar in filter(
+                Path.exists, map(path.with_suffix, _SIDECARS.get(path.suffix, ()))
+            ):
+                set_aside(sidecar, "shows what the file held before")
         try:
             with (folder / MANIFEST).open("ab", buffering=0) as manifest:
                 # The first newline closes whatever a killed process left unfinished.

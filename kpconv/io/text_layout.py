@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from bs4 import UnicodeDammit
+from charset_normalizer import from_bytes
 
 from kpconv.cloud import match_field
 from kpconv.errors import DataError
@@ -17,6 +17,7 @@ _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)"
 # Not a spreadsheet's #N/A, #DIV/0! or #####, which is a damaged row.
 _COMMENT = re.compile(r"\s*(//|%|#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]))")
 _MOST_LINES_ABOVE = 200
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ def split(line: str, separator: str) -> list[str]:
 
 
 def decode(content: bytes) -> list[str]:
-    """The lines. A byte-order mark decides the encoding, or else the first of these that fits."""
-    text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup
+    """The lines. A byte-order mark decides the encoding, or else the first that fits."""
+    # One character is all that it may judge by: on more, it takes some UTF-8 for Windows-1252.
+    text = str(from_bytes(content, steps=1, chunk_size=1, cp_isolation=_ENCODINGS).best() or "")
     return io.StringIO(text, newline=None).read().rstrip("\x1a").split("\n")
 
 

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kpconv.config import PATHS, Config
+from kpconv.config import Config
 from kpconv.errors import ModelError, SettingsError
 from kpconv.io.files import write_atomically
 from kpconv.model.upgrades import FORMAT_VERSION, upgrade
+from kpconv.settings.data import PATHS
 
 CHECKPOINTS, CURRENT, BEST = "checkpoints", "current_chkp.tar", "best_chkp.tar"
 START = "start_chkp.tar"  # the model that a fine-tuning is held to

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from kpconv.config import NETWORK, PATHS, PREDICTION, RUN, Config, settings_that_shape
+from kpconv.config import Config
 from kpconv.errors import ModelError, SettingsError
 from kpconv.io.formats import PathLike
 from kpconv.model import kpconvx, onnx, original
 from kpconv.model.catalogue import BUILT_IN
 from kpconv.model.checkpoint import BEST, CHECKPOINTS, CURRENT, START, Checkpoint, read_content
 from kpconv.nn.networks import KPCNN, KPFCNN, with_outputs_of
+from kpconv.settings.base import NETWORK, PREDICTION, RUN
+from kpconv.settings.data import PATHS
 from kpconv.tasks import task_for
 
 
@@ -89,7 +91,7 @@ def _with_paths(checkpoint: Checkpoint) -> Checkpoint:
         run = _read(current).config
     except (ModelError, OSError):
         return checkpoint
-    free = settings_that_shape(RUN)
+    free = Config.that_shape(RUN)
     if run.model_dump(exclude=free) != checkpoint.config.model_dump(exclude=free):
         return checkpoint  # It was copied here from another run.
     return replace(checkpoint, config=checkpoint.config.replace(**run.model_dump(include=PATHS)))
@@ -99,10 +101,8 @@ def change_for_use(config: Config, changes: dict[str, Any], on_own_data: bool = 
     """What was insisted on for the run's own data says nothing of other files."""
     if not on_own_data:
         config = config.replace(force_unit=None, z_unit=None, check_up=True)
-    changed = config.replace(
-        **({"force_unit": changes["unit"]} if "unit" in changes else {}) | changes
-    )
-    free = settings_that_shape(PREDICTION)
+    changed = config.replace(**changes)
+    free = Config.that_shape(PREDICTION)
     if fixed := sorted(set(changes) - free):
         raise SettingsError(
             f"The model was trained with its {fixed[0]}, which cannot change now. "
@@ -117,7 +117,7 @@ def check_settings_fit(
     remedy: str = "Use its own settings, which are Predictor(model).config.",
 ) -> None:
     """Weights can fit a network in shape, and still be wrong for its input or its classes."""
-    fixed = settings_that_shape(NETWORK) - {"network"} | {"cell_size", "features"}
+    fixed = Config.that_shape(NETWORK) - {"network"} | {"cell_size", "features"}
     pairs = {name: (getattr(checkpoint.config, name), getattr(config, name)) for name in fixed}
     old, new = list(checkpoint.config.classes), list(config.classes)
     if sorted(old) == sorted(new):

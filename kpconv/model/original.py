@@ -11,7 +11,6 @@ from kpconv.config import Config
 from kpconv.datasets.registry import find_benchmark
 from kpconv.errors import ModelError, SettingsError
 from kpconv.model.checkpoint import Checkpoint
-from kpconv.specs import parse_blocks
 
 PARAMETERS = "parameters.txt"
 
@@ -165,7 +164,7 @@ def our_name(name: str, config: Config) -> str:
     block = int(number)
     if group == "decoder_blocks":
         block += config.architecture.index("nearest_upsample")
-    for theirs, ours in _PARTS[parse_blocks(*config.architecture)[block].module].items():
+    for theirs, ours in _PARTS[config.blocks[block].module].items():
         if rest.startswith(f"{theirs}."):
             tensor = rest.removeprefix(f"{theirs}.").removeprefix("batch_norm.")
             return f"blocks.{block}.{ours}.{tensor}"

@@ -1,47 +1,29 @@
 """Settings as YAML."""
 
-import re
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, YAMLError
 
 from kpconv.config import Config
 from kpconv.errors import SettingsError
-from kpconv.io.files import write_text
+from kpconv.io.files import write_atomically
 from kpconv.model.upgrades import FORMAT_VERSION, upgrade
 from kpconv.progress import warn_once
 from kpconv.specs import NETWORKS, network_defaults
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """Takes values as they were typed. Plain YAML reads `no` as false, and `010` as 8."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"{repeated[0]!r} is given twice")
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                key.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
-
-    def as_typed(self, node: yaml.ScalarNode) -> Any:
-        """The settings turn text into whatever type each of them has."""
-        if re.fullmatch(r"[+-]?\d+", node.value):
-            return int(node.value)
-        return {"true": True, "false": False}.get(node.value.lower(), node.value)
-
-
-for _kind in ("bool", "int", "timestamp"):
-    _StrictLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _StrictLoader.as_typed)
-
-
 def parse_value(text: str | bytes, where: str) -> Any:
+    """Values stay text, as they were typed, until the settings give each its type."""
     try:
-        return yaml.load(text, _StrictLoader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise SettingsError(f"{where} is not valid YAML: {error}") from None
+        return _null_as_none(YAML(typ="base").load(text))
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        reason = str(error).partition("To suppress")[0].strip()
+        raise SettingsError(f"{where} is not valid YAML: {reason}") from None
+
+
+def _null_as_none(value: Any) -> Any:
+    return None if value in ("", "~", "null", "Null", "NULL") else value
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -50,6 +32,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     settings = parse_value(path.read_bytes(), str(path)) or {}
     if not isinstance(settings, dict):
         raise SettingsError(f"{path} must hold lines of the form `name: value`.")
+    settings = {name: _null_as_none(value) for name, value in settings.items()}
     version = settings.pop("format_version", FORMAT_VERSION)
     settings = upgrade(settings, version, path, SettingsError)
     _check_network(settings, path)
@@ -62,7 +45,9 @@ def _check_network(settings: dict[str, Any], path: Path) -> None:
     def spells_out(network: str) -> bool:
         preset = network_defaults(settings | {"network": network})
         shaping = ("architecture", "width_growth", "cell_growth")
-        return bool(preset) and all(settings.get(name) == preset[name] for name in shaping)
+        return bool(preset) and all(
+            str(settings.get(name)) == str(preset[name]) for name in shaping
+        )
 
     named = settings.get("network")
     if not isinstance(named, str) or spells_out(named):
@@ -80,5 +65,7 @@ def _check_network(settings: dict[str, Any], path: Path) -> None:
 
 def write_settings(path: Path, config: Config) -> None:
     settings = {"format_version": FORMAT_VERSION, **config.model_dump(mode="json")}
-    text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, allow_unicode=True)
-    write_text(path, text)
+    with write_atomically(path) as stream:
+        writer = YAML(typ="safe", pure=True)
+        writer.representer.sort_base_mapping_type_on_output = False
+        writer.dump(settings, stream)

@@ -34,13 +34,20 @@ _IMPLIED_IN_1: Settings = {
     "rehearse": False,
     "freeze_encoder": False,
 }
+_NEW_IN_2: Settings = {
+    "val_folders": "none",
+    "z_unit": None,
+    "check_up": False,
+    "swap_up": False,
+    "val_classes": [],
+}
 
 
 def _from_1(settings: Settings) -> Settings:
     # A file that a person wrote has only some settings, and leaves the rest to be proposed.
     if not {"architecture", "trained_density", "save_kernel_points"} <= settings.keys():
         return settings
-    settings = _IMPLIED_IN_1 | {"val_folders": "none"} | settings
+    settings = _IMPLIED_IN_1 | _NEW_IN_2 | settings
     if settings["up"] != "z":  # Normals were not turned with their points.
         features = settings["features"]
         settings["features"] = ["unturned_normals" if f == "normals" else f for f in features]
@@ -57,7 +64,7 @@ def upgrade(settings: Settings, version: Any, name: object, error: type[KPConvEr
     """`name` is that of the file, and `error` is raised if it is from a later release."""
     if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise error(
-            f"{name} has format version {version!r}, and this kpconv reads versions up to "
+            f"{name} has format version {version}, and this kpconv reads versions up to "
             f"{FORMAT_VERSION}. Upgrade kpconv."
         )
     for step in _STEPS[int(version) - 1 :]:

@@ -1,27 +1,24 @@
 """The blocks of the KPConv networks. `kpconv.specs.BLOCKS` gives them their names."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from kpconv import ops
 from kpconv.batch import Batch
-from kpconv.config import Config
+from kpconv.errors import SettingsError
 from kpconv.features.table import input_width
 from kpconv.geometry.kernels import shell_points
 from kpconv.nn.convolutions import KPConv, KPConvD, KPConvX
-from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled, can_chain
-from kpconv.ops.chain import Kernel, Layer, run_chain
-from kpconv.ops.checks import check_positions
+from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled
 from kpconv.ops.depthwise import Assignment
 from kpconv.ops.reference import add_and_activate
+from kpconv.settings import Architecture
 
 
 class Unary(Block):
     takes_upsampled = True
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
         self.project = Projection(in_channels, width, self.norms)
 
     def forward(self, x: Tensor | Upsampled, batch: Batch) -> Tensor:
@@ -31,37 +28,33 @@ class Unary(Block):
 class Simple(Block):
     """KPConv, norm, activation. A strided one gives features to the points of the next level."""
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
-        cell = config.cell_at(self.level)
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
+        cell = settings.cell_at(self.level)
         self.conv = KPConv(
             in_channels,
             width,
-            radius=config.conv_radius * cell,
-            extent=config.extent * cell,
-            kernel_size=config.kernel_size,
-            influence=config.influence,
-            aggregation=config.aggregation,
-            fixed_kernel_points=config.fixed_kernel_points,
+            radius=settings.conv_radius * cell,
+            extent=settings.extent * cell,
+            kernel_size=settings.kernel_size,
+            influence=settings.influence,
+            aggregation=settings.aggregation,
+            fixed_kernel_points=settings.fixed_kernel_points,
             deformable=self.spec.deformable,
-            modulated=self.spec.deformable and config.modulated,
+            modulated=self.spec.deformable and settings.modulated,
         )
         self.norm = self.norms(width)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         table = (batch.pools if self.spec.step else batch.neighbors)[self.level]
         queries, supports = batch.points[self.level + self.spec.step], batch.points[self.level]
-        if not self.spec.step and self.conv._is_small_and_plain() and can_chain(self, x):
-            table, (scale, shift) = check_positions(queries, supports, table), self.norm.folded()
-            kernel = Kernel(queries, table, self.conv.kernel_points, self.conv.extent)
-            return run_chain(x, [Layer(self.conv.weights * scale, shift, SLOPE, kernel=kernel)])
         return self.norm(self.conv(x, queries, supports, table), None, SLOPE)
 
 
 class ShellStem(Simple):
     """The stem of the KPConvX paper, whose kernel is that of the depthwise layers."""
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
-        radius, shells = config.conv_radius * config.cell_at(self.level), shell_points()
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
+        radius, shells = settings.conv_radius * settings.cell_at(self.level), shell_points()
         self.conv = KPConv(
             in_channels,
             width,
@@ -77,10 +70,12 @@ class ShellStem(Simple):
 class Bottleneck(Block):
     """The residual block: narrow to a quarter, convolve, widen, add the shortcut."""
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
         inner = width // 4
-        self.narrow = Unary(self.spec, in_channels, inner, config) if in_channels != inner else None
-        self.convolve = Simple(self.spec, inner, inner, config)
+        self.narrow = (
+            Unary(self.spec, in_channels, inner, settings) if in_channels != inner else None
+        )
+        self.convolve = Simple(self.spec, inner, inner, settings)
         self.widen = Projection(inner, width, self.norms)
         self.shortcut = Projection(in_channels, width, self.norms) if in_channels != width else None
 
@@ -96,8 +91,8 @@ class Inverted(Block):
 
     skip_chance = 0.0  # for each crop, that training leaves only the shortcut
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
-        radius = config.conv_radius * config.cell_at(self.level)
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
+        radius = settings.conv_radius * settings.cell_at(self.level)
         self.conv = (
             KPConvX(in_channels, radius=radius, gate_norm=self.spec.gate_norm)
             if self.spec.gated
@@ -105,7 +100,7 @@ class Inverted(Block):
         )
         self.norm = self.norms(in_channels)
         hidden = self.hidden_width(in_channels, width)
-        self.widen = Unary(self.spec, in_channels, hidden, config)
+        self.widen = Unary(self.spec, in_channels, hidden, settings)
         self.narrow = Projection(hidden, width, self.norms)
         self.shortcut = Projection(in_channels, width, self.norms) if in_channels != width else None
 
@@ -118,13 +113,6 @@ class Inverted(Block):
     def forward(self, x: Tensor, batch: Batch, assignment: Assignment | None = None) -> Tensor:
         """The blocks of a level have the same kernel points, so they can share one `assign`."""
         assignment = assignment or self.assign(batch)
-        if not self.spec.gated and can_chain(self, x):
-            scale, shift = self.norm.folded()
-            conv = Layer(self.conv.weights * scale, shift, SLOPE, assignment)
-            layers = [conv, self.widen.project.folded(SLOPE), self.narrow.folded(SLOPE)]
-            return run_chain(
-                x, layers, self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
-            )
         lengths = batch.lengths[self.level]
         wide = self.widen(
             self.norm(self.conv._convolve(x, assignment, lengths), None, SLOPE), batch
@@ -151,15 +139,14 @@ class Context(Block):
     What follows can then see far, without the fine cells of all that land being computed.
     """
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
-        self.out_channels = config.width_at(self.level + 1)
-        self.project = Projection(input_width(config.features), self.out_channels, self.norms)
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
+        self.out_channels = settings.width_at(self.level + 1)
+        self.project = Projection(input_width(settings.features), self.out_channels, self.norms)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        features = batch.context
-        if features is None:  # a batch of the user's own making
-            features = functools.reduce(ops.max_pool, batch.pools[: self.level + 1], batch.features)
-        return self.project(features, None, SLOPE)
+        if batch.context is None:
+            raise SettingsError("The batch has no context. Build it with kpconv.make_batch.")
+        return self.project(batch.context, None, SLOPE)
 
 
 class MaxPool(Block):

@@ -146,12 +146,6 @@ class KPConv(nn.Module):
             modulations,
         )
 
-    def _is_small_and_plain(self) -> bool:
-        """Whether a chain can run it, like most first layers. A user's hook must see it run."""
-        is_plain = (self.influence, self.aggregation, self.offset_conv) == ("linear", "sum", None)
-        is_watched = self._forward_hooks or self._forward_pre_hooks
-        return is_plain and max(self.weights.shape[:2]) <= 16 and not is_watched
-
     def extra_repr(self) -> str:
         kernel_size, in_channels, out_channels = self.weights.shape
         return f"{in_channels}, {out_channels}, radius={self.radius:g}, kernel_size={kernel_size}"

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from kpconv import ops
-from kpconv.config import Config
 from kpconv.ops import dense
-from kpconv.ops.chain import Layer, is_worth_chaining, run_chain
-from kpconv.ops.checks import check_table
 from kpconv.ops.reference import add_and_activate
+from kpconv.settings import Architecture
 from kpconv.specs import BlockSpec
 
 SLOPE = 0.1
@@ -70,11 +68,6 @@ class Norms(NamedTuple):
         return _BatchNorm(channels, momentum=self.momentum) if self.batch_norm else _Bias(channels)
 
 
-def can_chain(module: nn.Module, x: Tensor) -> bool:
-    """Whether the module's norms are fixed, so that its layers can run as one kernel."""
-    return is_worth_chaining(x) and not any(part.training for part in module.modules())
-
-
 class Projection(nn.Module):
     """Linear, then norm."""
 
@@ -86,19 +79,7 @@ class Projection(nn.Module):
     def forward(
         self, x: Tensor | Upsampled, shortcut: Tensor | None = None, slope: float = NO_ACTIVATION
     ) -> Tensor:
-        if isinstance(x, Upsampled) and shortcut is None and can_chain(self, x.coarse):
-            weight, bias, *_ = self.folded(slope)
-            of_coarse, of_skip = weight.split([x.coarse.shape[1], x.skip.shape[1]], dim=1)
-            coarse = run_chain(x.coarse, [Layer(of_coarse, 0 * bias, NO_ACTIVATION)])
-            rows = check_table("upsamples", x.upsamples, len(coarse))[:, 0]
-            return run_chain(x.skip, [Layer(of_skip, bias, slope)], coarse, rows)
-        if isinstance(x, Tensor) and can_chain(self, x):
-            return run_chain(x, [self.folded(slope)], shortcut)
         return self.norm(self.linear(x), shortcut, slope)
-
-    def folded(self, slope: float) -> Layer:
-        scale, shift = self.norm.folded()
-        return Layer(self.linear.weight * scale[:, None], shift, slope)
 
 
 class Block(nn.Module):
@@ -109,12 +90,14 @@ class Block(nn.Module):
 
     takes_upsampled = False  # whether `forward` accepts an `Upsampled` as it is
 
-    def __init__(self, spec: BlockSpec, in_channels: int, width: int, config: Config) -> None:
+    def __init__(
+        self, spec: BlockSpec, in_channels: int, width: int, settings: Architecture
+    ) -> None:
         super().__init__()
         self.spec, self.level, self.out_channels = spec, spec.level, width
-        self.norms = Norms(config.batch_norm, config.batch_norm_momentum)
-        self.build(in_channels, width, config)
+        self.norms = Norms(settings.batch_norm, settings.batch_norm_momentum)
+        self.build(in_channels, width, settings)
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
         """The default is for a block with no weights, which keeps its channels."""
         self.out_channels = in_channels

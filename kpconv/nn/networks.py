@@ -2,20 +2,18 @@
 
 import itertools
 import pkgutil
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kpconv.batch import Batch
-from kpconv.config import Config, head_rows
+from kpconv.config import Config
 from kpconv.errors import SettingsError
 from kpconv.features.table import input_width
 from kpconv.nn.blocks import Inverted
-from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Linear, Norms, Projection, Upsampled, can_chain
-from kpconv.ops.chain import Layer, run_chain
+from kpconv.nn.layers import SLOPE, Linear, Norms, Projection, Upsampled
 from kpconv.ops.depthwise import Assignment
-from kpconv.specs import links_of, parse_blocks
+from kpconv.specs import links_of
 
 _CLASSIFIER_WIDTH = 1024
 LAST_LAYER = ("head.2.weight", "head.2.bias")  # the tensors with a row for each output
@@ -32,7 +30,7 @@ class _BlockNetwork(nn.Module):
                 "The settings have no classes. Set them, or call kpconv.prepare; or for a network "
                 "that gives no class scores, give its number of `outputs`."
             )
-        self.names, self._specs = config.architecture, parse_blocks(*config.architecture)
+        self.names, self._specs = config.architecture, config.blocks
         self._is_unchecked = links_of(self._specs) == {"cells"}  # Only the first batch is.
         self.blocks = nn.ModuleList()
         channels, skipped = input_width(config.features), []
@@ -48,7 +46,7 @@ class _BlockNetwork(nn.Module):
                 skipped.append(channels)
             channels = block.out_channels + (skipped.pop() if spec.step < 0 else 0)
         self._set_stochastic_depth(config.stochastic_depth)
-        self._head_rows = [1] * config.outputs if config.outputs else head_rows(config)
+        self._head_rows = [1] * config.outputs if config.outputs else config.head_rows
         norms = Norms(config.batch_norm, config.batch_norm_momentum)
         self.head = nn.Sequential(
             Projection(channels, head_width, norms)
@@ -75,7 +73,7 @@ class _BlockNetwork(nn.Module):
             Logits: (N, classes) from a KPFCNN, and (B, classes) from a KPCNN. With `outputs`, that
             many columns.
         """
-        logits = self._run_head(self._run_blocks(batch))
+        logits = self.head(self._run_blocks(batch))
         if max(self._head_rows) == 1:
             return logits
         # By class and then by point, which is several times faster than along short rows.
@@ -105,23 +103,13 @@ class _BlockNetwork(nn.Module):
                 x = x.joined()
             if spec.step > 0:
                 skips.append(x)
-            if isinstance(block, Inverted):
+            if assign := getattr(block, "assign", None):  # a depthwise block
                 if spec.level not in assignments:
-                    assignments[spec.level] = block.assign(batch)
+                    assignments[spec.level] = assign(batch)
                 x = block(x, batch, assignments[spec.level])
             else:
                 x = block(x, batch, skips.pop()) if spec.step < 0 else block(x, batch)
         return x
-
-    def _run_head(self, x: Tensor | Upsampled) -> Tensor:
-        # A user may have replaced the head.
-        layers: list[Any] = list(self.head.children())
-        is_ours = list(map(type, layers)) == [Linear, nn.LeakyReLU, Linear]
-        if not (is_ours and isinstance(x, Tensor) and can_chain(self.head, x)):
-            return self.head(x)
-        first, _, last = layers
-        hidden = Layer(first.weight, first.bias, SLOPE)
-        return run_chain(x, [hidden, Layer(last.weight, last.bias, NO_ACTIVATION)]).contiguous()
 
 
 def with_outputs_of(net: nn.Module, config: Config) -> Config:
@@ -159,7 +147,7 @@ class KPFCNN(_BlockNetwork):
     """
 
     def __init__(self, config: Config, outputs: int | None = None) -> None:
-        specs = parse_blocks(*config.architecture)
+        specs = config.blocks
         if sum(spec.step for spec in specs) or any(spec.summarizes for spec in specs):
             raise SettingsError(
                 "To label points, the architecture needs a nearest_upsample for each of its "
@@ -184,7 +172,7 @@ class KPCNN(_BlockNetwork):
     """
 
     def __init__(self, config: Config, outputs: int | None = None) -> None:
-        *body, last = (spec.summarizes for spec in parse_blocks(*config.architecture))
+        *body, last = (spec.summarizes for spec in config.blocks)
         if any(body) or not last:
             raise SettingsError(
                 "To label whole shapes, the architecture must end in global_average."

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from kpconv import ops
 from kpconv.batch import Batch
-from kpconv.config import Config
 from kpconv.nn.layers import Block, Norms, Projection
+from kpconv.settings import Architecture
 
 _RELU = 0.0  # as a slope
 _SUMMARY_WIDTHS = (256, 512, 1024)
@@ -28,8 +28,8 @@ class _SharedMLP(nn.ModuleList):
 class SetAbstraction(Block):
     """For each ball around a point of the next level: an MLP on its members, then the maximum."""
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
-        self.radius = config.conv_radius * config.cell_at(self.level)
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
+        self.radius = settings.conv_radius * settings.cell_at(self.level)
         widths = [int(width * ball.scale) for ball in self.spec.balls]
         self.mlps = nn.ModuleList(
             _SharedMLP([in_channels + 3, w, w, 2 * w], self.norms) for w in widths
@@ -52,7 +52,7 @@ class SetAbstraction(Block):
 class GlobalAbstraction(Block):
     """Set abstraction with each item as one group."""
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
         self.mlp = _SharedMLP([in_channels + 3, *_SUMMARY_WIDTHS], self.norms)
         self.out_channels = _SUMMARY_WIDTHS[-1]
 
@@ -78,10 +78,10 @@ class Interpolate(Block):
 class Propagation(Block):
     """The MLP that follows an interpolation. At width 32 it has the authors' sizes."""
 
-    def build(self, in_channels: int, width: int, config: Config) -> None:
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
         shares = {0: (4, 4, 4), 1: (8, 4)}.get(self.level, (8, 8))
-        self.mlp = _SharedMLP([in_channels, *(config.width * s for s in shares)], self.norms)
-        self.out_channels = config.width * shares[-1]
+        self.mlp = _SharedMLP([in_channels, *(settings.width * s for s in shares)], self.norms)
+        self.out_channels = settings.width * shares[-1]
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.mlp(x)

@@ -1,8 +1,6 @@
 """A whole block at once, for inference: a convolution and the linear layers after it."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,9 +12,6 @@ from kpconv.ops.convolution import CONVOLVE
 from kpconv.ops.depthwise import Assignment, example_assignment, plain_depthwise
 from kpconv.ops.dispatch import Op, Random
 from kpconv.ops.reference import add_and_activate, gather
-
-_WIDEST = 256  # Wider weights leave the core's cache, and are better used on all the rows at once.
-MAY_ROUND = ContextVar("may_round", default=False)
 
 
 class Kernel(NamedTuple):
@@ -36,20 +31,6 @@ class Layer(NamedTuple):
     slope: float
     assignment: Assignment | None = None  # makes the layer depthwise; only a first one can be
     kernel: Kernel | None = None  # or a KPConv
-
-
-@contextlib.contextmanager
-def rounding_products() -> Iterator[None]:
-    """Chains multiply in bfloat16, if the processor can. Their sums and results stay float32."""
-    token = MAY_ROUND.set(True)
-    try:
-        yield
-    finally:
-        MAY_ROUND.reset(token)
-
-
-def is_worth_chaining(x: Tensor) -> bool:
-    return not torch.is_grad_enabled() and x.shape[-1] <= _WIDEST and CHAIN.is_fused([x])
 
 
 def run_chain(

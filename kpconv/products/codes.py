@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kpconv.config import Config
 from kpconv.data.labels import (
     LAS_CLASS_NAMES,
     LAS_GROUND,
@@ -19,6 +18,7 @@ from kpconv.data.labels import (
     ground_class,
 )
 from kpconv.errors import ModelError
+from kpconv.settings import ClassScheme
 
 LAS_KEY_POINT, LAS_ROAD, LAS_BED = 8, 11, 40  # 8 is ground only in point formats 0 to 5.
 TERRAIN = (LAS_GROUND, LAS_WATER, LAS_ROAD, LAS_BED)
@@ -54,13 +54,13 @@ class Scheme(NamedTuple):
     is_las: bool  # whether the model's own codes are those of LAS
 
 
-def las_scheme(config: Config) -> Scheme:
+def las_scheme(scheme: ClassScheme) -> Scheme:
     """A class whose name says nothing keeps its code only if the model is numbered as LAS is."""
-    if (ground := ground_class(config)) is None:
+    if (ground := ground_class(scheme)) is None:
         raise ModelError("The model has no class named ground, or with the code 2.")
-    owns = [codes[0] for codes in config.classes.values()]
-    meanings = [_meaning_of(name) for name in config.classes]
-    is_las = config.dataset is None and not any(
+    owns = [codes[0] for codes in scheme.classes.values()]
+    meanings = [_meaning_of(name) for name in scheme.classes]
+    is_las = scheme.dataset is None and not any(
         fitting and own not in fitting and 0 < own <= _LAST_STANDARD_CODE
         for own, fitting in zip(owns, meanings, strict=True)
     )
@@ -70,7 +70,7 @@ def las_scheme(config: Config) -> Scheme:
 
     covered = set(codes) | (set(LAS_VEGETATION) if set(codes) & set(LAS_VEGETATION) else set())
     if is_las:
-        covered |= {code for listed in config.classes.values() for code in listed}
+        covered |= {code for listed in scheme.classes.values() for code in listed}
     return Scheme(np.array(codes, np.uint8), frozenset(covered - set(LAS_NOISE)), is_las)
 
 

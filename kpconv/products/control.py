@@ -33,7 +33,8 @@ class ControlCheck(NamedTuple):
             if _rms(z + self.errors - z * factor) < rmse / 10 and rmse * self.metres_in_z > 2:
                 return (
                     "The control points' heights seem to be in another unit than the tiles', so "
-                    "no accuracy is given. Head their column z (ft) or z (m)."
+                    "no accuracy is given. Head their column z (ft) or z (m); or, if the tiles' "
+                    "heights are in feet and do not say so, add --set z_unit=foot."
                 )
         unit = (
             "m" if self.metres_in_z == 1 else f"the tiles' unit, the {unit_name(self.metres_in_z)}"

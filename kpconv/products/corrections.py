@@ -6,20 +6,21 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.config import Config
 from kpconv.data.disk import GrowingArray
 from kpconv.data.edits import Edits, codes_in, fingerprint_of, read_edits
 from kpconv.data.labels import usable_points
 from kpconv.errors import DataError
-from kpconv.inference.output import CodeChanges, count_changes
+from kpconv.inference.driver import CodeChanges
+from kpconv.inference.output import count_changes
 from kpconv.io.additions import Additions
 from kpconv.io.formats import check_into, check_output, read_chunks, write_with_additions
 from kpconv.io.ownership import write_users_work
+from kpconv.settings import CellSettings, ClassScheme
 
 _log = logging.getLogger(__name__)
 
 
-def apply_edits(edits_path: Path, path: Path, out: Path, config: Config) -> CodeChanges:
+def apply_edits(edits_path: Path, path: Path, out: Path, config: CellSettings) -> CodeChanges:
     """Returns the points that changed, by their old code and their new one."""
     edits = read_edits(edits_path)
     check_output(path, out)
@@ -77,5 +78,5 @@ def _kept_points(cloud: Cloud, into: str | None, shown: np.ndarray, edits: Edits
     """The points whose code in `into` the viewer did not show, so that no stroke meant it."""
     if into not in cloud.fields:
         return np.zeros(len(cloud), bool)
-    is_usable = usable_points(cloud, Config(classes=edits.all_classes))
+    is_usable = usable_points(cloud, ClassScheme(classes=edits.all_classes))
     return ~is_usable | (codes_in(cloud, into) != shown)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.config import Config
+from kpconv.crs import unit_name
 from kpconv.data.disk import GrowingArray, release, row_slices
 from kpconv.data.frame import crs_for
 from kpconv.data.labels import (
@@ -24,10 +24,11 @@ from kpconv.data.labels import (
 )
 from kpconv.data.source import Source
 from kpconv.errors import DataError, SettingsError
-from kpconv.inference.engine import Engine, Mosaic
-from kpconv.inference.folders import FolderResult, Writer, label_folder, pair_outputs
-from kpconv.inference.labelling import Labelling
-from kpconv.inference.output import CodeChanges, check_las_codes, count_changes, kept_codes
+from kpconv.inference.driver import CodeChanges, Writer, label_files
+from kpconv.inference.engine import Engine
+from kpconv.inference.folders import FolderRun, pair_outputs
+from kpconv.inference.labelling import Labelling, Mosaic
+from kpconv.inference.output import check_las_codes, count_changes, kept_codes
 from kpconv.io.additions import Additions
 from kpconv.io.formats import read_extent, write_with_additions
 from kpconv.io.ownership import Opener
@@ -37,6 +38,7 @@ from kpconv.products.layout import Layout, map_scales, pixel_side, propose_resol
 from kpconv.products.pixels import BLOCK, Pixels
 from kpconv.products.rasters import open_raster, write_rasters
 from kpconv.products.surfaces import REACH, Terrain
+from kpconv.settings import CellSettings
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ def deliver(
     bands: Sequence[float],
     keep: Sequence[int] | None,
     control: Path | None,
-) -> tuple[FolderResult, list[str]]:
+) -> tuple[FolderRun, list[str]]:
     """Returns what was done, and the name of every tile among the `paths`."""
     if resolution is not None and not 0.01 <= resolution <= 100:
         raise SettingsError(f"--resolution must be from 0.01 to 100 metres, got {resolution:g}.")
@@ -83,10 +85,10 @@ def deliver(
     delivery = Delivery(
         resolution, is_exact, tuple(bands), keep, folder, layout, scheme, is_proposed
     )
-    result = label_folder(engine, outputs, out, 1, delivery, shard)
-    for path in result.inputs:
-        folder.note_outcome(names[path], path, result.failures.get(path))
-    return result, list(names.values())
+    label_files(run := FolderRun(engine, outputs, delivery, 1, out, shard))
+    for path in run.inputs:
+        folder.note_outcome(names[path], path, run.failures.get(path))
+    return run, list(names.values())
 
 
 def _with_codes_of_las(engine: Engine, scheme: Scheme) -> Engine:
@@ -155,7 +157,7 @@ class Delivery:
     def files(self, out: Path) -> list[Path]:
         return self.folder.files(self.folder.name_of(out))
 
-    def takes_up(self, path: Path, out: Path, config: Config) -> bool:
+    def takes_up(self, path: Path, out: Path, config: CellSettings) -> bool:
         """If it has as many points as this input, and the pixels that are asked for."""
         if (facts := self.folder.facts(self.folder.name_of(out))) is None:
             return False
@@ -163,8 +165,16 @@ class Delivery:
         has_the_pixels = self.is_proposed or math.isclose(facts["resolution"], self.resolution)
         return has_the_pixels and sum(facts["counts"].values()) == points
 
-    def check(self, path: Path, out: Path, config: Config) -> None:
-        map_scales(read_extent(path, config.columns, trust_header=True)[0], config)
+    def check(self, path: Path, out: Path, config: CellSettings) -> None:
+        scales = map_scales(read_extent(path, config.columns, trust_header=True)[0], config)
+        earlier = self.folder.facts(self.folder.name_of(out)) or {}
+        is_forgotten = earlier.get("has_given_units") and not (config.force_unit or config.z_unit)
+        if is_forgotten and not np.allclose(scales, earlier["scales"], rtol=1e-3):
+            across, up = map(unit_name, earlier["scales"])
+            raise DataError(
+                f"{path} was delivered with x and y in the {across} and z in the {up}, as that "
+                "call said. Say the units again, with --set unit= or --set z_unit=."
+            )
 
     def writer(self, mosaic: Mosaic) -> Writer:
         """All of the mosaic's ground is needed before any of its files can be written."""
@@ -244,6 +254,7 @@ class Delivery:
         opener: Opener,
     ) -> CodeChanges:
         tile, changes, name = tiles.pop(path), CodeChanges(), self.folder.name_of(out)
+        config = labelling.task.config
         if np.isnan(tile.box).any():
             raise DataError(f"{path} has no points other than noise, so nothing can be delivered.")
         window = self.layout.window(tile.box, terrain.pixels)
@@ -251,7 +262,7 @@ class Delivery:
             _log.warning("%s states no coordinate system, so its outputs state none.", path)
         # The points first: they are what a file is most likely to be refused for.
         additions = self._additions(points[tile.rows], tile, terrain, changes)
-        write_with_additions(path, labelling.task.config.columns, out, additions, opener)
+        write_with_additions(path, config.columns, out, additions, opener)
         rasters = [self.folder.raster(kind, name) for kind in RASTERS]
         rasters.append(self.folder.class_raster(name))
         bumps = write_rasters(rasters, opener, terrain, *window, tile.crs, tile.scales[1])
@@ -265,6 +276,7 @@ class Delivery:
             "density": tile.density,
             "counts": counts,
             "scales": tile.scales,
+            "has_given_units": bool(config.force_unit or config.z_unit),
             "doubts": [
                 [*(np.add(place, 0.5) * _PLACE / tile.scales[0]), count]
                 for place, count in tile.doubts.most_common(_MOST_PLACES)

@@ -3,17 +3,21 @@
 import contextlib
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from kpconv.cloud import Cloud
 from kpconv.errors import DataError
 from kpconv.io.files import write_text
-from kpconv.io.ownership import PRIVATE, Opener, State, standing_of
+from kpconv.io.ownership import PRIVATE, Opener, State, records_of, standing_of
 from kpconv.products.rasters import open_raster
 
 RASTERS = ("dtm", "dsm", "chm")
-_FACTS_VERSION, _FAILURE_VERSION = 2, 1
+_FACTS_VERSION, _FAILURE_VERSION, _CONTROL_VERSION = 2, 1, 1
 
 Facts = dict[str, Any]  # of one tile
 
@@ -67,6 +71,26 @@ class DeliveryFolder:
     def tiles(self) -> dict[str, Facts]:
         """All that the folder holds, whichever call delivered it."""
         return {name: facts for name in self._noted(".json") if (facts := self.facts(name))}
+
+    def repeats(self, tiles: Iterable[str]) -> dict[str, str]:
+        """Each tile whose input was delivered again under another name, and that name."""
+        records = {name: found[-1] for name in tiles if (found := records_of(self.laz(name)))}
+        by_age = sorted(records, key=lambda name: records[name].time or 0)
+        contents = {name: job["input"][1] for name in by_age if (job := records[name].job)}
+        newest = {content: name for name, content in contents.items()}
+        return {name: newest[each] for name, each in contents.items() if newest[each] != name}
+
+    def control(self, given: Cloud | None) -> Cloud | None:
+        """The surveyed points that were last given, so that every later report has them too."""
+        note = self.path / PRIVATE / "control"
+        if given is not None:
+            stated = {"crs": given.crs, "units": given.units, "_height_unit": given._height_unit}
+            content = {"format_version": _CONTROL_VERSION, "xyz": given.xyz.tolist()}
+            write_text(note, json.dumps(content | {"stated": stated}))
+        elif note.exists():
+            stored = json.loads(note.read_bytes())
+            return Cloud(np.reshape(stored["xyz"], (-1, 3)), **stored["stated"])
+        return given
 
     def note_outcome(self, name: str, source: Path, failure: str | None) -> None:
         """So that the report of a later call, or of another shard, lists a failure too."""

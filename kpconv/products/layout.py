@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.config import Config
 from kpconv.data.frame import UPRIGHT, frame_of
 from kpconv.errors import DataError, KPConvError
 from kpconv.io.formats import read_chunks, read_extent
 from kpconv.products.pixels import Pixels
+from kpconv.settings import Reading
 
 _RESOLUTIONS = np.array([0.1, 0.25, 0.5, 1, 2, 5])
 _ROUND_SIDES = np.outer(10.0 ** np.arange(-4, 7), [1, 2, 2.5, 5]).ravel().round(6)
@@ -39,9 +39,9 @@ def _nearest(choices: np.ndarray, ideal: float) -> float:
     return float(choices[np.abs(np.log(choices / ideal)).argmin()])
 
 
-def map_scales(cloud: Cloud, config: Config) -> tuple[float, float]:
+def map_scales(cloud: Cloud, reading: Reading) -> tuple[float, float]:
     """The metres in a unit of the map, and in a unit of height."""
-    frame = frame_of(cloud, config)
+    frame = frame_of(cloud, reading)
     if frame.globe or frame.axes != UPRIGHT:
         raise DataError(
             f"{cloud.name} is not on a map with z up, which rasters need. "
@@ -65,8 +65,8 @@ class _File:
 class Layout:
     """Where a survey's files lie. Every process and every attempt finds the same."""
 
-    def __init__(self, paths: Sequence[Path], config: Config) -> None:
-        self._config, self._files = config, list[_File]()
+    def __init__(self, paths: Sequence[Path], reading: Reading) -> None:
+        self._reading, self._files = reading, list[_File]()
         for path in paths:
             with contextlib.suppress(KPConvError, OSError):  # It is reported in its own turn.
                 file = self._place(path, trust_header=True)
@@ -77,8 +77,8 @@ class Layout:
         self._boxes = np.reshape([file.box for file in self._files], (-1, 2, 2))
 
     def _place(self, path: Path, trust_header: bool) -> _File | None:
-        cloud, corners, points = read_extent(path, self._config.columns, trust_header)
-        file = _File(path, corners[:, :2], points, map_scales(cloud, self._config)[0])
+        cloud, corners, points = read_extent(path, self._reading.columns, trust_header)
+        file = _File(path, corners[:, :2], points, map_scales(cloud, self._reading)[0])
         return file if (corners[1, :2] > corners[0, :2]).all() else None
 
     @property
@@ -106,7 +106,7 @@ class Layout:
             if corner is not None and not ((high > corner) & (low < corner + _SAMPLE_SIDE)).all():
                 continue
             with contextlib.suppress(KPConvError, OSError):
-                for cloud in read_chunks(file.path, self._config.columns, needed=()):
+                for cloud in read_chunks(file.path, self._reading.columns, needed=()):
                     xy = cloud.xyz[np.isfinite(cloud.xyz[:, 0] + cloud.xyz[:, 1]), :2]
                     xy = xy * file.metres_in_unit
                     if corner is None and len(xy):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kpconv.data.blocks import group
-from kpconv.data.disk import filled, release
+from kpconv.data.disk import release, zeros
 from kpconv.data.labels import LAS_VEGETATION
 from kpconv.products.codes import TERRAIN
 
@@ -57,7 +57,7 @@ class Pixels:
     def _block(self, key: tuple[int, int]) -> np.ndarray:
         if key not in self.blocks:
             if (place := len(self.blocks) % _BLOCKS_IN_A_FILE) == 0:
-                self._files.append(filled((_BLOCKS_IN_A_FILE,), 0, _LAYERS))
+                self._files.append(zeros((_BLOCKS_IN_A_FILE,), _LAYERS))
             self.blocks[key] = self._files[-1][place, ...]
         return self.blocks[key]
 

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_rgba_array
 
-from kpconv.config import Config
 from kpconv.report.summary import FileSummary, find_output, stored_codes
+from kpconv.settings import CellSettings
 
 _UNSCORED, _RIGHT, _WRONG = "#8a8f98", "#d5d5d5", "#e0112b"
 _BY_WORD = {
@@ -99,7 +99,7 @@ def _ramp(name: str, values: np.ndarray, colormap: str, low: float, high: float)
     return Layer(name, "ramp", values.astype(np.float32), colors, low=float(low), high=float(high))
 
 
-def layers_of(summary: FileSummary, config: Config) -> list[Layer]:
+def layers_of(summary: FileSummary, config: CellSettings) -> list[Layer]:
     """Each that the file's fields allow; height at the least."""
     cloud, labels = summary.sample, summary.labels
     truth, predicted = stored_codes(cloud, config)

@@ -15,11 +15,11 @@ from matplotlib.ticker import MaxNLocator
 
 from kpconv.config import Config
 from kpconv.errors import KPConvError, ModelError
-from kpconv.inference.tester import output_names
 from kpconv.metrics import Scores
 from kpconv.model.original import PARAMETERS, read_parameters
 from kpconv.model.settings_file import read_settings
 from kpconv.report.picture import add_key, check_target, png_of, save
+from kpconv.scoring.tester import output_names
 from kpconv.training.run_folder import SETTINGS, TRAINING_LOG, VALIDATION_LOSS
 
 _TRAINING_COLUMNS = 6

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import stack_crops
-from kpconv.data.cells import subsample_source
 from kpconv.data.source import Source
+from kpconv.data.subsampler import subsample_source
 from kpconv.errors import DataError, ModelError, SettingsError
 from kpconv.inference.predictor import load_engine
 from kpconv.io import read_cloud
@@ -38,7 +38,7 @@ def save_deformation(
     if len(cells) == 0:
         raise DataError(f"{file}: every point is withheld or noise.")
     point = _nearest(cloud.xyz, np.median(cloud.xyz, axis=0) if at is None else np.array(at))
-    place = cells.xyz[cells.point_rows(slice(point, point + 1))[0]]
+    place = cells.xyz[cells.point_cells[point]]
     crop = cells.crop(0, place, config)
     with evaluating(engine.net):
         engine.net(stack_crops([crop], [Augmentation()], config))

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from kpconv.report.picture import png_of, save
 
 
-def save_page(out: Path, title: str, parts: Sequence[str]) -> None:
+def save_page(out: Path, title: str, parts: Sequence[str], folder: Path | None = None) -> None:
     page = string.Template((resources.files(__package__) / "report.html").read_text("utf-8"))
     text = page.substitute(title=escape(title), body="\n".join(parts))
-    save(out, text.encode(errors="replace"))
+    save(out, text.encode(errors="replace"), folder)
 
 
 def image(figure: Figure, description: str) -> str:

@@ -14,16 +14,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from kpconv.batch import IGNORED
-from kpconv.config import PATHS
-from kpconv.data.cells import refuse_own_labels
-from kpconv.data.crops import Cells, Crop, crop_axes
+from kpconv.data.cells import Cells, Role, refuse_own_labels
+from kpconv.data.crops import Crop
 from kpconv.data.labels import allowed_classes, class_of_the_rest
 from kpconv.data.source import Source
 from kpconv.errors import KPConvError
 from kpconv.geometry import grid_subsample
 from kpconv.inference.labelling import Labelling
 from kpconv.inference.predictor import load_engine
-from kpconv.inference.tester import Judge, scored_sources
 from kpconv.metrics import Scores
 from kpconv.model.loading import load_checkpoint
 from kpconv.progress import duration
@@ -33,6 +31,8 @@ from kpconv.report.curves import History, draw_classes, draw_convergence, read_h
 from kpconv.report.page import image, row, save_page, table
 from kpconv.report.picture import check_target, draw_layers
 from kpconv.report.tables import fraction
+from kpconv.scoring.tester import Judge, scored_sources
+from kpconv.settings.data import PATHS
 
 _log = logging.getLogger(__name__)
 
@@ -202,7 +202,7 @@ class Area:
 def find_mistakes(model: Path, data: list[Path], device: str | None) -> tuple[Scores, list[Area]]:
     """Scores as `kpconv test` gives them, and the crops with the most wrong cells."""
     engine = load_engine(model, device, {}, on_own_data=not data)
-    sources, where = scored_sources(model, engine.config, data)
+    sources, where = scored_sources(model, engine, data, votes=1)
     judge, start = Judge(engine.task), time.monotonic()
     areas: list[Area] = []
     done = 0
@@ -222,7 +222,7 @@ def _worst_areas(labelling: Labelling, source: Source) -> list[Area]:
     cells, config = labelling.cells, labelling.task.config
     if len(cells) == 0:
         return []
-    groups, axes = labelling.task.scored_together(len(cells)), crop_axes(config)[:2]
+    groups, axes = labelling.task.scored_together(len(cells)), config.crop_axes[:2]
     predicted = np.concatenate(
         [labelling.task.decide(labelling.votes[s], cells.labels[s]) for s in groups]
     )
@@ -257,6 +257,6 @@ def _in_own_coordinates(source: Source, cells: Cells) -> np.ndarray:
     """(M, 2): the x and y of one of each cell's points, as the file has them."""
     xy = np.zeros((len(cells), 2))
     for points, xyz in source.positions():
-        rows = cells.inverse[points]
-        xy[rows[rows >= 0]] = xyz[rows >= 0, :2]
+        is_member = cells.point_roles[points] == Role.MEMBER
+        xy[cells.point_cells[points][is_member]] = xyz[is_member, :2]
     return xy

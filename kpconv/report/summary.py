@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud, join_clouds, match_field
-from kpconv.config import MOST_CLASSES, Config
 from kpconv.data.edits import Fingerprint
 from kpconv.data.labels import (
     LAS_CLASS_NAMES,
@@ -26,6 +25,8 @@ from kpconv.data.labels import (
 )
 from kpconv.io.formats import read_chunks
 from kpconv.metrics import Scores, scores_of
+from kpconv.settings import CellSettings, ClassScheme
+from kpconv.settings.data import MOST_CLASSES
 
 NO_CODE = -(2**31)  # of a withheld or noise point, and of every point without such a field
 _UNCLASSIFIED = {NO_CODE, *LAS_NO_LABEL, LAS_UNCLASSIFIED}
@@ -41,7 +42,7 @@ def find_output(cloud: Cloud, name: str) -> np.ndarray | None:
     return cloud.fields.get(output_name(cloud, name) or "")
 
 
-def stored_codes(cloud: Cloud, config: Config) -> tuple[np.ndarray, np.ndarray]:
+def stored_codes(cloud: Cloud, config: CellSettings) -> tuple[np.ndarray, np.ndarray]:
     """Each point's true code and its predicted one."""
     truth = predicted = np.full(len(cloud), NO_CODE)
     if config.label_field or (
@@ -52,7 +53,7 @@ def stored_codes(cloud: Cloud, config: Config) -> tuple[np.ndarray, np.ndarray]:
         truth = np.where(usable_points(cloud, scored), read_meant_codes(cloud, scored), NO_CODE)
     if (values := find_output(cloud, "preds")) is not None:
         alone = Cloud(cloud.xyz, {"preds": values}, name=cloud.name)
-        predicted = read_codes(alone, Config(label_field="preds"))
+        predicted = read_codes(alone, CellSettings(label_field="preds"))
     return truth, predicted
 
 
@@ -73,7 +74,9 @@ class FileLabels:
     rest: int | None = None  # in a ground-only file, the class of code 1, which is no truth
 
     @classmethod
-    def of(cls, cloud: Cloud, pairs: Counter[tuple[int, int]], config: Config) -> "FileLabels":
+    def of(
+        cls, cloud: Cloud, pairs: Counter[tuple[int, int]], config: CellSettings
+    ) -> "FileLabels":
         """`cloud` is any part of the file."""
         truths, predictions = ({pair[side] for pair in pairs} for side in (0, 1))
         is_las = has_las_labels(cloud, config)
@@ -94,7 +97,7 @@ class FileLabels:
 
     def places(self, codes: Iterable[int] | np.ndarray) -> np.ndarray:
         """The place of each code's class; -1 for a code of no class, or of several."""
-        labels = classes_of(np.asarray(codes), Config(classes=self.classes))
+        labels = classes_of(np.asarray(codes), ClassScheme(classes=self.classes))
         return np.where(labels < len(self.classes), labels, -1)
 
     def true_places(self, codes: np.ndarray) -> np.ndarray:
@@ -104,7 +107,10 @@ class FileLabels:
 
     def _table(self) -> np.ndarray:
         """Labels by predicted classes, with a last row and column for the codes of no class."""
-        config, (truths, predictions) = Config(classes=self.classes), zip(*self.pairs, strict=True)
+        config, (truths, predictions) = (
+            ClassScheme(classes=self.classes),
+            zip(*self.pairs, strict=True),
+        )
         table = np.zeros(np.add(allowed_classes(config).shape, 1), np.int64)
         places = classes_of(np.array(truths), config), self.places(predictions)
         np.add.at(table, places, list(self.pairs.values()))
@@ -120,7 +126,7 @@ class FileLabels:
     def scores(self) -> Scores | None:
         if not (self.has_truth and self.has_prediction):
             return None
-        allowed = allowed_classes(Config(classes=self.classes))
+        allowed = allowed_classes(ClassScheme(classes=self.classes))
         return scores_of(list(self.classes), self._table()[:-1, :-1], allowed, self.rest)
 
 
@@ -134,7 +140,7 @@ class FileSummary:
     fingerprint: Fingerprint
 
 
-def summarize_file(path: Path, config: Config, most: int) -> FileSummary:
+def summarize_file(path: Path, config: CellSettings, most: int) -> FileSummary:
     """The sample is the whole file, in order, if that has no more than `most` points."""
     rng, pairs = np.random.default_rng(0), Counter[tuple[int, int]]()
     parts, fingerprint = list[Cloud](), Fingerprint()

@@ -1,7 +1,6 @@
 """The report of a delivery. It describes the whole folder, whichever calls and shards filled it."""
 
 import contextlib
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from rasterio.windows import Window
 
 from kpconv.cloud import Cloud
 from kpconv.data.labels import LAS_CLASS_NAMES
-from kpconv.io.ownership import MANIFEST, State, check_replaceable, standing_of
+from kpconv.io.ownership import MANIFEST, REPORT, State, check_replaceable, set_aside, standing_of
 from kpconv.products.control import ControlCheck, check_control
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.rasters import open_raster
@@ -26,7 +25,6 @@ from kpconv.report.picture import add_key
 
 _log = logging.getLogger(__name__)
 
-REPORT = "report.html"
 _MAP_PIXELS, _MOST_PLACES = 1200, 15
 _NAMES = LAS_CLASS_NAMES | {7: "low_noise", 18: "high_noise", 40: "bed", 41: "water_surface"}
 _COLORS = {1: "#7a68c9", 2: "#c9b28a", 3: "#b4d670", 4: "#7dbb57", 5: "#3d8540", 6: "#d1583b"}
@@ -41,25 +39,29 @@ Facts = dict[str, dict[str, Any]]  # by the tile's name
 def check_report_name(folder: Path) -> None:
     """Refuse, before any work, a folder that is no delivery and has a page of the report's name."""
     if not ((folder / MANIFEST).exists() and DeliveryFolder(folder).tiles()):
-        check_replaceable(folder / REPORT)
+        check_replaceable(folder / REPORT, folder=folder)
 
 
 def write_report(path: Path, names: list[str], control: Cloud | None) -> list[str]:
     """`names` are the tiles that this call was given. Returns lines to show the user."""
     folder = DeliveryFolder(path)
     held, failures = folder.tiles(), folder.failures()
-    facts = {name: tile for name, tile in held.items() if name not in failures}
     if not held:
         return []
+    repeats, control = folder.repeats(held), folder.control(control)
+    facts = {name: tile for name, tile in held.items() if name not in {*failures, *repeats}}
     points = sum(sum(tile["counts"].values()) for tile in facts.values())
-    every = {*names, *held, *failures}
+    every = {*names, *held, *failures} - repeats.keys()
     remarks = [f"{len(facts):,} of {len(every):,} tiles are delivered, with {points:,} points."]
     for name, reason in failures.items():
         earlier = " The folder has its files from an earlier run." if name in held else ""
         remarks.append(f"Failed: {reason}{earlier}")
+    for old, new in repeats.items():
+        remarks.append(f"{old} is the same tile as {new}, and is not counted. Remove one of them.")
+        _log.warning("%s", remarks[-1])
     if waiting := sorted(every - {*held, *failures}):
         remarks.append(f"Not delivered yet: {', '.join(waiting)}.")
-    if edited := [file for name in facts for file in folder.edited(name)]:
+    if edited := [file for name in held for file in folder.edited(name)]:
         files = ", ".join(file.relative_to(path).as_posix() for file in edited)
         remarks.append(
             f"Edited since they were delivered: {files}. The other files of those tiles, and the "
@@ -68,21 +70,14 @@ def write_report(path: Path, names: list[str], control: Cloud | None) -> list[st
     parts = [*(f"<p>{escape(remark)}</p>" for remark in remarks), *_maps(folder, facts)]
     lines = []
     if control is not None:
-        check = check_control(folder, facts, control)
+        check = check_control(folder, held, control)
         lines.append(check.summary())
         parts += ["<h2>Vertical accuracy</h2>", f"<p>{escape(lines[0])}</p>", _worst_control(check)]
     parts += ["<h2>Places to look at</h2>", *_places(facts), "<h2>Tiles</h2>", _tiles(facts)]
-    _set_aside(path / REPORT)
-    save_page(path / REPORT, f"Delivery {path.resolve().name}", parts)
-    return [*lines, f"The report: {path / REPORT}"]
-
-
-def _set_aside(report: Path) -> None:
-    """The report is always made anew, so one that may hold a user's edits gets another name."""
-    if standing_of(report).state not in (State.ABSENT, State.UNCHANGED):
-        names = (report.with_suffix(f".earlier-{n}.html") for n in itertools.count(1))
-        aside = report.rename(next(name for name in names if not name.exists()))
-        _log.warning("The last report may hold edits, and is now %s.", aside)
+    if standing_of(report := path / REPORT).state not in (State.ABSENT, State.UNCHANGED):
+        set_aside(report, "may hold edits", report.suffix)
+    save_page(report, f"Delivery {path.resolve().name}", parts, path)
+    return [*lines, f"The report: {report}"]
 
 
 def _maps(folder: DeliveryFolder, facts: Facts) -> Iterator[str]:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from kpconv.config import Config, upright_axes
 from kpconv.data.edits import FORMAT_VERSION as EDITS_VERSION
 from kpconv.data.labels import find_label_field
 from kpconv.errors import DataError, SettingsError
@@ -19,6 +18,7 @@ from kpconv.geometry import grid_subsample, nearest_neighbors
 from kpconv.report.colors import Layer, class_layer, distinct_colors, layers_of
 from kpconv.report.picture import check_target, draw_layers, png_of, save
 from kpconv.report.summary import FileSummary, output_name, summarize_file
+from kpconv.settings import CellSettings
 
 MOST_POINTS = 2_000_000
 _SCRIPTS = ("drawing", "camera", "edits", "profile", "page")
@@ -28,7 +28,7 @@ _UNIT_NAMES = {1: "m", 0.305: "ft", 0.01: "cm", 0.001: "mm"}
 _DOUBTS, _DOUBT_SIDE = 40, 15  # how many places, and their side in the spacing of the points
 
 
-def view_file(path: Path, out: Path, config: Config, colors: list[str]) -> str:
+def view_file(path: Path, out: Path, config: CellSettings, colors: list[str]) -> str:
     """Writes a page or a picture, by the suffix of `out`. Returns what it shows, in words.
 
     `colors` names the layers to keep. A page has all by default, and a picture those of classes.
@@ -49,9 +49,7 @@ def view_file(path: Path, out: Path, config: Config, colors: list[str]) -> str:
         save(
             out,
             png_of(
-                draw_layers(
-                    xyz[:, upright_axes(config)], shown, f"{path.name}: {_caption(summary)}"
-                )
+                draw_layers(xyz[:, config.upright_axes], shown, f"{path.name}: {_caption(summary)}")
             ),
         )
     else:
@@ -85,7 +83,9 @@ def _describe_axes(summary: FileSummary, origin: np.ndarray, units: np.ndarray) 
     }
 
 
-def _for_correcting(summary: FileSummary, config: Config, shown: list[Layer]) -> dict[str, Any]:
+def _for_correcting(
+    summary: FileSummary, config: CellSettings, shown: list[Layer]
+) -> dict[str, Any]:
     """The prediction is what gets corrected, or else the file's own labels."""
     cloud, labels = summary.sample, summary.labels
     field = find_label_field(cloud, config) or "label"

@@ -8,18 +8,14 @@ import numpy as np
 
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
-from kpconv.config import Config, has_context, pyramid_spec
-from kpconv.data.crops import crop_axes
+from kpconv.data.cells import Role
 from kpconv.data.disk import release
 from kpconv.data.labels import class_codes, label_codes
 from kpconv.data.loader import Loader
 from kpconv.data.sampling import PotentialSampler
-from kpconv.features.table import frames_of
-from kpconv.features.terrain import WIDE_REACH
 from kpconv.io import ply, write_cloud
 from kpconv.io.files import write_atomically
 from kpconv.metrics import Scores, rescale
-from kpconv.specs import BUCKET_IN_CELLS
 from kpconv.tasks.task import CropResult, Tally, Task, Validation, VotingValidation, iou_line
 
 
@@ -35,7 +31,7 @@ class _CloudValidation(VotingValidation):
         for cloud in self.votes.clouds():
             source, cells = self.loader.sources[cloud], self.loader.clouds[cloud]
             with write_atomically(self.folder / f"val_preds_{epoch}/{source.name}.ply") as stream:
-                ply.write_parts(stream, self._voted_parts(cloud), len(cells.inverse))
+                ply.write_parts(stream, self._voted_parts(cloud), len(cells.truth))
             if (
                 isinstance(sampler, PotentialSampler)
                 and sampler.potentials
@@ -52,26 +48,15 @@ class _CloudValidation(VotingValidation):
         config, cells = self.task.config, self.loader.clouds[cloud]
         codes, classes = label_codes(config), self.votes.classes(cloud)
         for points, xyz in self.loader.sources[cloud].positions():
-            rows = cells.inverse[points]
-            predicted = np.where(rows >= 0, classes[rows.clip(min=0)], IGNORED)
+            is_member = cells.point_roles[points] == Role.MEMBER
+            predicted = np.where(is_member, classes[cells.point_cells[points]], IGNORED)
             fields = {"preds": codes[predicted], "class": codes[cells.truth[points]]}
-            release(cells.inverse)
+            release(cells.point_cells, cells.point_roles)
             yield Cloud(xyz, fields, predicted_classes=config.classes)
 
 
 class CloudSegmentation(Task):
     validation_type = _CloudValidation
-
-    @property
-    def halo_width(self) -> float:
-        """As far as a window reaches, then its context, then the terrain under that."""
-        config = self.config
-        width = 2 * (config.crop_radius + config.cell_size)
-        if has_context(config):
-            width += pyramid_spec(config).reach()[1] / min(config.augment_scale[0], 1)
-        if "world" in frames_of(config.features):
-            width += (WIDE_REACH + 1) * BUCKET_IN_CELLS * config.cell_size
-        return width if crop_axes(config).any() else 0
 
 
 class _SlamValidation(Validation):
@@ -83,7 +68,7 @@ class _SlamValidation(Validation):
 
     def add(self, crop: CropResult) -> None:
         cells, config = self.loader.clouds[crop.cloud], self.task.config
-        predicted = crop.probabilities.argmax(axis=1)[cells.point_rows(slice(None))]
+        predicted = crop.probabilities.argmax(axis=1)[cells.point_cells]
         self.tally.add(cells.truth, predicted)
         frame = Tally(config)
         frame.add(cells.truth, predicted)
@@ -111,6 +96,4 @@ class _SlamValidation(Validation):
 
 class SlamSegmentation(Task):
     validation_type = _SlamValidation
-
-    def validation_config(self) -> Config:
-        return super().validation_config().replace(crop_shape="whole")
+    validates_whole_clouds = True

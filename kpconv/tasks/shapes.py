@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from kpconv.batch import Batch
-from kpconv.config import Config
 from kpconv.data.cache import CloudSet
 from kpconv.metrics import Scores, confusion_matrix
 from kpconv.nn import KPCNN
+from kpconv.settings import ClassScheme
 from kpconv.tasks.task import CropResult, Tally, Task, Validation, VotingValidation, iou_line
 
 
@@ -56,7 +56,7 @@ class Classification(_ShapeTask):
         return "accuracy", scores.accuracy
 
 
-def _parts_by_category(config: Config) -> dict[str, np.ndarray]:
+def _parts_by_category(config: ClassScheme) -> dict[str, np.ndarray]:
     """For each category, which classes are its parts. Without categories, one has them all."""
     categories = config.categories or {"shape": list(config.classes)}
     return {name: np.isin(list(config.classes), parts) for name, parts in categories.items()}
@@ -67,7 +67,7 @@ def _category_with_most(evidence: np.ndarray, categories: dict[str, np.ndarray])
 
 
 class _PartTally(Tally):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ClassScheme) -> None:
         super().__init__(config)
         self._categories = _parts_by_category(config)
         self._shape_ious: dict[str, list[float]] = {name: [] for name in self._categories}

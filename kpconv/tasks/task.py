@@ -18,12 +18,13 @@ from kpconv.data.loader import Loader
 from kpconv.metrics import RunningVotes, Scores, confusion_matrix, scores_of
 from kpconv.nn import KPFCNN
 from kpconv.nn.losses import CrossEntropy
+from kpconv.settings import ClassScheme
 
 
 class Tally:
     """Pools labelled points into scores. A shape is always added whole."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ClassScheme) -> None:
         self.config, self.names = config, list(config.classes)
         self._allowed = allowed_classes(config)
         self.confusion = np.zeros(self._allowed.shape, np.int64)  # a row for each label
@@ -107,6 +108,7 @@ class Task:
     network_type: type[nn.Module] = KPFCNN
     tally_type: type[Tally] = Tally
     validation_type: type[Validation]
+    validates_whole_clouds = False
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -153,11 +155,6 @@ class Task:
         """The score that makes a checkpoint the best, and its name."""
         return "mIoU", scores.miou
 
-    @property
-    def halo_width(self) -> float:
-        """How many metres of the adjoining files a file is labelled with."""
-        return 0
-
     def scored_together(self, count: int) -> Iterable[slice]:
         """The ranges of a cloud's points that `decide` and the tally take at a time."""
         return row_slices(count)
@@ -165,7 +162,8 @@ class Task:
     def validation_config(self) -> Config:
         """The settings that cut the validation crops."""
         is_sparse = self.config.holdout_shape == "squares" and not self.config.val_data
-        return self.config if is_sparse else self.config.replace(sampling="potentials")
+        config = self.config if is_sparse else self.config.replace(sampling="potentials")
+        return config.replace(crop_shape="whole") if self.validates_whole_clouds else config
 
 
 def iou_line(by_class: dict[str, float | None]) -> str:

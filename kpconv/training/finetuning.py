@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kpconv.batch import Batch
-from kpconv.config import INPUT, NETWORK, Config, head_rows, settings_that_shape
+from kpconv.config import Config
 from kpconv.data.labels import LAS_CLASS_NAMES, LAS_NO_LABEL
 from kpconv.datasets.registry import dataset_for
 from kpconv.datasets.user import measure_all
@@ -20,6 +20,7 @@ from kpconv.model.loading import fitting_weights
 from kpconv.nn.layers import Block
 from kpconv.nn.networks import KPFCNN, LAST_LAYER
 from kpconv.runtime import evaluating
+from kpconv.settings.base import INPUT, NETWORK
 from kpconv.specs import overlay
 
 _log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def inherited_settings(
     If the old classes live on too, the run is gentle, and is held to the old answers.
     """
     old = start.config
-    layers = old.model_dump(include=settings_that_shape(NETWORK) - {"architecture", "outputs"})
+    layers = old.model_dump(include=Config.that_shape(NETWORK) - {"architecture", "outputs"})
     defaults = overlay({"task": old.task, **recipe}, layers)
     if (defaults | given)["task"] != old.task:
         return defaults
@@ -61,7 +62,7 @@ def inherited_settings(
     ratio = 1 if start.card and new.cell_size > old.cell_size else new.cell_size / old.cell_size
     if not 1 / _SIMILAR_CELLS <= ratio <= _SIMILAR_CELLS:
         return defaults
-    defaults = old.model_dump(include=settings_that_shape(INPUT)) | defaults
+    defaults = old.model_dump(include=Config.that_shape(INPUT)) | defaults
     final = Config(**overlay(defaults, given)).replace(classes=new.classes)
     if recipe or not can_remember(old, final):
         return defaults
@@ -89,7 +90,7 @@ def match_classes(old: Config, new: Config) -> dict[str, str]:
 
 def can_remember(old: Config, new: Config) -> bool:
     """Whether the old model can run on the new one's batches, and shares classes with it."""
-    shared = settings_that_shape(NETWORK) - {"subclasses"} | {"task", "features", "cell_size"}
+    shared = Config.that_shape(NETWORK) - {"subclasses"} | {"task", "features", "cell_size"}
     is_same = old.model_dump(include=shared) == new.model_dump(include=shared)
     return is_same and old.task == "cloud_segmentation" and len(match_classes(old, new)) >= 2
 
@@ -121,9 +122,9 @@ def _head_by_class(
 ) -> dict[str, Tensor]:
     """Each class keeps the outputs that it had, wherever it now stands."""
     old = checkpoint.config
-    starts = dict(zip(old.classes, np.cumsum([0, *head_rows(old)]).tolist(), strict=False))
+    starts = dict(zip(old.classes, np.cumsum([0, *old.head_rows]).tolist(), strict=False))
     matches, pairs, row = match_classes(old, config), [], 0
-    for name, rows in zip(config.classes, head_rows(config), strict=True):
+    for name, rows in zip(config.classes, config.head_rows, strict=True):
         if (match := matches.get(name)) is not None:
             shared = min(rows, old.subclasses.get(match, 1))
             pairs += [(row + number, starts[match] + number) for number in range(shared)]
@@ -135,7 +136,7 @@ def _head_by_class(
         new, stored = fresh.get(name), checkpoint.weights.get(name)
         if new is None or stored is None or new.shape[1:] != stored.shape[1:]:
             return {}
-        if (len(new), len(stored)) != (row, sum(head_rows(old))):  # a head of the user's own
+        if (len(new), len(stored)) != (row, sum(old.head_rows)):  # a head of the user's own
             return {}
         # Classes that were only renamed and recoded keep their places.
         head[name] = stored.clone() if not pairs and new.shape == stored.shape else new
@@ -151,7 +152,7 @@ def seed_new_classes(net: nn.Module, old: Config, new: Config, batches: Iterable
     From random weights, it would take minutes to rival the old classes at all.
     """
     matches = match_classes(old, new)
-    owners = torch.tensor(head_rows(new))
+    owners = torch.tensor(new.head_rows)
     owners = torch.arange(len(owners)).repeat_interleave(owners)
     is_old = torch.tensor([name in matches for name in new.classes])[owners]
     has_our_head = LAST_LAYER[0] in net.state_dict() and not new.outputs

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from kpconv.batch import Batch
-from kpconv.config import Config
 from kpconv.nn import deformation_regularizer
 from kpconv.nn.losses import CrossEntropy, OwnLoss
 from kpconv.runtime import autocast
+from kpconv.settings import Training
 from kpconv.training.muon import Muon
 from kpconv.training.ranks import Ranks
 
@@ -27,33 +27,33 @@ class Optimizer:
     def __init__(
         self,
         net: nn.Module,
-        config: Config,
+        training: Training,
         loss: CrossEntropy | OwnLoss,
         device: torch.device,
         ranks: Ranks | None = None,
         retention: Callable[[Tensor, Batch], Tensor] | None = None,
     ) -> None:
         self._retention = retention
-        self._net, self._config, self._loss, self._device = net, config, loss, device
+        self._net, self._training, self._loss, self._device = net, training, loss, device
         self._ranks = ranks or Ranks(device)
         self._shared_net = self._ranks.wrap(net)
         self._parameters = list(net.parameters())  # Walking the modules at each step is slow.
-        for_muon = net if config.optimizer == "muon" else nn.Module()
-        self._muon = Muon(for_muon, config.momentum, config.weight_decay)
+        for_muon = net if training.optimizer == "muon" else nn.Module()
+        self._muon = Muon(for_muon, training.momentum, training.weight_decay)
         taken = set(self._muon.weights)
         rest = {f".{name}": p for name, p in net.named_parameters() if p not in taken}
         groups = [
             {
                 "params": [p for name, p in rest.items() if (".offset_" in name) == slow],
-                "rate_factor": config.deform_learning_factor if slow else 1.0,
+                "rate_factor": training.deform_learning_factor if slow else 1.0,
             }
             for slow in (False, True)
         ]
-        shared = {"lr": 0.0, "weight_decay": config.weight_decay, "fused": True}
+        shared = {"lr": 0.0, "weight_decay": training.weight_decay, "fused": True}
         self._inner: torch.optim.Optimizer = (
-            torch.optim.SGD(groups, momentum=config.momentum, **shared)  # type: ignore[arg-type]
-            if config.optimizer == "sgd"
-            else torch.optim.AdamW(groups, betas=(config.momentum, 0.999), **shared)  # type: ignore[arg-type]
+            torch.optim.SGD(groups, momentum=training.momentum, **shared)  # type: ignore[arg-type]
+            if training.optimizer == "sgd"
+            else torch.optim.AdamW(groups, betas=(training.momentum, 0.999), **shared)  # type: ignore[arg-type]
         )
 
     def step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
@@ -75,7 +75,7 @@ class Optimizer:
 
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         failed = (~(sums.sum() + nn.utils.get_total_norm(gradients)).isfinite()).float()
-        nn.utils.clip_grad_value_(self._parameters, self._config.gradient_clip)
+        nn.utils.clip_grad_value_(self._parameters, self._training.gradient_clip)
         for group in self._inner.param_groups:
             group["lr"] = learning_rate * group["rate_factor"]
         result = StepResult(*torch.cat([sums, failed[None]]).tolist())
@@ -94,10 +94,10 @@ class Optimizer:
 
     def _add_gradients(self, batch: Batch, totals: Tensor, batches: int) -> Tensor:
         """Returns this batch's shares of the loss, the regulariser and the accuracy."""
-        with autocast(self._config.precision, self._device):
+        with autocast(self._training.precision, self._device):
             outputs = self._shared_net(batch)
         loss, accuracy = self._loss.sums(outputs, batch) / totals
-        regularizer = deformation_regularizer(self._net) * (self._config.deform_power / batches)
+        regularizer = deformation_regularizer(self._net) * (self._training.deform_power / batches)
         if self._retention:
             regularizer = regularizer + self._retention(outputs, batch) / batches
         # DDP averages the ranks' gradients, but each rank holds a share of a sum.

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kpconv.cloud import Cloud
-from kpconv.config import READING, Config, settings_that_shape
+from kpconv.config import Config
 from kpconv.data.cache import CloudSet, report_unlisted
 from kpconv.data.labels import allowed_classes, class_of_the_rest, label_names
 from kpconv.data.loader import Loader
 from kpconv.data.proposal import calibrate
 from kpconv.datasets.registry import dataset_for, dataset_of_clouds
-from kpconv.datasets.simulator import CLASSES, rehearsal_sources
 from kpconv.datasets.user import refuse_shared_files
 from kpconv.errors import DataError, SettingsError
 from kpconv.tasks import task_for
+from kpconv.training.rehearsal import rehearsal
 
 _log = logging.getLogger(__name__)
 
@@ -65,18 +65,13 @@ def prepare(
         val_data=[Path(path).absolute() for path in config.val_data],
         edits=[Path(path).absolute() for path in config.edits],
     )
-    rehearsal = CloudSet(rehearsal_sources(), _for_rehearsal(config)) if config.rehearse else None
     return (
         config,
-        Loader(training.sources, config, True, training, rehearsal),
+        Loader(
+            training.sources, config, True, training, rehearsal(config) if config.rehearse else None
+        ),
         Loader(validation.sources, task_for(config).validation_config(), False, validation),
     )
-
-
-def _for_rehearsal(config: Config) -> Config:
-    """The simulator's own labels only steer the crops, towards the rarer things too."""
-    reading = Config().model_dump(include=settings_that_shape(READING))
-    return config.replace(**reading | {"classes": CLASSES, "class_weights": "none"})
 
 
 def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> None:

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from kpconv.batch import IGNORED, Batch
 from kpconv.config import Config
 from kpconv.data.labels import LAS_BUILDING, LAS_GROUND
-from kpconv.data.loader import BARE_TOWN
 from kpconv.data.source import Source
 from kpconv.inference.engine import Engine
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import build_network, load_weights
+from kpconv.nn.plan import plan_for
+from kpconv.settings import Reading
 from kpconv.tasks.task import Tally
 from kpconv.training.finetuning import match_classes
+from kpconv.training.rehearsal import BARE_TOWN
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class Retention:
     def __init__(self, old: Checkpoint, config: Config, device: torch.device) -> None:
         self.old, self._weight = old.config, config.remember
         self.net = load_weights(build_network(old.config), old).to(device).eval()
+        self._plan = plan_for(self.net)
         matches = match_classes(old.config, config)
         # (old classes, new classes). A dropped class has a row of zeros, and a new one a column.
         self.becomes = np.array(
@@ -44,7 +47,7 @@ class Retention:
     def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
         assert batch.labels is not None and batch.clouds is not None
         with torch.no_grad():
-            answers = self._becomes.T @ self.net(batch).float().T.contiguous().softmax(dim=0)
+            answers = self._becomes.T @ self._plan(batch).float().T.contiguous().softmax(dim=0)
         clouds = batch.clouds.repeat_interleave(batch.lengths[0])
         is_rehearsed = clouds < 0
         now = logits.float().T.contiguous().softmax(dim=0)
@@ -60,7 +63,11 @@ class Retention:
     def report(self, net: nn.Module, config: Config, sources: Sequence[Source]) -> None:
         """Both models label the validation clouds whole, their unlabelled points included."""
         device, start = self._becomes.device, time.monotonic()
-        before, after = Engine(self.net, self.old, device), Engine(net, config, device)
+        reading = config.model_dump(include=set(Reading.model_fields) - {"crop_shape"})
+        before, after = (
+            Engine(self.net, self.old.replace(**reading), device),
+            Engine(net, config, device),
+        )
         tallies, moves = (Tally(config), Tally(config)), np.zeros(self.becomes.shape, np.int64)
         for source in sources:
             old, new = before.label(source, 1), after.label(source, 1, labelled=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from kpconv.config import Config
 from kpconv.datasets.registry import check_still_there, recipe_settings
+from kpconv.errors import SettingsError
 from kpconv.model.loading import build_network, load_checkpoint
 from kpconv.runtime import choose_device
 from kpconv.specs import overlay
@@ -23,6 +24,11 @@ def start_run(
 ) -> Path:
     if out is not None:
         check_unused(out)
+    if settings.get("own_loss"):
+        raise SettingsError(
+            f"These settings name a loss of your own, {settings['own_loss']}, which only Python "
+            "can give. To train with kpconv's, add --set own_loss=null."
+        )
     chosen_device = choose_device(device)
     defaults = recipe_settings(recipe) if recipe else {}
     if finetune is not None:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from kpconv.batch import Batch
-from kpconv.config import RUN, Config, settings_that_shape
+from kpconv.config import Config
 from kpconv.data.loader import Loader, check_loaders
 from kpconv.data.sampling import Potentials
 from kpconv.errors import ModelError, SettingsError
@@ -25,6 +25,7 @@ from kpconv.model.settings_file import write_settings
 from kpconv.nn.losses import OwnLoss
 from kpconv.progress import Report, duration, progress
 from kpconv.runtime import choose_device
+from kpconv.settings.base import RUN
 from kpconv.tasks import task_for
 from kpconv.training.diagnostics import (
     explain_divergence,
@@ -117,6 +118,12 @@ class ModelTrainer:
             out = run_of(self._resumed.path)
             if (start_path := self._resumed.path.with_name(START)).exists():
                 self._old = load_checkpoint(start_path)
+        if config.remember and chkp_path is None:
+            raise SettingsError(
+                "These settings are those of a fine-tuning, which would learn little from scratch. "
+                "Add --finetune MODEL; or leave out remember, rehearse, frozen_norms and "
+                "learning_rate."
+            )
         if self._old and not can_remember(self._old.config, config):
             raise SettingsError(
                 "remember needs the old model's network, features, cells and some classes."
@@ -273,8 +280,8 @@ class ModelTrainer:
                 self._restore(self._resumed, self._resumed.progress)
             except (LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
                 raise ModelError(
-                    f"{self._resumed.path} lacks part of its run's state ({error!r}). "
-                    "Fine-tune from it instead."
+                    f"{self._resumed.path} was trained on other data than this, or lacks part of "
+                    f"its run's state ({error!r}). Name the run's own data, or fine-tune from it."
                 ) from None
             if self._schedule.done == 1 and self._schedule.step == 0:
                 _log.info(
@@ -337,7 +344,7 @@ def check_resumable(checkpoint: Checkpoint, config: Config, out: PathLike | None
     if out is not None and Path(out).resolve() != run_of(checkpoint.path).resolve():
         raise ModelError(f"A run continues in its own folder, not in {out}.")
     check_same_kind_of_loss(checkpoint.config, config)
-    free = settings_that_shape(RUN)
+    free = Config.that_shape(RUN)
     for name, value in config:
         if name not in free and value != (old := getattr(checkpoint.config, name)):
             raise ModelError(

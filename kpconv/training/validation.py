@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from kpconv.batch import Batch
 from kpconv.data.batches import split_by_crop
@@ -14,6 +15,7 @@ from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.engine import Engine
 from kpconv.metrics import Scores
 from kpconv.nn.losses import OwnLoss
+from kpconv.nn.plan import plan_for
 from kpconv.runtime import autocast, evaluating
 from kpconv.tasks.task import CropResult, Task, Validation
 from kpconv.training.diagnostics import explain_divergence
@@ -46,8 +48,9 @@ class ValidationPass:
         ranks.share_buffers(net)
         batches = self.loader.epoch(epoch, 0, ranks.rank, self._engine.device)
         with evaluating(net), contextlib.closing(batches):
+            plan = plan_for(net)
             for batch in batches:
-                result = self._result(batch)
+                result = self._result(plan, batch)
                 if ranks.largest(not np.isfinite(result).all()):
                     raise explain_divergence(net, [batch], self._folder, ranks, "validation")
                 for results in ranks.to_first(self._by_crop(batch, result)):
@@ -57,8 +60,8 @@ class ValidationPass:
                     break
         return ranks.from_first([self.memory.finish()] if ranks.is_first else [])[0]
 
-    def _result(self, batch: Batch) -> np.ndarray:
-        return self._engine.probabilities(batch)
+    def _result(self, net: nn.Module, batch: Batch) -> np.ndarray:
+        return to_numpy(self._engine.probabilities(net, batch))
 
     def _by_crop(self, batch: Batch, result: np.ndarray) -> list[Any]:
         by_crop = split_by_crop(batch, batch.cells, batch.labels, result)
@@ -102,9 +105,9 @@ class LossValidationPass(ValidationPass):
     def _memory_type(self) -> type[Validation]:
         return _MeanLoss
 
-    def _result(self, batch: Batch) -> np.ndarray:
+    def _result(self, net: nn.Module, batch: Batch) -> np.ndarray:
         with autocast(self._engine.config.precision, self._engine.device):
-            outputs = self._engine.net(batch)
+            outputs = net(batch)
         return to_numpy(self._loss.sums(outputs, batch)[:1])
 
     def _by_crop(self, batch: Batch, result: np.ndarray) -> list[Any]:

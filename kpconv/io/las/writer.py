@@ -127,7 +127,9 @@ def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
             )
             extras[found + "_"] = extras.pop(found)
     if (ranks := cloud.find("scan_angle_rank")) is not None and cloud.find("scan_angle") is None:
-        points["scan_angle"] = np.rint(np.nan_to_num(ranks).clip(-180, 180) / _DEGREES_IN_A_STEP)
+        points["scan_angle"] = np.rint(
+            np.nan_to_num(ranks / _DEGREES_IN_A_STEP).clip(-30_000, 30_000)
+        )
         if cloud.las_codes:  # It was read from one of the point formats 0 to 5.
             _flag_old_codes(points, np.asarray(points["classification"]), is_legacy=True)
     fields = [ExtraField.new(n, v.dtype, n in cloud.predicted_fields) for n, v in extras.items()]

@@ -8,7 +8,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from kpconv.ops.chain import MAY_ROUND, Kernel, Layer
+from kpconv.ops.chain import Kernel, Layer
 from kpconv.ops.cpu import simd
 from kpconv.ops.cpu.depthwise import as_arrays
 from kpconv.ops.cpu.depthwise_kernels import Entries
@@ -21,12 +21,7 @@ from kpconv.ops.cpu.launcher import (
     share,
     thread_count,
 )
-from kpconv.ops.cpu.microkernel import (
-    HAS_BFLOAT16,
-    REGISTER_LANES,
-    define_microkernel,
-    round_vector,
-)
+from kpconv.ops.cpu.microkernel import REGISTER_LANES, define_microkernel
 from kpconv.ops.cpu.pairs import squared_distances
 from kpconv.ops.cpu.simd import LANES
 
@@ -34,8 +29,6 @@ _ROWS = 96
 _PANEL, _PANEL_ROWS = 2 * REGISTER_LANES, 8 if REGISTER_LANES == 16 else 6
 _microkernel = define_microkernel(_PANEL_ROWS, 2, REGISTER_LANES)
 _last_microkernel = define_microkernel(_PANEL_ROWS, 1, LANES)  # for a width such as 48
-_pair_microkernel = define_microkernel(_PANEL_ROWS, 2, REGISTER_LANES, in_pairs=True)
-_last_pair_microkernel = define_microkernel(_PANEL_ROWS, 1, LANES, in_pairs=True)
 _NO_TABLE, _NO_FLOATS = np.empty((0, 0), np.int32), np.empty((0, 0), np.float32)
 _NO_ENTRIES = Entries(_NO_TABLE, _NO_TABLE, _NO_FLOATS)
 
@@ -81,11 +74,7 @@ def run_chain(
 ) -> Tensor:
     first, threads = layers[0], thread_count()
     linear = layers if first.assignment is None else layers[1:]
-    weights, rounds = list(map(_as_matrix, linear)), HAS_BFLOAT16 and MAY_ROUND.get()
-    x = pad_channels(x, LANES if first.assignment or (rounds and not first.kernel) else 1)
-    widest_input = weights[0].shape[1]
-    if rounds:
-        weights = [pad_channels(w, LANES).bfloat16().view(torch.float32) for w in weights]
+    weights, x = list(map(_as_matrix, linear)), pad_channels(x, LANES if first.assignment else 1)
     panels = [strip.T.flatten() for weight in weights for strip in weight.split(_PANEL)]
     biases = x.new_zeros(1 + len(linear), -(-max(x.shape[1], *map(len, weights)) // LANES) * LANES)
     for row, layer in zip(biases, [first, *linear], strict=True):
@@ -104,10 +93,9 @@ def run_chain(
     outputs = len(linear[-1].bias)
     out = new_floats(len(x), -(-outputs // LANES) * LANES)
     # A stem's sums are followed by room for the strengths of one query's neighbours.
-    widest = max(biases.shape[1], widest_input)
+    widest = max(biases.shape[1], weights[0].shape[1])
     scratch = new_floats(2 * threads, _ROWS * widest + LANES * (stem.neighbors.shape[1] + 4))
-    rounded = new_floats(threads, _ROWS * widest // 2) if rounds else None
-    _run(chain, stem, entries, x, scratch, rounded, out, threads)
+    _run(chain, stem, entries, x, scratch, out, threads)
     return out[:, :outputs]
 
 
@@ -207,19 +195,6 @@ def _finish(
 
 
 @inline
-def _multiply(left: tuple, panel: int, result: tuple, rounded: np.ndarray | None) -> None:
-    if rounded is None:
-        if result[2] == _PANEL:
-            _microkernel(left, panel, result, False)
-        else:
-            _last_microkernel(left, panel, result, False)
-    elif result[2] == _PANEL:
-        _pair_microkernel(left, panel, result, False)
-    else:
-        _last_pair_microkernel(left, panel, result, False)
-
-
-@inline
 def _run_rows(
     chain: _Chain,
     stem: _Stem,
@@ -227,7 +202,6 @@ def _run_rows(
     x: np.ndarray,
     first: int,
     scratch: np.ndarray,
-    rounded: np.ndarray | None,
     thread: int,
     out: np.ndarray,
 ) -> None:
@@ -243,18 +217,16 @@ def _run_rows(
             _sum_at_kernel_points(stem, x, first + row, scratch, spare + row * stride)
     for layer in range(1, len(chain.shapes) + 1):
         depth, width = chain.shapes[layer - 1, 0], chain.shapes[layer - 1, 1]
-        if rounded is not None:
-            pairs = np.intp(rounded.ctypes.data) + 4 * thread * rounded.shape[1]
-            for i in range(0, rows * stride, LANES):
-                round_vector(source + 4 * i, pairs + 2 * i)
-            source, stride = pairs, depth
         for column in range(0, width, _PANEL):
             columns = min(_PANEL, width - column)
             for row in range(0, rows, _PANEL_ROWS):
                 count = min(_PANEL_ROWS, rows - row)
                 left = source + 4 * row * stride, count, depth, stride, 1
                 result = base + 4 * (to + row * width + column), count, columns, width, 1
-                _multiply(left, panel, result, rounded)
+                if columns == _PANEL:
+                    _microkernel(left, panel, result, False)
+                else:
+                    _last_microkernel(left, panel, result, False)
             panel += 4 * depth * columns
         if layer == len(chain.shapes):
             _finish(chain, first, rows, scratch, to, out)
@@ -274,13 +246,10 @@ def _run(
     entries: Entries,
     x: np.ndarray,
     scratch: np.ndarray,
-    rounded: np.ndarray | None,  # None compiles the float32 products alone
     out: np.ndarray,
     threads: int,
 ) -> None:
     for thread in prange(threads):
         begin, end = share(-(-len(x) // _ROWS), thread, threads)
         for chunk in range(begin, end):
-            _run_rows(
-                chain, stem, entries, x, chunk * _ROWS, scratch, rounded, np.intp(thread), out
-            )
+            _run_rows(chain, stem, entries, x, chunk * _ROWS, scratch, np.intp(thread), out)

@@ -10,39 +10,18 @@ from numba.extending import intrinsic
 from kpconv.ops.cpu.simd import FEATURES, Vector, as_vector, call_llvm
 
 REGISTER_LANES = 16 if "+avx512f" in FEATURES else 8
-HAS_BFLOAT16 = "+avx512bf16" in FEATURES
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
 
 
-class _BFloat16(ir.Type):
-    """LLVM's type, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT = _BFloat16()
-
-
-def _add_product(builder: Any, vector: Vector, left: Any, right: Any, total: Any) -> Any:
-    return call_llvm(builder, f"llvm.fmuladd.{vector.suffix}", vector.llvm, left, right, total)
-
-
-def _add_pair_product(builder: Any, vector: Vector, left: Any, right: Any, total: Any) -> Any:
-    pairs = (builder.bitcast(v, ir.VectorType(_BFLOAT, 2 * vector.lanes)) for v in (left, right))
-    return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", vector.llvm, total, *pairs)
-
-
-def define_microkernel(rows: int, vectors: int, lanes: int, in_pairs: bool = False) -> Any:
+def define_microkernel(rows: int, vectors: int, lanes: int) -> Any:
     """A function (a, panel, c, add) that sets c to a @ panel, or adds that to it.
 
     `a` and `c` are `Matrix` views of up to `rows` rows. `panel` is the address of contiguous rows
     of `vectors * lanes` floats. Only a block of one vector may be narrower than its panel.
-    With `in_pairs`, each float of `a` and `panel` holds two bfloat16 of successive depths.
     """
     vector = Vector(types.float32, lanes)
     pointer, zero = vector.llvm.as_pointer(), vector.llvm(None)
-    add_product = _add_pair_product if in_pairs else _add_product
+    multiply_add = f"llvm.fmuladd.{vector.suffix}"
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         a, c = (cgutils.unpack_tuple(builder, values[i]) for i in (0, 2))
@@ -84,7 +63,9 @@ def define_microkernel(rows: int, vectors: int, lanes: int, in_pairs: bool = Fal
                 number = builder.load(builder.gep(start, [column]))
                 left = as_vector(context, builder, number, types.float32, vector)
                 for factor, total in zip(right, sums[row * vectors :], strict=False):
-                    updated = add_product(builder, vector, left, factor, builder.load(total))
+                    updated = call_llvm(
+                        builder, multiply_add, vector.llvm, left, factor, builder.load(total)
+                    )
                     builder.store(updated, total)
 
         # A masked store is slow on AVX2, so only a narrow block uses it.
@@ -113,16 +94,3 @@ def floats_at(_: Any, address: Any) -> Any:
         return builder.inttoptr(values[0], _FLOAT.as_pointer())
 
     return types.CPointer(types.float32)(types.intp), emit
-
-
-@intrinsic
-def round_vector(_: Any, source: Any, to: Any) -> Any:
-    """Copies the 16 floats at one address to another, as bfloat16."""
-    floats, halves = ir.VectorType(_FLOAT, 16), ir.VectorType(_BFLOAT, 16)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        loaded = builder.load(builder.inttoptr(values[0], floats.as_pointer()), align=4)
-        rounded = call_llvm(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", halves, loaded)
-        builder.store(rounded, builder.inttoptr(values[1], halves.as_pointer()), align=4)
-
-    return types.none(types.intp, types.intp), emit

@@ -1,0 +1,238 @@
+"""Turns sources of any size into Cells: points are read in chunks, and set aside by block."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kpconv.batch import IGNORED
+from kpconv.cloud import Cloud, join_clouds
+from kpconv.data.batch_fields import FieldReader
+from kpconv.data.blocks import HALO, PointsByBlock, group, subsample_blocks
+from kpconv.data.cells import CellCounts, Cells, Role
+from kpconv.data.disk import GrowingArray, release, row_slices
+from kpconv.data.frame import frame_of, in_metres
+from kpconv.data.labels import (
+    allowed_classes,
+    classes_of,
+    count_codes,
+    find_label_field,
+    has_las_labels,
+    holds_predictions,
+    read_meant_codes,
+    usable_points,
+)
+from kpconv.data.source import Source
+from kpconv.errors import DataError, KPConvError
+from kpconv.features.fields import ChannelReader
+from kpconv.geometry import nearest_neighbors
+from kpconv.settings import CellSettings
+
+_log = logging.getLogger(__name__)
+
+
+def subsample_source(
+    source: Source, settings: CellSettings, labelled: bool
+) -> tuple[Cells, CellCounts]:
+    subsampler = Subsampler(settings, labelled)
+    cells, (counts,) = subsampler.finish([subsampler.add(source)])
+    return cells, counts
+
+
+@dataclass
+class Part:
+    """One source among those that are subsampled together."""
+
+    source: Source
+    points: slice  # its place among all the points that were read
+    file: int  # its row of the gains
+    usable: int = 0  # how many of its points are in cells
+    class_points: np.ndarray | int = 0
+    unlisted: Counter[int] = field(default_factory=Counter)
+    is_predicted: bool = False
+    las_codes: set[int] = field(default_factory=set)
+
+    def checked(self) -> "Part":
+        """Itself, if it can be labelled."""
+        if self.points.stop > self.points.start and not self.usable:
+            raise DataError(
+                f"{self.source.name}: every point is withheld, noise or without a position; "
+                "none can be labelled."
+            )
+        return self
+
+
+class Margins(NamedTuple):
+    """The files around those that are labelled."""
+
+    parts: list[Part]  # those of which some points are labelled too
+    unread: set[Path]
+
+
+class Subsampler:
+    """Gathers one source or several, and a halo from their neighbours, into one set of cells."""
+
+    def __init__(self, settings: CellSettings, labelled: bool) -> None:
+        self._settings, self._labelled = settings, labelled
+        self._points, self._truth, self._excluded = PointsByBlock(), GrowingArray(), GrowingArray()
+        self._gains: list[np.ndarray] = []
+        self._fields = FieldReader(settings.batch_fields)
+
+    def add(self, source: Source) -> Part:
+        first, settings = self._truth.rows, self._settings
+        part, labels_in_all = (
+            Part(source, slice(0), len(self._gains)),
+            len(allowed_classes(settings)),
+        )
+        with self._reading(source.name) as reader:
+            chunks = source.read()
+            for cloud in [join_clouds(list(chunks))] if settings.normalize_shapes else chunks:
+                records, labels = _to_records(cloud, reader, self._fields, settings, self._labelled)
+                part.usable += len(records)
+                if self._labelled:
+                    codes = read_meant_codes(cloud, settings)[records["index"]]
+                    part.is_predicted |= holds_predictions(cloud, settings)
+                    part.class_points += np.bincount(
+                        labels[labels != IGNORED], minlength=labels_in_all
+                    )
+                    part.unlisted += count_codes(codes[records["label"] == IGNORED])
+                    if has_las_labels(cloud, settings):
+                        part.las_codes.update(count_codes(codes))
+                self._excluded.append(
+                    _excluded_points(cloud, records["index"], self._truth.rows, settings)
+                )
+                records["index"] += self._truth.rows
+                reader.measure(records["channels"])
+                self._truth.append(labels)
+                self._set_aside(records)
+            for cloud in source.halo():
+                records = _to_records(cloud, reader, self._fields, settings, self._labelled)[0]
+                records["index"] = HALO
+                self._set_aside(records)
+        part.points = slice(first, self._truth.rows)
+        return part
+
+    def borrow(self, parts: list[Part], halo: float | None = None) -> Margins:
+        """Take in the adjoining files, as far as the parts' footprints reach.
+
+        If only the outer `halo` metres of that are a halo, the rest is labelled too.
+        """
+        footprints = [part.source.footprint for part in parts if part.source.footprint]
+        neighbors = {other.files[0]: other for f in footprints for other in f.neighbors}
+        own, margins = {p.source.files[0] for p in parts if p.source.files}, Margins([], set())
+        for path in sorted(neighbors.keys() - own):
+            boxes = np.array([f.box for f in footprints if neighbors[path] in f.neighbors])
+            try:
+                margins.parts.append(self._borrow(neighbors[path], boxes, halo))
+            except (KPConvError, OSError) as error:
+                _log.warning("A neighbouring file gives no halo: %s", error)
+                margins.unread.add(path)
+        return margins._replace(parts=[]) if halo is None else margins
+
+    def finish(self, parts: list[Part]) -> tuple[Cells, list[CellCounts]]:
+        """The cells, and counts for each of the parts. Those of cells are of them all."""
+        settings, gains = self._settings, np.array(self._gains)
+        cells, buckets = subsample_blocks(self._points, self._truth.finish(), gains, settings)
+        _attach_excluded(cells, self._excluded.finish(), settings)
+        class_cells, areas = cells.bucket_counts.sum(axis=0), buckets * settings.bucket_size**2
+        return cells, [
+            CellCounts(
+                len(cells),
+                float((part.points.stop - part.points.start) / (areas[part.file] or np.inf)),
+                class_cells.tolist(),
+                (np.zeros_like(class_cells) + part.class_points).tolist(),
+                sorted(part.unlisted.items()),
+                part.is_predicted,
+                sorted(part.las_codes),
+            )
+            for part in parts
+        ]
+
+    def _borrow(self, source: Source, boxes: np.ndarray, halo: float | None) -> Part:
+        first, low, high = self._truth.rows, boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)
+        with self._reading(source.name) as reader:
+            for cloud in source.read():
+                records, labels = _to_records(cloud, reader, self._fields, self._settings, False)
+                reader.measure(records["channels"])
+                x, y, _ = records["xyz"].T
+                depth = np.minimum.reduce([x - low[0], high[0] - x, y - low[1], high[1] - y])
+                is_halo = halo is None or depth < halo
+                records["index"] = np.where(is_halo, HALO, records["index"] + self._truth.rows)
+                self._truth.append(labels[: 0 if halo is None else None])
+                self._set_aside(records.take(np.flatnonzero(depth >= 0)))
+        return Part(source, slice(first, self._truth.rows), len(self._gains) - 1)
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[ChannelReader]:
+        """Each file has gains of its own. One that fails part of the way leaves no points."""
+        reader = ChannelReader(self._settings)
+        self._gains.append(np.ones(reader.width, np.float32))
+        with self._points.whole_or_nothing():
+            yield reader
+        self._gains[-1] = reader.gains(name)
+
+    def _set_aside(self, records: np.ndarray) -> None:
+        records["file"] = len(self._gains) - 1
+        self._points.add(records, self._settings)
+
+
+def _to_records(
+    cloud: Cloud, reader: ChannelReader, fields: FieldReader, settings: CellSettings, labelled: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The usable points as one structured array, and the class of every point."""
+    usable = np.flatnonzero(usable_points(cloud, settings))
+    labels = np.full(len(cloud), IGNORED, np.int16)
+    if len(usable) < len(cloud):
+        cloud = cloud[usable]
+    if labelled:
+        labels[usable] = classes_of(read_meant_codes(cloud, settings), settings)
+    xyz = in_metres(cloud, settings)
+    if settings.has_context:  # Then a point on a cell's edge is in one cell, whatever its file.
+        xyz = xyz.round(6)
+    if settings.normalize_shapes and len(xyz):
+        xyz = xyz - (xyz.min(axis=0) + xyz.max(axis=0)) / 2
+        xyz /= np.linalg.norm(xyz, axis=1).max() or 1
+    channels = reader.read(cloud, xyz, find_label_field(cloud, settings))
+    layout = [("xyz", "f8", 3), ("channels", "f4", channels.shape[1:]), ("index", "i4")]
+    carried = fields.read(cloud)
+    records = np.empty(
+        len(xyz), [*layout, ("label", "i2"), ("file", "i4"), ("fields", carried.dtype)]
+    )
+    records["xyz"], records["channels"], records["fields"] = xyz, channels, carried
+    records["index"], records["label"] = usable, labels[usable]
+    return records, labels
+
+
+def _excluded_points(
+    cloud: Cloud, usable: np.ndarray, first_index: int, settings: CellSettings
+) -> np.ndarray:
+    """Index, x, y and z of each noise or withheld point. Wild coordinates are clipped."""
+    rows = np.delete(np.arange(len(cloud)), usable)
+    xyz = frame_of(cloud, settings).in_metres(cloud.xyz[rows]) if len(rows) else cloud.xyz[rows]
+    return np.column_stack([first_index + rows, xyz.clip(-1e8, 1e8)])
+
+
+def _attach_excluded(cells: Cells, excluded: np.ndarray, settings: CellSettings) -> None:
+    """Give each noise or withheld point the nearest cell of the nearest bucket."""
+    if len(cells) == 0 or len(excluded) == 0:
+        return
+    side = settings.bucket_size
+    middles = np.pad((cells.buckets[:, :2] + 0.5) * side, [(0, 0), (0, 1)])
+    for rows in row_slices(len(excluded)):
+        indices, xyz = excluded[rows, 0].astype(np.int64), excluded[rows, 1:]
+        placed = ~np.isnan(xyz).any(axis=1)
+        indices, xyz = indices[placed], xyz[placed]
+        cells.point_roles[indices] = Role.NEARBY
+        order, buckets, bounds = group(nearest_neighbors(xyz * [1, 1, 0], middles))
+        for (_, _, start, end), (first, last) in zip(
+            cells.buckets[buckets[:, 0]], bounds, strict=True
+        ):
+            members = order[first:last]
+            nearest = nearest_neighbors(xyz[members], cells.xyz[start:end])[:, 0]
+            cells.point_cells[indices[members]] = start + nearest
+        release(excluded, cells.xyz, cells.point_cells, cells.point_roles)

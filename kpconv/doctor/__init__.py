@@ -1,0 +1,1 @@
+"""`kpconv doctor`: what this installation can do, and how fast."""

@@ -1,0 +1,1 @@
+"""`kpconv export`: a model as one ONNX file."""

@@ -1,0 +1,98 @@
+"""From files to labelled files. `label_files` is the whole of it, for one file or for a survey."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from kpconv.data.source import Source, sources_of_files
+from kpconv.data.subsampler import Subsampler
+from kpconv.inference.engine import Engine
+from kpconv.inference.labelling import Labelling, Mosaic
+from kpconv.inference.mosaics import plan_mosaics, with_footprints
+from kpconv.io.ownership import Opener, write_output
+from kpconv.settings import CellSettings
+
+CodeChanges = Counter[tuple[int, int]]  # the points that went from each old code to each new one
+Writer = Callable[[Labelling, Path, Path, Opener], CodeChanges]  # takes an input and its output
+
+
+class Product(Protocol):
+    """What is made of each file. Its text form must change with whatever changes the result."""
+
+    @property
+    def margin(self) -> float:
+        """How many metres of the adjoining files it needs labelled too."""
+
+    @property
+    def joins_overlaps(self) -> bool:
+        """Whether georeferenced files that cover the same land are one scene."""
+
+    def takes_up(self, path: Path, out: Path, config: CellSettings) -> bool:
+        """Whether what another release made of an input can stand for what this run would."""
+
+    def check(self, path: Path, out: Path, config: CellSettings) -> None:
+        """Refuse, before any work, what could not be written."""
+
+    def files(self, out: Path) -> list[Path]:
+        """All that is written for one input, `out` last."""
+
+    def writer(self, mosaic: Mosaic) -> Writer: ...
+
+
+class Run:
+    """Files to label, and what came of it. This one does them all, and stops at any failure."""
+
+    def __init__(
+        self, engine: Engine, outputs: dict[Path, Path], product: Product, votes: int = 1
+    ) -> None:
+        self.engine, self.outputs, self.product, self.votes = engine, outputs, product, votes
+        self.changes = CodeChanges()
+        self.failures: dict[Path, str] = {}
+
+    def still_to_do(self, sources: Sequence[Source]) -> Sequence[Source]:
+        for path, out in self.outputs.items():
+            self.product.check(path, out, self.engine.config)
+        return sources
+
+    @contextlib.contextmanager
+    def attempting(self, *sources: Source) -> Iterator[None]:
+        yield
+
+    @contextlib.contextmanager
+    def writing(self, source: Source, mosaic: Mosaic) -> Iterator[Opener]:
+        yield write_output
+
+
+def label_files(run: Run) -> None:
+    """Label each input of a run, and write its product."""
+    engine, product, config = run.engine, run.product, run.engine.config
+    cutting = engine.cutting(run.votes)  # into tiles or windows, which decides the halo
+
+    # Each file learns which others lie near enough to change its labels.
+    sources = [s.for_labelling(config) for s in sources_of_files(list(run.outputs), config.columns)]
+    sources = with_footprints(
+        sources, config, cutting.halo + product.margin, product.joins_overlaps
+    )
+
+    # Adjoining files are labelled as one cloud, of a bounded size.
+    for group in plan_mosaics(run.still_to_do(sources)):
+        subsampler, parts = Subsampler(config, labelled=False), []
+        for source in group:
+            with run.attempting(source):
+                parts.append(subsampler.add(source).checked())
+        if not parts:
+            continue
+        with run.attempting(*(part.source for part in parts)):
+            margins = subsampler.borrow(parts, cutting.halo if product.margin else None)
+            cells, counts = subsampler.finish(parts)
+            mosaic = engine.label_cells(cells, parts, counts, cutting, margins)
+
+            # A point takes its cell's result as its file is written again.
+            write = product.writer(mosaic)
+            for source, labelling in mosaic.parts:
+                with run.attempting(source), run.writing(source, mosaic) as opener:
+                    run.changes += write(
+                        labelling, source.files[0], run.outputs[source.files[0]], opener
+                    )

@@ -1,0 +1,1 @@
+"""Scores of a model on labelled clouds, and the files of a benchmark's test."""
