@@ -15,11 +15,11 @@ from kpconv import Config, read_cloud
 from kpconv.datasets.simulator import simulate_survey
 from kpconv.geometry import grid_subsample
 from kpconv.model.catalogue import BUILT_IN
-from kpconv.runtime import keep_freed_memory
+from kpconv.runtime import claim_process
 from kpconv.tasks import task_for
 from kpconv.training.optimizer import Optimizer
 
-keep_freed_memory()  # as the commands do
+claim_process()  # as the commands do
 
 OURS = "kpconv"
 CELL = 0.3

@@ -121,7 +121,7 @@ def run(device: torch.device) -> Iterator[Result]:
         lambda folder: [label(["predict", "asprs", *on_device], [5, 50], folder)],
         lambda folder: [label(["deliver", *on_device], [5, 20], folder)],
         lambda folder: [train([10, 100], folder)],
-        lambda folder: benchmark([5, 20], folder),
+        lambda folder: benchmark([20, 50], folder),
     ):
         with tempfile.TemporaryDirectory() as folder:
             yield from work(Path(folder))

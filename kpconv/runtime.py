@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _MOST_THREADS = 4  # Each holds a million points, or a block of cells.
+_is_our_process = False
 
 
 def available_cores() -> int:
@@ -51,13 +52,20 @@ def tune_allocator(**options: int) -> None:
             ctypes.CDLL(None).mallopt(numbers[name], value)
 
 
+def claim_process() -> None:
+    """Say that the process is one of our commands, and not a user's program."""
+    global _is_our_process
+    _is_our_process = True
+
+
 def keep_freed_memory() -> None:
-    """Speed up the CPU kernels in a process that is ours; a user's program is left as it is.
+    """Speed up the CPU kernels, if the process is ours. Any sooner, reading would take more memory.
 
     glibc hands a step's memory back to the system, and faulting it in again takes a sixth of the
     next step. So it is told to keep 1 GB, in blocks as large as it would come to keep by itself.
     """
-    tune_allocator(mmap_threshold=32 << 20, trim_threshold=1 << 30)
+    if _is_our_process:
+        tune_allocator(mmap_threshold=32 << 20, trim_threshold=1 << 30)
 
 
 def choose_device(device: "torch.device | str | None") -> "torch.device":

@@ -13,7 +13,7 @@ import typer
 
 from kpconv.errors import KPConvError
 from kpconv.progress import printable, warn_once
-from kpconv.runtime import keep_freed_memory
+from kpconv.runtime import claim_process
 
 _USER_MISTAKE = 2
 
@@ -45,7 +45,7 @@ def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
         # would take a quarter of a short run.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
-        keep_freed_memory()
+        claim_process()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A console may lack a letter of a name.
             stream.reconfigure(errors="backslashreplace")

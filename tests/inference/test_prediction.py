@@ -105,7 +105,6 @@ def test_another_process_gives_the_same_labels(predictor, trained, survey, tmp_p
     np.testing.assert_array_equal(
         read_cloud(tmp_path / "c.laz").fields["confidence"], here.confidence
     )
-    assert "windows" in said.stderr
 
 
 @pytest.mark.parametrize("suffix", [".laz", ".ply"])

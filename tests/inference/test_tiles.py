@@ -107,12 +107,14 @@ def test_a_cell_has_the_same_heights_in_any_crop_and_they_follow_its_scale(tile)
 
 
 @pytest.mark.parametrize("votes", [1, 2])
-def test_any_size_of_tile_gives_the_result_of_one(model, land, monkeypatch, caplog, votes):
+def test_any_size_of_tile_gives_the_result_of_one(model, land, monkeypatch, votes):
     expected = Predictor(model).predict(land, votes)
     monkeypatch.setattr(tiles, "CELLS_IN_A_FUSED_TILE", 9000)
-    with caplog.at_level("INFO"):
-        found = Predictor(model).predict(land, votes)
-    assert " tiles" in caplog.text
+    found, cells = (
+        Predictor(model).predict(land, votes),
+        subsample_source(Source.of_cloud(land), Predictor(model).config, False)[0],
+    )
+    assert len(list(tiles.plan_tiles(cells, 9000))) > 1
     assert (found.labels == land.fields["classification"]).mean() > 0.9
     assert (found.labels == expected.labels).mean() > 0.9999
     # A neighbour halfway between two kernel points can go to either, by rounding.
@@ -168,13 +170,14 @@ def test_the_network_sees_fifty_metres_each_way_with_cells_of_thirty_centimetres
     assert (seen.amax(dim=0) > 50).all() and (seen.amin(dim=0) < -50).all()
 
 
-def test_a_network_of_the_users_own_is_labelled_in_windows(model, tile, caplog):
+def test_a_network_of_the_users_own_is_labelled_in_windows(model, tile):
     class Own(KPFCNN):
-        pass
+        def forward(self, batch):
+            assert batch.points[0][:, :2].norm(dim=1).max() <= 1.001 * config.crop_radius
+            return super().forward(batch)
 
-    with caplog.at_level("INFO"):
-        windows = Predictor(model, net=Own(Predictor(model).config)).predict(tile)
-    assert "windows" in caplog.text
+    config = Predictor(model).config
+    windows = Predictor(model, net=Own(config)).predict(tile)
     assert (windows.labels == Predictor(model).predict(tile).labels).mean() > 0.97
 
 

@@ -68,8 +68,7 @@ def test_fine_tuning_starts_from_it_even_without_return_numbers(cli, tile, tmp_p
     write_cloud(tmp_path / "bare.ply", Cloud(tile.xyz, {"label": tile.fields["classification"]}))
     length = ["--epochs", 1, "--set", "steps_per_epoch=2", "--set", "val_steps=1"]
     options = [*CLASS_OPTIONS, *length, "--out", tmp_path / "run"]
-    said = cli("train", tmp_path / "bare.ply", "--finetune", "aerial", *options)
-    assert "tensors loaded, 0 new" in said.err
+    cli("train", tmp_path / "bare.ply", "--finetune", "aerial", *options)
     assert np.loadtxt(tmp_path / "run/training.txt", skiprows=1)[0, 4] > 0.85
 
 

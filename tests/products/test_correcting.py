@@ -102,10 +102,9 @@ def test_a_new_class_from_two_patches_costs_no_old_one(cli, tmp_path):
     yard = replace(tile[:0], xyz=np.c_[xy, 0.9 * on_box], fields={"classification": codes})
     write_cloud(tmp_path / "yard.laz", yard)
     length = ["--epochs", 1, "--set", "batch_points=3000", "--out", tmp_path / "run"]
-    assert (
-        "small squares" in cli("train", tmp_path / "yard.laz", "--finetune", "aerial", *length).err
-    )
+    cli("train", tmp_path / "yard.laz", "--finetune", "aerial", *length)
     tuned = Predictor(tmp_path / "run")
+    assert tuned.config.holdout_shape == "squares"
     assert ((tuned.predict(yard).labels == 30) == on_box)[codes == 0].mean() > 0.97
     before, after = (model.predict(tile).labels for model in (Predictor("aerial"), tuned))
     kept = [(after[before == code] == code).mean() for code in (2, 5, 6)]

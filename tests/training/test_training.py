@@ -336,8 +336,9 @@ def test_fine_tuning_loads_what_fits_and_says_so(cli, trained, survey, tmp_path)
         "--set",
         "cell_size=1",
     )
-    assert "new (blocks.0.conv.weights, " in said.err
     old, new = load_checkpoint(trained).weights, load_checkpoint(tmp_path).weights
+    assert "blocks.0.conv.weights" in said.err
+    assert new["blocks.0.conv.weights"].shape != old["blocks.0.conv.weights"].shape
     torch.testing.assert_close(new["head.0.weight"], old["head.0.weight"])
     torch.testing.assert_close(
         new["blocks.0.conv.kernel_points"], 2 * old["blocks.0.conv.kernel_points"]
