@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 READY := .venv/.ready
+# A process for each core, with one thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install demo test test-slow fuzz lint format bench
 
@@ -15,14 +17,15 @@ $(READY): pyproject.toml setup.py constraints.txt $(wildcard cpp_wrappers/*)
 demo: $(READY)
 	$(BIN)/kpconv demo
 
-# A process for each core, with one thread each. The slow tests use all the threads.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m 'not slow'
 
+# The last line runs the kernels and the trainer again, on all the threads.
 # Triton is not in constraints.txt, because a CUDA build of torch pins its own.
 test-slow: $(READY)
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install --quiet --editable '.[test]' 'triton==3.6.0'
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
+	$(BIN)/pytest -m 'not slow' tests/ops tests/nn tests/training/test_training.py
 
 fuzz: $(READY)
 	PYTHONPATH=tests/io:tests/products $(BIN)/python tests/fuzz.py $(ARGS)

@@ -127,7 +127,8 @@ class Predictor:
             DataError: The input cannot be labelled, or `out` exists and is not as kpconv wrote it.
             SettingsError: The options are not valid.
         """
-        label_files(Run(self._engine, {Path(path): Path(out)}, Output(extra, into, keep), votes))
+        output = Output([extra] if isinstance(extra, str) else extra, into, keep)
+        label_files(Run(self._engine, {Path(path): Path(out)}, output, votes))
 
 
 def load_engine(

@@ -90,11 +90,20 @@ def _first_row(lines: list[str]) -> tuple[int, str] | None:
 
 def holds_a_table(path: Path) -> bool:
     with path.open("rb") as stream:
-        return _first_row(decode(stream.read(1 << 16))) is not None
+        start = stream.read(1 << 16)
+    return (
+        _first_row(decode(start)) is not None
+        or _first_row(decode(start.replace(b"\0", b""))) is not None
+    )
 
 
 def find_layout(path: Path) -> Layout:
     lines = _join_quoted(decode(path.read_bytes()))
+    if lines[0].count("\0") > len(lines[0]) / 3:
+        raise DataError(
+            f"{path} seems to be UTF-16 that is cut short or has no byte-order mark. "
+            "Save it as UTF-8."
+        )
     found = _first_row(lines)
     if found is None:
         return _layout_without_rows(path, lines)

@@ -49,6 +49,11 @@ def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
     for candidate in [current, *sorted(path.glob(f"{CHECKPOINTS}/chkp_*.tar"), reverse=True)]:
         if candidate.exists():
             return _read(candidate)
+    if best.exists():
+        raise ModelError(
+            f"{path} lacks its last weights, {CHECKPOINTS}/{CURRENT}. Name {best} itself, to "
+            "predict or to --finetune from."
+        )
     raise ModelError(f"{path} holds no trained model: there is no {CHECKPOINTS}/{CURRENT}.")
 
 

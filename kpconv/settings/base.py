@@ -3,7 +3,7 @@
 import difflib
 import enum
 import reprlib
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_origin
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -54,6 +54,9 @@ class Settings(pydantic.BaseModel):
 
     def __init__(self, /, **settings: Any) -> None:
         names = type(self).model_fields
+        # A list that is left blank is an empty one.
+        blank = [name for name, value in settings.items() if value is None and name in names]
+        settings |= {name: [] for name in blank if get_origin(names[name].annotation) is list}
         defaults = network_defaults(settings) if "network" in names else {}
         try:
             super().__init__(**defaults | _trusting_up(settings))
@@ -91,9 +94,15 @@ def _explain(error: pydantic.ValidationError, names: list[str]) -> str:
     for problem in error.errors():
         name = str(problem["loc"][0]) if problem["loc"] else ""
         reason = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "missing":  # only after an unknown network, which is reported
-            continue
-        if problem["type"] == "extra_forbidden":
+        if problem["type"] == "missing" and len(problem["loc"]) == 1:
+            continue  # It follows from an unknown network, which is reported.
+        if problem["type"] == "missing":
+            message = f"The setting {name} needs two numbers, as in {name}=0.9,1.1."
+        elif name == "<<":
+            message = "YAML's merges with << are not read. Spell those settings out."
+        elif name == "classes" and len(problem["loc"]) > 1:
+            message = f"The class {problem['loc'][1]!r} needs whole numbers as its codes. {reason}."
+        elif problem["type"] == "extra_forbidden":
             (nearest,) = difflib.get_close_matches(name, names, n=1, cutoff=0)
             message = f"There is no setting {name!r}. The nearest is {nearest!r}."
         elif name:

@@ -45,6 +45,8 @@ def _as_paths(value: Any) -> Any:
 
 def _as_classes(value: Any) -> Any:
     if isinstance(value, list | tuple):
+        if any(isinstance(name, dict | list | tuple) for name in value):
+            raise ValueError("Write each class as `name: codes`, with no dash before it")
         return {str(name): [code] for code, name in enumerate(value)}
     return {str(name): codes for name, codes in value.items()} if isinstance(value, dict) else value
 

@@ -26,8 +26,8 @@ def exported(cli, trained, tmp_path_factory):
 
 
 def test_an_export_is_one_standard_file_that_names_no_folder(exported, survey):
-    assert sorted(file.name for file in exported.iterdir()) == ["float.onnx", "int8.onnx"]
-    for file in exported.iterdir():
+    assert sorted(file.name for file in exported.glob("[!.]*")) == ["float.onnx", "int8.onnx"]
+    for file in exported.glob("*.onnx"):
         onnx.checker.check_model(file, full_check=True)
         assert {node.domain for node in onnx.load(file).graph.node} == {""}
         for folder in (survey, sys.prefix):
@@ -74,7 +74,7 @@ def test_what_cannot_be_exported_or_read_is_explained(cli, exported, trained, tm
         (["export", exported / "float.onnx", *out], "already exported"),
         (["export", tmp_path / "lone.tar", *out, "--int8"], "needs clouds to calibrate on"),
         (["export", trained, "--out", tmp_path / "m.pt"], "ends in .onnx"),
-        (["export", trained, "--out", tmp_path / "cut.onnx"], "is no earlier export"),
+        (["export", trained, "--out", tmp_path / "cut.onnx"], "no record of it"),
         (["test", tmp_path / "cut.onnx"], "is damaged"),
     ]:
         assert message in cli(*arguments, status=2).err

@@ -8,8 +8,10 @@ import pytest
 from helpers import ROOT, files_in, python
 
 from kpconv import (
+    read_cloud,
     write_cloud,
 )
+from kpconv.errors import DataError
 from kpconv.io import las
 from kpconv.io.files import remove_remains, write_atomically
 from kpconv.io.finding import find_clouds
@@ -48,3 +50,10 @@ def test_a_full_disk_is_named_for_laz_too(tile):
 @pytest.mark.skipif(sys.platform != "linux", reason="It caps memory as Linux does.")
 def test_damaged_files_give_a_result_or_one_message():
     assert "refused" in python(ROOT / "tests/fuzz.py", 15, 100_000).stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_no_mark_is_not_passed_over(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text("x,y,z\n1,2,3\n4,5,6\n", encoding)
+    with pytest.raises(DataError, match="seems to be UTF-16"):
+        read_cloud(*find_clouds([tmp_path]))

@@ -14,6 +14,9 @@ from kpconv.settings.base import Shapes
     ("settings", "message"),
     [
         ({"cel_size": 1}, "no setting 'cel_size'. The nearest is 'cell_size'"),
+        ({"augment_scale": 1.1}, "augment_scale needs two numbers"),
+        ({"classes": [{"ground": 2}]}, "with no dash"),
+        ({"classes": {"tree": "x"}}, "The class 'tree' needs whole numbers"),
         ({"cell_size": -1}, "cell_size cannot be -1"),
         ({"minutes": float("nan")}, "minutes cannot be nan"),
         ({"architecture": "simple,resnet"}, "architecture cannot be 'resnet'"),
@@ -88,3 +91,9 @@ def test_a_settings_file_runs_no_code_and_keeps_names_that_look_like_numbers(tmp
     )
     config = Config(**read_settings(path))
     assert (config.val_data, config.train_data) == ([], ["2024_05", "2024-05-01", "1.10"])
+
+
+def test_a_blank_list_is_empty(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("val_data:\nheld_out: null\naugment_mirror: ~")
+    config = Config(**read_settings(path))
+    assert config.val_data == config.held_out == config.augment_mirror == []
