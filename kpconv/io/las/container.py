@@ -33,7 +33,6 @@ STANDARD_TIME = 1  # a bit of the encoding; without it, GPS times count from the
 _HEADER_SIZES = (227, 227, 227, 235, 375)  # by minor version
 _VLR, _EVLR = struct.Struct("<H16sHH32s"), struct.Struct("<H16sHQ32s")
 LONGEST_VLR, _BYTES_AT_ONCE = 65535, 16 << 20
-WAVEFORMS = (b"LASF_Spec", 65535)
 
 
 class Record(NamedTuple):
@@ -129,12 +128,16 @@ def read_container(stream: BinaryIO, path: Path) -> Container:
         header["evlrs"] = header["evlrs_start"] = 0
     stream.seek(min(stated["evlrs_start"], size))
     evlrs = list(_read_records(stream, _EVLR, stated["evlrs"], size, path))
-    if stated["waveforms_start"] and not any(record.kind == WAVEFORMS for record in evlrs):
+    if stated["waveforms_start"] and not any(record.left_in for record in evlrs):
         stream.seek(place := min(stated["waveforms_start"], size))  # LAS 1.3 has no list of them.
-        if stream.read(_EVLR.size)[2:].startswith(WAVEFORMS[0]):
+        if _holds_waveforms(*_EVLR.unpack(stream.read(_EVLR.size).ljust(_EVLR.size))[1:3]):
             stream.seek(place)
-            evlrs += [r for r in _read_records(stream, _EVLR, 1, size, path) if r.left_in]
+            evlrs += _read_records(stream, _EVLR, 1, size, path)
     return Container(header, vlrs, evlrs, after_header, after_vlrs)
+
+
+def _holds_waveforms(user: bytes, number: int) -> bool:
+    return user.startswith((b"LASF_Spec", b"LAS_Spec")) and number == 65535  # Some drop the F.
 
 
 def _read_records(
@@ -150,7 +153,7 @@ def _read_records(
         if (following := stream.tell() + length) > end:
             raise cut_short
         record = Record(user, number, description, b"", reserved)
-        if record.kind == WAVEFORMS and layout is _EVLR:
+        if _holds_waveforms(user, number) and layout is _EVLR:
             yield record._replace(left_in=(path, stream.tell(), length))
         else:
             yield record._replace(content=stream.read(length))

@@ -21,7 +21,6 @@ from kpconv.errors import DataError
 from kpconv.io.files import explaining_damage
 from kpconv.io.las.container import (
     COMPRESSED,
-    WAVEFORMS,
     Container,
     Record,
     read_container,
@@ -225,7 +224,7 @@ def write_las(
     header["evlrs_start"] = stream.seek(0, os.SEEK_END) if container.evlrs else 0
     header["waveforms_start"] = 0
     for record in container.evlrs:
-        if record.kind == WAVEFORMS:  # The points give their packets' places from its start.
+        if record.left_in:  # The points give their waveforms' places from its start.
             header["waveforms_start"] = stream.tell()
         record.write_extended(stream)
     _restate(container, by_return, np.reshape(corners, (-1, 3)))
