@@ -255,7 +255,8 @@ def test_kernels_run_on_a_plain_processor_with_nowhere_to_cache(tmp_path):
     # Files in the place of the folders stop even the superuser from writing there.
     for blocked in (tmp_path / "kpconv/ops/cpu/__pycache__", tmp_path / "home"):
         blocked.touch()
-    env = os.environ | {"PYTHONPATH": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
+    folders = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
+    env = os.environ | {"PYTHONPATH": folders, "NUMBA_CPU_NAME": "generic"}
     env |= {"HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": str(tmp_path / "home")}
     assert "child 0" in python("-c", RUN_EVERYWHERE, 2, env=env, cwd=ROOT / "tests").stdout
     assert not list(tmp_path.rglob("*.nbi"))

@@ -146,7 +146,7 @@ def triton_process(tmp_path):
     def run(*arguments, **variables):
         variables |= {"KPCONV_BACKEND": "triton", "TRITON_CACHE_DIR": str(tmp_path)}
         return python(
-            *arguments, env=os.environ | variables, cwd=ROOT / "tests", timeout=900
+            *arguments, env=os.environ | variables, cwd=ROOT / "tests/ops", timeout=900
         ).stdout
 
     return run
