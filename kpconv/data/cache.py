@@ -158,9 +158,7 @@ class CloudSet:
     def _build(self, source: Source) -> tuple[dict, Iterable[np.ndarray]]:
         cells, counts = subsample_source(source, self._settings, labelled=True)
         if missing := [
-            name
-            for name in self._settings.batch_fields
-            if name not in (cells.fields.dtype.names or ())
+            name for name in self._settings.batch_fields if name not in cells.fields_by_name
         ]:
             raise DataError(
                 f"{source.name} lacks the field {missing[0]!r}, which batch_fields names. "

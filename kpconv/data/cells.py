@@ -55,6 +55,10 @@ class Cells:
     def __len__(self) -> int:
         return len(self.xyz)
 
+    @property
+    def fields_by_name(self) -> dict[str, np.ndarray]:
+        return {name: self.fields[name] for name in self.fields.dtype.names or ()}
+
     def for_points(self, points: slice) -> "Cells":
         """The same cells, for only a range of the original points."""
         cells, roles, truth = self.point_cells[points], self.point_roles[points], self.truth[points]
@@ -83,7 +87,7 @@ class Cells:
             points[:, 2] -= points[:, 2].mean()
         channels, labels = self.channels.take(rows, axis=0), self.labels[rows]
         context = self._context(centre, radius, settings) if len(self.context_xyz) else None
-        fields = {name: self.fields[name][rows] for name in self.fields.dtype.names or ()}
+        fields = {name: values[rows] for name, values in self.fields_by_name.items()}
         release(self.xyz, self.channels, self.labels, self.context_xyz, self.context_channels)
         release(self.fields)
         closeness = (1 - spread[inside]) ** 2

@@ -140,7 +140,7 @@ def make_batch(clouds: Sequence[Cloud], config: Config) -> Batch:
         context = Context(cells.context_xyz - centre, cells.context_channels)
         arrays = cells.xyz - centre, cells.channels, cells.labels, np.ones(len(cells))
         around = context if config.has_context else None
-        fields = {name: cells.fields[name] for name in cells.fields.dtype.names or ()}
+        fields = cells.fields_by_name
         crops.append(Crop(number, np.arange(len(cells)), centre, *arrays, around, fields))
     if not crops:
         raise DataError("A batch needs at least one cloud.")

@@ -37,7 +37,7 @@ class UserFiles:
     val: list[Source] | None = None
 
     def _has_val(self, config: Config) -> bool:
-        return bool(self.val or config.val_data) or config.val_folders in ("val", "test")
+        return bool(self.val or config.val_data) or config.has_val_folders
 
     def sources(self, config: Config, split: Split | None) -> list[Source]:
         training = split == "train"
@@ -82,7 +82,7 @@ class UserFiles:
         return sources_of_files(find_clouds(paths), config.columns)
 
     def is_root(self, paths: list[str], config: Config) -> bool:
-        has_folders = config.val_folders in ("val", "test") and not config.val_data
+        has_folders = config.has_val_folders and not config.val_data
         return has_folders and config.val_folders in _splits_in(paths)
 
     def propose(self, config: Config) -> Config:

@@ -168,7 +168,7 @@ class Delivery:
     def check(self, path: Path, out: Path, config: CellSettings) -> None:
         scales = map_scales(read_extent(path, config.columns, trust_header=True)[0], config)
         earlier = self.folder.facts(self.folder.name_of(out)) or {}
-        is_forgotten = earlier.get("has_given_units") and not (config.force_unit or config.z_unit)
+        is_forgotten = earlier.get("has_given_units") and not config.has_given_units
         if is_forgotten and not np.allclose(scales, earlier["scales"], rtol=1e-3):
             across, up = map(unit_name, earlier["scales"])
             raise DataError(
@@ -276,7 +276,7 @@ class Delivery:
             "density": tile.density,
             "counts": counts,
             "scales": tile.scales,
-            "has_given_units": bool(config.force_unit or config.z_unit),
+            "has_given_units": config.has_given_units,
             "doubts": [
                 [*(np.add(place, 0.5) * _PLACE / tile.scales[0]), count]
                 for place, count in tile.doubts.most_common(_MOST_PLACES)

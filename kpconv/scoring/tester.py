@@ -189,7 +189,7 @@ def scored_sources(
         check_still_there(config, "Name it again: as PATH... to test, or with --data to report.")
     sources, where = find_sources(config, data, split)
     are_files = data and not dataset_for(config).is_root(list(map(str, data)), config)
-    if are_files or config.val_data or config.val_folders in ("val", "test"):
+    if are_files or config.val_data or config.has_val_folders:
         sources = with_footprints(sources, config, engine.cutting(votes).halo)
     return sources, where
 

@@ -75,6 +75,11 @@ class Reading(Settings):
     crop_shape: Annotated[Literal["cylinder", "sphere", "whole"], INPUT] = "cylinder"
 
     @property
+    def has_given_units(self) -> bool:
+        """Whether a unit was given that beats those of the files."""
+        return bool(self.force_unit or self.z_unit)
+
+    @property
     def upright_axes(self) -> tuple[int, int, int]:
         """Which of a file's axes become x, y and z."""
         turned = {"x": (1, 2, 0), "y": (2, 0, 1), "z": (0, 1, 2)}
@@ -136,6 +141,10 @@ class Splitting(ClassScheme, Reading):
     frames: Annotated[Few, TRAINING] = 1
     holdout: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.2
     holdout_shape: Annotated[Literal["strip", "squares"], TRAINING] = "strip"
+
+    @property
+    def has_val_folders(self) -> bool:
+        return self.val_folders in ("val", "test")
 
 
 class Inputs(Settings):

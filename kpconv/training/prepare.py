@@ -47,7 +47,7 @@ def prepare(
     dataset = dataset_for(config) if are_files else dataset_of_clouds(config, train, val)
     config = dataset.propose(config)
     sources = dataset.sources(config, "train"), dataset.sources(config, "val")
-    if config.val_data or config.val_folders in ("val", "test"):
+    if config.val_data or config.has_val_folders:
         refuse_shared_files(*([file for s in split for file in s.files] for split in sources))
     training, validation = (CloudSet(split, config) for split in sources)
     is_enough = validation.class_points.any() and training.class_cells.sum() >= _FEWEST_CELLS
