@@ -9,7 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfi
 
 install: $(READY)
 
-$(READY): pyproject.toml setup.py constraints.txt $(wildcard cpp_wrappers/*)
+$(READY): pyproject.toml setup.py constraints.txt $(wildcard cpp_wrappers/*.* cpp_wrappers/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP_INSTALL) '.[dev,export,tensorboard]'
 	touch $@

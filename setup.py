@@ -14,8 +14,8 @@ setup(
     ext_modules=[
         Pybind11Extension(
             "kpconv.geometry.native",
-            sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
-            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            sources=sorted(path.as_posix() for path in SOURCES.rglob("*.cpp")),
+            depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
             cxx_std=17,
             extra_compile_args=FLAGS,
             extra_link_args=FLAGS[-1:],

@@ -1,46 +1,16 @@
 // The Python module. kpconv.geometry validates every argument before it gets here.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <memory>
-#include <optional>
-
+#include "arrays.h"
 #include "farthest.h"
 #include "nearest.h"
 #include "pyramid.h"
 #include "radius.h"
 #include "subsample.h"
 
-namespace py = pybind11;
-using namespace pybind11::literals;
-
 namespace kpconv {
 namespace {
 
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
 using Lengths = std::vector<int32_t>;
-
-template <class Work>
-auto without_gil(const Work& work) {
-    const py::gil_scoped_release released;
-    return work();
-}
-
-// Hands a vector to NumPy without a copy.
-template <class T>
-py::object to_array(std::vector<T>&& values, std::vector<py::ssize_t> shape) {
-    auto owned = std::make_unique<std::vector<T>>(std::move(values));
-    const py::capsule owner(owned.get(), [](void* p) { delete static_cast<std::vector<T>*>(p); });
-    return Array<T>(shape, owned.release()->data(), owner);
-}
-
-template <class T>
-py::object to_array(std::vector<T>&& values) {
-    const auto size = static_cast<py::ssize_t>(values.size());
-    return to_array(std::move(values), {size});
-}
+using kpconv::to_array;
 
 py::object to_array(Table&& table) {
     return to_array(std::move(table.indices), {table.rows, table.width});
@@ -132,4 +102,5 @@ PYBIND11_MODULE(native, module) {
                "threads"_a);
     module.def("pyramid", &kpconv::pyramid, "points"_a.noconvert(), "lengths"_a, "levels"_a,
                "single_precision"_a, "threads"_a);
+    kpconv::bind_layers(module);
 }

@@ -3,17 +3,12 @@
 #include <numeric>
 
 #include "parallel.h"
+#include "rounding.h"
 
 namespace kpconv {
 namespace {
 
 constexpr int64_t kBlock = 1 << 15;
-
-// std::floor is a library call unless the build targets SSE4.1.
-int64_t floor_to_int(double value) {
-    const auto truncated = static_cast<int64_t>(value);
-    return truncated - (value < static_cast<double>(truncated));
-}
 
 int bits_to_hold(uint64_t value) {
     int bits = 0;

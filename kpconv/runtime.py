@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_MOST_THREADS = 4  # Each holds a million points, or a block of cells.
+_MOST_THREADS = 8  # Each holds a million points, or a block of cells.
 _is_our_process = False
 
 
@@ -142,7 +142,9 @@ def run_ahead(
         chooser.shutdown()
 
 
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def in_parallel(
+    function: Callable[[Item], Result], items: Iterable[Item], most_threads: int = _MOST_THREADS
+) -> Iterator[Result]:
     """`map` on threads, in bounded memory."""
-    threads = min(thread_count(None), _MOST_THREADS)
+    threads = min(thread_count(None), most_threads)
     return run_ahead((functools.partial(function, item) for item in items), threads, threads + 1)

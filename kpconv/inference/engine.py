@@ -1,7 +1,9 @@
 """Runs a network over the pieces of a cloud, and adds up a result for each of its cells."""
 
+import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,14 +18,16 @@ from kpconv.data.source import Source
 from kpconv.data.subsampler import Margins, Part, Subsampler, subsample_source
 from kpconv.errors import DataError, ModelError
 from kpconv.inference.cutting import Cutting
-from kpconv.inference.labelling import Labelling, Mosaic
+from kpconv.geometry.arguments import to_numpy
+from kpconv.inference.fused_tiles import FusedTiles
+from kpconv.inference.labelling import Labelling, Mosaic, decide_cells
 from kpconv.inference.mosaics import plan_mosaics
 from kpconv.inference.tiles import Tiles
 from kpconv.inference.voting import plan_voting
 from kpconv.inference.windows import Windows
 from kpconv.model.onnx import OnnxNetwork
 from kpconv.nn import KPFCNN
-from kpconv.nn.plan import can_fuse, plan_for
+from kpconv.nn.plan import Plan, can_fuse, plan_for
 from kpconv.progress import progress
 from kpconv.runtime import autocast, evaluating
 from kpconv.tasks import task_for
@@ -31,6 +35,11 @@ from kpconv.tasks import task_for
 _log = logging.getLogger(__name__)
 
 _FAR_DENSITY = 3  # times the densest, or the sparsest, training cloud
+_LONG_RUN = 200  # rows
+
+Result = Literal["probabilities", "outputs", "embedding"]
+# For each piece: the rows of its cells, their weighted results, and the share that is done.
+Pieces = Iterator[tuple[np.ndarray, np.ndarray, float]]
 
 
 class Engine:
@@ -42,7 +51,7 @@ class Engine:
         """A user's own network may look at its whole crop, so it gets what it was trained on."""
         voting = plan_voting(votes, self.config)
         if type(self.net) in (KPFCNN, OnnxNetwork) and Tiles.suit(voting):
-            return Tiles(voting, self.device, is_fused=can_fuse(self.net))
+            return (FusedTiles if can_fuse(self.net) else Tiles)(voting, self.device)
         return Windows(voting, self.device)
 
     def label(self, source: Source, votes: int, labelled: bool = False) -> Labelling:
@@ -78,57 +87,73 @@ class Engine:
             self._check_density(part.source.name, own.density)
         name = parts[0].source.name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
 
-        def probabilities(net: nn.Module, batch: Batch) -> Tensor:
-            if not (found := self.probabilities(net, batch)).isfinite().all():
-                raise ModelError(f"The model's output on {name} is not finite.")
-            return found
-
-        votes = self._add_up(name, cells, cutting, probabilities)
+        results = decide_cells(
+            self.task, cells, self._add_up(name, cells, cutting, "probabilities")
+        )
 
         def labelling(part: Part, own: CellCounts) -> tuple[Source, Labelling]:
-            return part.source, Labelling(self.task, cells.for_points(part.points), own, votes)
+            return part.source, Labelling(self.task, cells.for_points(part.points), own, *results)
 
         around = [labelling(part, counts[0]) for part in margins.parts]
         return Mosaic(list(map(labelling, parts, counts)), around, margins.unread)
 
-    def average(self, source: Source, compute: Callable[[nn.Module, Batch], Tensor]) -> np.ndarray:
-        """(points, C): any result of the network's, in one pass. A point at NaN has NaN."""
+    def average(self, source: Source, result: Literal["outputs", "embedding"]) -> np.ndarray:
+        """(points, C), from one pass. A point at NaN has NaN."""
         cells, _ = subsample_source(source, self.config, labelled=False)
         if len(cells) == 0:
             raise DataError(f"{source.name} has no point that the network could run on.")
+        sums = self._add_up(source.name, cells, self.cutting(1), result)
+        means = (sums[:, :-1] / sums[:, -1:])[cells.point_cells]
+        means[cells.point_roles == Role.UNPLACED] = np.nan
+        return means
 
-        def with_ones(net: nn.Module, batch: Batch) -> Tensor:
-            """The last column then adds up the weights."""
-            with autocast(self.config.precision, self.device):
-                values = self.task.for_each_point(compute(net, batch), batch).float()
-            return nn.functional.pad(values.reshape(len(batch.features), -1), (0, 1), value=1)
+    def _add_up(self, name: str, cells: Cells, cutting: Cutting, result: Result) -> np.ndarray:
+        """(cells, C): the weighted sum of each cell's results, over the pieces that hold it.
 
-        sums = self._add_up(source.name, cells, self.cutting(1), with_ones)
-        result = (sums[:, :-1] / sums[:, -1:])[cells.point_cells]
-        result[cells.point_roles == Role.UNPLACED] = np.nan
-        return result
-
-    def _add_up(
-        self,
-        name: str,
-        cells: Cells,
-        cutting: Cutting,
-        compute: Callable[[nn.Module, Batch], Tensor],
-    ) -> np.ndarray:
-        """(cells, C): the weighted sum of each cell's results, over the pieces that hold it."""
+        Probabilities add up to the weights. Other results have those as one more column.
+        """
         sums = np.zeros((0, len(self.config.classes)), np.float32)
         with progress(name) as report, evaluating(self.net):
-            net, jobs = plan_for(self.net), cutting.jobs(name, cells)
-            for batch, weights, done in prefetch(jobs, self.device, cutting.are_large):
-                weighted = compute(net, batch).cpu() * torch.from_numpy(weights)[:, None]
+            if isinstance(cutting, FusedTiles):
+                pieces = self._from_tiles(name, cells, cutting, result)
+            else:
+                pieces = self._from_batches(name, cells, cutting, result)
+            for rows, values, done in pieces:
+                if result == "probabilities" and not np.isfinite(values.max(initial=0)):
+                    raise ModelError(f"The model's output on {name} is not finite.")
                 if len(sums) == 0:
-                    sums = zeros((len(cells), weighted.shape[1]), np.float32)
-                assert batch.cells is not None
-                torch.from_numpy(sums).index_add_(0, batch.cells.cpu(), weighted)
+                    sums = zeros((len(cells), values.shape[1]), np.float32)
+                _add_rows(sums, rows, values)
                 release(sums)
                 report(done, "")
-                del batch, weighted  # Or they would outlive the building of the next.
         return sums
+
+    def _from_tiles(self, name: str, cells: Cells, tiles: FusedTiles, result: Result) -> Pieces:
+        assert isinstance(self.net, KPFCNN)
+        plan = Plan(self.net, with_head=result != "embedding")
+
+        def finish(outputs: np.ndarray) -> np.ndarray:
+            if result == "probabilities":
+                return plan.probabilities(outputs)
+            values = plan.logits(outputs) if result == "outputs" else outputs
+            return np.pad(values, [(0, 0), (0, 1)], constant_values=1)
+
+        return tiles.results(name, cells, plan, finish)
+
+    def _from_batches(self, name: str, cells: Cells, cutting: Cutting, result: Result) -> Pieces:
+        net: Any = plan_for(self.net)
+        jobs = cutting.jobs(name, cells)
+        for batch, weights, done in prefetch(jobs, self.device, cutting.are_large):
+            if result == "probabilities":
+                values = self.probabilities(net, batch)
+            else:
+                with autocast(self.config.precision, self.device):
+                    values = net(batch) if result == "outputs" else net.embed(batch)
+                values = self.task.for_each_point(values, batch).float()
+                values = nn.functional.pad(values.reshape(len(weights), -1), (0, 1), value=1)
+            assert batch.cells is not None
+            yield to_numpy(batch.cells), to_numpy(values) * weights[:, None], done
+            del batch, values  # Or they would outlive the building of the next.
 
     def probabilities(self, net: nn.Module, batch: Batch) -> Tensor:
         """(N, classes). `net` is this engine's or its plan, and the batch is on the device."""
@@ -147,3 +172,13 @@ class Engine:
                 "worse labels, and check the file's unit of length.",
                 *(name, f"{float(f'{density:.2g}'):g}", low, high),
             )
+
+
+def _add_rows(sums: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+    """A tile's rows lie in a few long runs. Those of windows are scattered, and may repeat."""
+    edges = np.flatnonzero(np.diff(rows, prepend=-2, append=-2) != 1)
+    if len(edges) * _LONG_RUN > len(rows):
+        torch.from_numpy(sums).index_add_(0, torch.from_numpy(rows), torch.from_numpy(values))
+        return
+    for start, end in itertools.pairwise(edges):
+        sums[rows[start] : rows[start] + end - start] += values[start:end]

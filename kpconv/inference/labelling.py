@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kpconv.data.cells import CellCounts, Cells, Role
-from kpconv.data.disk import release
+from kpconv.data.disk import release, zeros
 from kpconv.data.labels import class_codes
 from kpconv.data.source import Source
+from kpconv.runtime import in_parallel
 from kpconv.tasks.task import Tally, Task
 
 
@@ -31,44 +32,74 @@ class Prediction:
     probabilities: np.ndarray
 
 
+def decide_cells(task: Task, cells: Cells, votes: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The votes, and from them each cell's class and its probability."""
+    classes, confidence = zeros((len(votes),), np.int16), zeros((len(votes),), np.float32)
+
+    def decide(rows: slice) -> None:
+        own = votes[rows]
+        classes[rows] = best = task.decide(own, cells.labels[rows])
+        confidence[rows] = own.take(np.arange(len(own)) * own.shape[1] + best) / _totals(own)
+        release(votes, classes, confidence, cells.labels)
+
+    list(in_parallel(decide, task.scored_together(len(votes))))
+    return votes, classes, confidence
+
+
+def _totals(votes: np.ndarray) -> np.ndarray:
+    """Above zero, since noise may lie nearest to a cell of the halo, which has no vote."""
+    return np.maximum(np.einsum("ij->i", votes), 1e-30)
+
+
 @dataclass(frozen=True)
 class Labelling:
-    """The engine's result for each cell of a source, and through them for its points."""
+    """The engine's result for each cell of a source, and through them for its points.
+
+    Noise and withheld points take the class of a cell nearby, with no probability at all.
+    """
 
     task: Task
     cells: Cells
     counts: CellCounts
     votes: np.ndarray  # (M, classes): weighted sums of probabilities
+    cell_classes: np.ndarray
+    cell_confidence: np.ndarray
 
     def __len__(self) -> int:
         return len(self.cells.truth)
 
-    def at(self, points: slice) -> tuple[np.ndarray, np.ndarray]:
-        """The class (n,) and the probabilities (n, classes) of a range of original points.
+    def classes(self, points: slice) -> np.ndarray:
+        """For a range of the original points, the place of each one's class in the settings."""
+        return self._at(points, self.cell_classes).astype(np.intp)
 
-        Noise and withheld points take the class of a cell nearby, with no probability at all.
-        """
-        votes = self.votes.take(self.cells.point_cells[points], axis=0)
-        # Noise may lie nearest to a cell of the halo, which has no vote.
-        probabilities = votes / np.maximum(np.einsum("ij->i", votes), 1e-30)[:, None]
-        classes = self.task.decide(probabilities, self.cells.truth[points])
-        probabilities[self.cells.point_roles[points] != Role.MEMBER] = 0
-        release(self.votes, self.cells.point_cells, self.cells.point_roles, self.cells.truth)
-        return classes, probabilities
-
-    def add_to(self, tally: Tally) -> None:
-        for points in self.task.scored_together(len(self)):
-            tally.add(self.cells.truth[points], self.at(points)[0])
-
-    def prediction(self, points: slice) -> Prediction:
-        classes, probabilities = self.at(points)
-        confidence = probabilities[np.arange(len(classes)), classes]
+    def codes(self, points: slice) -> np.ndarray:
         codes = class_codes(self.task.config)
-        labels = codes[classes]
+        labels = codes.take(self._at(points, self.cell_classes))
         labels[self.cells.point_roles[points] == Role.UNPLACED] = next(
             (code for code in (0, *range(255, 0, -1)) if code not in codes), 0
         )
-        return Prediction(labels, confidence, probabilities)
+        return labels
+
+    def confidence(self, points: slice) -> np.ndarray:
+        is_member = self.cells.point_roles[points] == Role.MEMBER
+        return self._at(points, self.cell_confidence) * is_member
+
+    def probabilities(self, points: slice) -> np.ndarray:
+        is_member = self.cells.point_roles[points] == Role.MEMBER
+        votes = self._at(points, self.votes)
+        return votes / _totals(votes)[:, None] * is_member[:, None]
+
+    def prediction(self, points: slice) -> Prediction:
+        return Prediction(self.codes(points), self.confidence(points), self.probabilities(points))
+
+    def add_to(self, tally: Tally) -> None:
+        for points in self.task.scored_together(len(self)):
+            tally.add(self.cells.truth[points], self.classes(points))
+
+    def _at(self, points: slice, of_cells: np.ndarray) -> np.ndarray:
+        values = of_cells.take(self.cells.point_cells[points], axis=0)
+        release(of_cells, self.cells.point_cells, self.cells.point_roles, self.cells.truth)
+        return values
 
 
 class Mosaic(NamedTuple):

@@ -73,22 +73,21 @@ class Output:
         covered = {code for name, own in classes if name not in _NOISE_CLASSES for code in own}
 
         def fields(points: slice) -> dict[str, np.ndarray]:
-            prediction = labelling.prediction(points)
-            every = {
-                "preds": {"preds": prediction.labels},
-                "confidence": {"confidence": prediction.confidence},
-                "probabilities": dict(
-                    zip(_probability_names(config), prediction.probabilities.T, strict=True)
-                ),
-            }
-            return {n: v for name in _EXTRAS if name in self.extra for n, v in every[name].items()}
+            added = {}
+            if "preds" in self.extra:
+                added["preds"] = labelling.codes(points)
+            if "confidence" in self.extra:
+                added["confidence"] = labelling.confidence(points)
+            if "probabilities" in self.extra:
+                columns = labelling.probabilities(points).T
+                added.update(zip(_probability_names(config), columns, strict=True))
+            return added
 
         def merge(old: np.ndarray | None, points: slice) -> np.ndarray:
-            prediction = labelling.prediction(points)
             if old is None:
-                return prediction.labels
-            is_kept = kept_codes(old, covered, self.keep) | (prediction.confidence == 0)
-            new = np.where(is_kept, old, prediction.labels)
+                return labelling.codes(points)
+            is_kept = kept_codes(old, covered, self.keep) | (labelling.confidence(points) == 0)
+            new = np.where(is_kept, old, labelling.codes(points))
             changes.update(count_changes(old, new))
             return new
 

@@ -86,7 +86,7 @@ class Predictor:
         """
         if not callable(getattr(self._engine.net, "embed", None)):
             raise ModelError(f"{type(self._engine.net).__name__} has no embed(batch) method.")
-        return self._engine.average(Source.of_cloud(cloud), lambda net, batch: net.embed(batch))  # type: ignore[operator]
+        return self._engine.average(Source.of_cloud(cloud), "embedding")
 
     def outputs(self, cloud: Cloud) -> np.ndarray:
         """Give each point the network's own outputs, such as the values of a regression.
@@ -100,7 +100,7 @@ class Predictor:
         Raises:
             DataError: As for `predict`, or the cloud is empty.
         """
-        return self._engine.average(Source.of_cloud(cloud), lambda net, batch: net(batch))
+        return self._engine.average(Source.of_cloud(cloud), "outputs")
 
     def predict_file(
         self,

@@ -22,17 +22,19 @@ from kpconv.geometry.arguments import times
 from kpconv.geometry.pyramid import pyramid_for
 from kpconv.inference.cutting import Cutting, Piece
 from kpconv.inference.voting import Voting
-from kpconv.settings import Batching
 
 _log = logging.getLogger(__name__)
 
-# Without the halo. Plain torch needs thirty times the memory for a cell that the CPU kernels do.
-CELLS_IN_A_FUSED_TILE, CELLS_IN_A_PLAIN_TILE = 200_000, 30_000
+# Without the halo. On a CPU, plain torch needs thirty times the memory for a cell that a plan does.
+_CELLS_IN_A_TILE = {"cpu": 30_000, "cuda": 400_000}
 _WIDEST_TILE = 256  # buckets; float32 then places a point to a 4,000th of a cell
 
 
-def plan_tiles(cells: Cells, most_cells: int) -> Iterator[np.ndarray]:
-    """Boxes (2, 2), as their first bucket and the one past their last, with about equal cells."""
+def plan_tiles(buckets: np.ndarray, owned: np.ndarray, most_cells: int) -> Iterator[np.ndarray]:
+    """Boxes (2, 2), as their first bucket and the one past their last, with about equal cells.
+
+    Together they cover the buckets that are `owned`.
+    """
 
     def split(places: np.ndarray, sizes: np.ndarray, owned: np.ndarray) -> Iterator[np.ndarray]:
         if not owned.any():
@@ -50,19 +52,17 @@ def plan_tiles(cells: Cells, most_cells: int) -> Iterator[np.ndarray]:
         for side in (before, ~before):
             yield from split(places[side], sizes[side], owned[side])
 
-    buckets = cells.buckets
-    return split(buckets[:, :2], buckets[:, 3] - buckets[:, 2], cells.bucket_owned)
+    return split(buckets[:, :2], buckets[:, 3] - buckets[:, 2], owned)
 
 
 class Tiles(Cutting):
     are_large = True
 
-    def __init__(self, voting: Voting, device: torch.device, is_fused: bool) -> None:
+    def __init__(self, voting: Voting, device: torch.device) -> None:
         super().__init__(voting, device)
-        self._most_cells = CELLS_IN_A_FUSED_TILE if is_fused else CELLS_IN_A_PLAIN_TILE
         # Of the cells, and of the context. A vote that shrinks the cloud sees farther.
         scale = min(self.settings.augment_scale[0], 1) if voting.passes > 1 else 1
-        self._near, self._far = (reach / scale for reach in self.settings.pyramid.reach())
+        self.near, self.far = (reach / scale for reach in self.settings.pyramid.reach())
 
     @staticmethod
     def suit(voting: Voting) -> bool:
@@ -74,25 +74,48 @@ class Tiles(Cutting):
 
     @property
     def reach(self) -> float:
-        return self._far + self.settings.bucket_size  # The farthest context cell must be whole.
+        return self.far + self.settings.bucket_size  # The farthest context cell must be whole.
 
-    def jobs(self, name: str, cells: Cells) -> Iterator[Callable[[], Piece]]:
-        boxes = list(plan_tiles(cells, self._most_cells))
+    def boxes(self, name: str, cells: Cells, most_cells: int) -> list[np.ndarray]:
+        boxes = list(plan_tiles(cells.buckets, cells.bucket_owned, most_cells))
         if len(boxes) > 1:
             _log.info("%s: %s", name, f"{len(cells.truth):,} points in {len(boxes):,} tiles")
+        return boxes
+
+    def matrix_of(self, vote: int) -> np.ndarray:
+        """One turn of the whole world for each vote, so that it too is the same in every tile."""
+        rng = np.random.default_rng(vote)
+        return Augmentation.draw(rng, 0, self.settings).matrix if vote else np.eye(3)
+
+    def within(
+        self, buckets: np.ndarray, xyz: np.ndarray, box: np.ndarray, halo: float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows in a box and its halo, their positions, and which of them are the box's own.
+
+        That goes by their buckets and not by their positions, so each is in exactly one box.
+        """
+        side = self.settings.bucket_size
+        low, high = box * side + [[-halo], [halo]]
+        near = buckets[buckets_within(buckets, np.floor(low / side), np.floor(high / side))]
+        is_inside = ((near[:, :2] >= box[0]) & (near[:, :2] < box[1])).all(axis=1)
+        rows, is_own = rows_of(near), is_inside.repeat(near[:, 3] - near[:, 2])
+        outer = np.flatnonzero(~is_own)
+        x, y, _ = xyz.take(rows.take(outer), axis=0).T
+        is_kept = is_own.copy()
+        is_kept[outer] = (x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])
+        return rows[is_kept], xyz.take(rows[is_kept], axis=0), is_own[is_kept]
+
+    def jobs(self, name: str, cells: Cells) -> Iterator[Callable[[], Piece]]:
+        most_cells = _CELLS_IN_A_TILE.get(self.device.type, _CELLS_IN_A_TILE["cpu"])
+        boxes = self.boxes(name, cells, most_cells)
         passes = list(itertools.product(boxes, range(self.voting.passes)))
         for done, (box, vote) in enumerate(passes, 1):
             yield functools.partial(self._build, cells, box, vote, done / len(passes))
 
     def _build(self, cells: Cells, box: np.ndarray, vote: int, done: float) -> Piece:
-        settings, rng = self.settings, np.random.default_rng(vote)
-        # One turn of the whole world for each vote, so that it too is the same in every tile.
-        matrix = Augmentation.draw(rng, 0, settings).matrix if vote else np.eye(3)
-        corners = box * settings.bucket_size
-        rows, xyz = _within(cells.buckets, cells.xyz, corners, self._near, settings)
-        far_rows, far_xyz = _within(
-            cells.context_buckets, cells.context_xyz, corners, self._far, settings
-        )
+        settings, matrix = self.settings, self.matrix_of(vote)
+        rows, xyz, is_own = self.within(cells.buckets, cells.xyz, box, self.near)
+        far_rows, far_xyz, _ = self.within(cells.context_buckets, cells.context_xyz, box, self.far)
         channels = cells.channels.take(rows, axis=0)
         far_channels = cells.context_channels.take(far_rows, axis=0)
         release(cells.xyz, cells.channels, cells.context_xyz, cells.context_channels)
@@ -113,21 +136,4 @@ class Tiles(Cutting):
             context=features(far_xyz, far_channels),
             cells=rows,
         )
-        return Piece(to_device(batch, self.device), _is_inside(rows, cells.buckets, box), done)
-
-
-def _within(
-    buckets: np.ndarray, xyz: np.ndarray, corners: np.ndarray, halo: float, settings: Batching
-) -> tuple[np.ndarray, np.ndarray]:
-    low, high = corners[0] - halo, corners[1] + halo
-    rows = rows_near(buckets, low, high, settings)
-    points = xyz.take(rows, axis=0)
-    x, y, _ = points.T
-    near = np.flatnonzero((x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1]))
-    return rows[near], points.take(near, axis=0)
-
-
-def _is_inside(rows: np.ndarray, buckets: np.ndarray, box: np.ndarray) -> np.ndarray:
-    """By their buckets and not by their positions, so that each cell is in exactly one tile."""
-    own = rows_of(buckets[buckets_within(buckets, box[0], box[1] - 1)])
-    return np.isin(rows, own, kind="table").astype(np.float32)
+        return Piece(to_device(batch, self.device), is_own.astype(np.float32), done)

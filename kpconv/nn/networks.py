@@ -73,12 +73,7 @@ class _BlockNetwork(nn.Module):
             Logits: (N, classes) from a KPFCNN, and (B, classes) from a KPCNN. With `outputs`, that
             many columns.
         """
-        logits = self.head(self._run_blocks(batch))
-        if max(self._head_rows) == 1:
-            return logits
-        # By class and then by point, which is several times faster than along short rows.
-        groups = logits.T.contiguous().split(self._head_rows)
-        return torch.stack([group.logsumexp(dim=0) for group in groups], dim=1)
+        return self._merge_subclasses(self.head(self._run_blocks(batch)))
 
     def embed(self, batch: Batch) -> Tensor:
         """Run the network up to its head.
@@ -91,6 +86,13 @@ class _BlockNetwork(nn.Module):
         """
         x = self._run_blocks(batch)
         return x.joined() if isinstance(x, Upsampled) else x
+
+    def _merge_subclasses(self, logits: Tensor) -> Tensor:
+        if max(self._head_rows) == 1:
+            return logits
+        # By class and then by point, which is several times faster than along short rows.
+        groups = logits.T.contiguous().split(self._head_rows)
+        return torch.stack([group.logsumexp(dim=0) for group in groups], dim=1)
 
     def _run_blocks(self, batch: Batch) -> Tensor | Upsampled:
         if self._is_unchecked and not torch.compiler.is_compiling():

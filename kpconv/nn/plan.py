@@ -1,135 +1,216 @@
-"""A network turned into a plan for inference: norms are folded in, and each block is one kernel.
+"""A depthwise network turned into a plan for prediction on a CPU.
 
-The plan is a copy that shares the network's loop over its blocks, and has a step of its own in
-place of each part that can be fused. It holds the weights as they were when it was made.
+Norms are folded into the weights, and layers are strung into as few steps as can be. A plan holds
+the weights as they were when it was made.
 """
 
-import copy
-from collections import OrderedDict
-from typing import Any
+import itertools
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kpconv.batch import Batch
-from kpconv.nn.blocks import Inverted, Simple, Slim
-from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Linear, Projection, Upsampled
+from kpconv.geometry.levels import Level
+from kpconv.nn import blocks, steps
+from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Linear, Projection
 from kpconv.nn.networks import KPCNN, KPFCNN
-from kpconv.ops.chain import CHAIN, Kernel, Layer, run_chain
-from kpconv.ops.checks import check_positions, check_table
-from kpconv.ops.depthwise import Assignment
+from kpconv.nn.steps import VECTOR, Kernel, Layer, Pass, Step, native_layers, padded, run_steps
+from kpconv.ops.checks import check_table
+from kpconv.ops.depthwise import DEPTHWISE
 
-_WIDEST = 256  # Wider weights leave the core's cache, and are better used on all the rows at once.
-_WIDEST_STEM = 16  # in kernel points, and in channels
+_PLAIN_BLOCKS = (blocks.Unary, blocks.Context, blocks.GlobalAverage)
 
 
 def can_fuse(net: nn.Module) -> bool:
-    """Whether the network is one of ours, on the CPU's kernels. A user's hook must see it run."""
-    is_watched = any(part._forward_hooks or part._forward_pre_hooks for part in net.modules())
+    """Whether a plan can stand in for the network. A user's hook or layer must be seen to run."""
+    if type(net) not in (KPFCNN, KPCNN) or not DEPTHWISE.is_fused([next(net.parameters())]):
+        return False
+    assert isinstance(net, KPFCNN | KPCNN)
+    changes = [spec.step for spec in net._specs if spec.step]
+    is_u_shaped = changes == sorted(changes, reverse=True)
     return (
-        type(net) in (KPFCNN, KPCNN) and not is_watched and CHAIN.is_fused([next(net.parameters())])
+        (is_u_shaped if isinstance(net, KPFCNN) else not net._config.has_context)
+        and next(net.parameters()).is_cpu
+        and native_layers() is not None
+        and all(map(_is_untouched, net.modules()))
+        and list(map(type, net.head)) == [Linear, nn.LeakyReLU, Linear]
+        and all(itertools.starmap(_has_a_step, itertools.pairwise([*net.blocks, None])))
     )
 
 
-@torch.no_grad()
 def plan_for(net: nn.Module) -> nn.Module:
     """What gives the results of `net` in evaluation soonest. It may be `net` itself."""
-    return _fused(net) if can_fuse(net) else net
+    return Plan(net) if isinstance(net, KPFCNN | KPCNN) and can_fuse(net) else net
 
 
-def _fused(part: nn.Module) -> nn.Module:
-    if "forward" in vars(part) or not part._modules:
-        return part
-    if isinstance(part, Projection) and type(part) is Projection:
-        return _Projection(part)
-    if isinstance(part, Simple) and type(part) is Simple and _is_stem(part):
-        return _Stem(part)
-    if isinstance(part, Inverted) and type(part) in (Inverted, Slim) and _is_narrow_depthwise(part):
-        return _Depthwise(part)
-    if isinstance(part, nn.Sequential) and _is_head(part):
-        return _Head(part)
-    clone = copy.copy(part)
-    clone._modules = OrderedDict((name, _fused(child)) for name, child in part.named_children())
-    return clone if list(clone.children()) != list(part.children()) else part
+def _is_untouched(part: nn.Module) -> bool:
+    is_ours = type(part).__module__.startswith("kpconv.") or type(part) in (
+        nn.ModuleList,
+        nn.Sequential,
+        nn.LeakyReLU,
+    )
+    return is_ours and not (
+        part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
+    )
 
 
-def _is_head(layers: nn.Sequential) -> bool:
-    is_ours = list(map(type, layers)) == [Linear, nn.LeakyReLU, Linear]
-    return is_ours and layers[-1].bias is not None  # The gates of KPConvX have none.
+def _has_a_step(block: nn.Module, following: nn.Module | None) -> bool:
+    if type(block) is blocks.Simple:
+        conv = block.conv
+        is_rigid = (conv.influence, conv.aggregation, conv.offset_conv) == ("linear", "sum", None)
+        return is_rigid and not block.spec.step and len(conv.kernel_points) <= VECTOR
+    if isinstance(block, blocks.Inverted):
+        return not block.spec.gated
+    if isinstance(block, blocks.MaxPool):
+        return block.spec.link == "cells"
+    if isinstance(block, blocks.Upsample):
+        return isinstance(following, blocks.Unary)
+    return isinstance(block, _PLAIN_BLOCKS)
 
 
-def _is_stem(block: Simple) -> bool:
-    conv = block.conv
-    is_plain = (conv.influence, conv.aggregation, conv.offset_conv) == ("linear", "sum", None)
-    return is_plain and not block.spec.step and max(conv.weights.shape[:2]) <= _WIDEST_STEM
+class Plan(nn.Module):
+    """It takes a batch as its network does, or the two halves of a tile's work one at a time.
+
+    The wide steps run on the context cells, and need nothing of the finer levels. The near steps are
+    all the others. Without `with_head`, they end where the network's `embed` does.
+    """
+
+    @torch.no_grad()
+    def __init__(self, net: KPFCNN | KPCNN, with_head: bool = True) -> None:
+        super().__init__()
+        self.net = net
+        self._near: list[Step] = []
+        self._wide: list[Step] = []
+        self.width = self._add_blocks()  # of what the near steps give, without its padding
+        self._has_head = with_head and isinstance(net, KPFCNN)
+        if self._has_head:
+            first, activation, last = net.head
+            _append(self._near, 0, _linear(first.weight, first.bias, activation.negative_slope))
+            _append(self._near, 0, _linear(last.weight, last.bias, NO_ACTIVATION))
+            self.width = len(last.bias)
+
+    @property
+    def context_width(self) -> int:
+        last = self._wide[-1]
+        assert isinstance(last, steps.Linear)
+        return len(last.layers[-1].bias)
+
+    def run_wide(self, features: np.ndarray, rows: np.ndarray, this: Pass) -> np.ndarray:
+        """A row for each context cell, for `Pass.context`. Only those at `rows` are computed."""
+        return run_steps(self._wide, features, rows, this)
+
+    def run_near(self, features: np.ndarray, rows: np.ndarray, this: Pass) -> np.ndarray:
+        """(rows, width)."""
+        return run_steps(self._near, features, rows, this).take(rows, axis=0)[:, : self.width]
+
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        """Of each class, from what `run_near` gives."""
+        return native_layers().softmax(outputs, self.net._head_rows)
+
+    def logits(self, outputs: np.ndarray) -> np.ndarray:
+        """As the network gives them, from what `run_near` gives."""
+        return self.net._merge_subclasses(torch.from_numpy(outputs)).numpy()
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = self._run_batch(batch)
+        if self._has_head:
+            return self.net._merge_subclasses(x).contiguous()
+        return self.net._merge_subclasses(self.net.head(self.net.blocks[-1](x, batch)))
+
+    def embed(self, batch: Batch) -> Tensor:
+        if isinstance(self.net, KPFCNN):
+            return Plan(self.net, with_head=False)._run_batch(batch)
+        return self.net.blocks[-1](self._run_batch(batch), batch)
+
+    def _run_batch(self, batch: Batch) -> Tensor:
+        levels = {}
+        for number, (xyz, table) in enumerate(zip(batch.points, batch.neighbors, strict=True)):
+            neighbors = check_table("neighbors", table, len(xyz))
+            levels[number] = Level.of_table(xyz.numpy(), neighbors.numpy())
+        for number, upsamples in enumerate(batch.upsamples):
+            parents = check_table("upsamples", upsamples, len(levels[number + 1].xyz) - 1)[:, 0]
+            levels[number] = levels[number]._replace(parents=parents.int().contiguous().numpy())
+        this = Pass(levels, torch.get_num_threads())
+        if self._wide:
+            assert batch.context is not None
+            rows = np.arange(len(batch.context))
+            this.context = self.run_wide(batch.context.numpy(), rows, this)
+        last = self._near[-1]
+        rows = np.arange(len(levels[last.level + isinstance(last, steps.Pool)].xyz))
+        return torch.from_numpy(self.run_near(batch.features.numpy(), rows, this))
+
+    def _add_blocks(self) -> int:
+        """Returns the width of the last block."""
+        into, width, context_level = self._near, 0, None
+        for before, block in itertools.pairwise([None, *self.net.blocks]):
+            if isinstance(block, blocks.Context):
+                into, context_level = self._wide, block.level + 1
+                _append(into, context_level, _projection(block.project, SLOPE))
+            elif isinstance(block, blocks.Unary) and isinstance(before, blocks.Upsample):
+                # The coarse half is multiplied before it is upsampled, where the rows are fewer.
+                weight, bias = _folded(block.project)
+                _append(into, before.level, _linear(weight[:, :width], 0 * bias, NO_ACTIVATION))
+                of_skip = _linear(weight[:, width:], bias, SLOPE)._replace(takes_shortcut=True)
+                if before.level == context_level and into is self._wide:
+                    into = self._near
+                    into.append(steps.AddContext(block.level, [of_skip]))
+                else:
+                    into.append(steps.Upsample(block.level, [of_skip]))
+            elif isinstance(block, blocks.Unary):
+                _append(into, block.level, _projection(block.project, SLOPE))
+            elif isinstance(block, blocks.Simple):
+                into.append(_stem(block))
+            elif isinstance(block, blocks.Inverted):
+                into.append(_depthwise(block))
+            elif isinstance(block, blocks.MaxPool):
+                into.append(steps.Pool(block.level))
+            width = block.out_channels
+        return width
 
 
-def _is_narrow_depthwise(block: Inverted) -> bool:
-    return not block.spec.gated and block.conv.weights.shape[1] <= _WIDEST
+def _append(into: list[Step], level: int, layer: Layer) -> None:
+    """A linear layer runs on the rows that the step before still holds in its cache."""
+    if into and isinstance(into[-1], steps.Linear):
+        into[-1].layers.append(layer)
+    else:
+        into.append(steps.Linear(level, [layer]))
 
 
-def _folded(projection: Projection, slope: float) -> Layer:
+def _folded(projection: Projection) -> tuple[Tensor, Tensor]:
     scale, shift = projection.norm.folded()
-    return Layer(projection.linear.weight * scale[:, None], shift, slope)
+    return projection.linear.weight * scale[:, None], shift
 
 
-class _Projection(nn.Module):
-    def __init__(self, plain: Projection) -> None:
-        super().__init__()
-        self.plain, self.layer = plain, _folded(plain, NO_ACTIVATION)
-
-    def forward(
-        self, x: Tensor | Upsampled, shortcut: Tensor | None = None, slope: float = NO_ACTIVATION
-    ) -> Tensor:
-        weight, bias, *_ = self.layer
-        if isinstance(x, Tensor) and x.shape[1] <= _WIDEST:
-            return run_chain(x, [Layer(weight, bias, slope)], shortcut)
-        if isinstance(x, Upsampled) and x.coarse.shape[1] <= _WIDEST and shortcut is None:
-            of_coarse, of_skip = weight.split([x.coarse.shape[1], x.skip.shape[1]], dim=1)
-            coarse = run_chain(x.coarse, [Layer(of_coarse, 0 * bias, NO_ACTIVATION)])
-            rows = check_table("upsamples", x.upsamples, len(coarse))[:, 0]
-            return run_chain(x.skip, [Layer(of_skip, bias, slope)], coarse, rows)
-        return self.plain(x, shortcut, slope)
+def _linear(weight: Tensor, bias: Tensor, slope: float) -> Layer:
+    inputs = weight.shape[1]
+    panels = padded(weight.detach().numpy().T).reshape(inputs, -1, VECTOR).swapaxes(0, 1)
+    return Layer(padded(panels), padded(bias.detach().numpy()), inputs, slope)
 
 
-class _Stem(nn.Module):
-    def __init__(self, block: Simple) -> None:
-        super().__init__()
-        scale, shift = block.norm.folded()
-        self.conv, self.level = block.conv, block.level
-        self.layer = Layer(block.conv.weights * scale, shift, SLOPE)
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        points = batch.points[self.level]
-        table = check_positions(points, points, batch.neighbors[self.level])
-        kernel = Kernel(points, table, self.conv.kernel_points, self.conv.extent)
-        return run_chain(x, [self.layer._replace(kernel=kernel)])
+def _projection(projection: Projection, slope: float) -> Layer:
+    return _linear(*_folded(projection), slope)
 
 
-class _Depthwise(nn.Module):
-    def __init__(self, block: Inverted) -> None:
-        super().__init__()
-        scale, shift = block.norm.folded()
-        self.assign, self.shortcut = block.assign, block.shortcut and _fused(block.shortcut)
-        self.conv = Layer(block.conv.weights * scale, shift, SLOPE)
-        self.linear = [_folded(block.widen.project, SLOPE), _folded(block.narrow, SLOPE)]
-
-    def forward(self, x: Tensor, batch: Batch, assignment: Assignment) -> Tensor:
-        layers = [self.conv._replace(assignment=assignment), *self.linear]
-        return run_chain(x, layers, self.shortcut(x) if self.shortcut else x)
+def _convolution(block: blocks.Simple | blocks.Inverted) -> Layer:
+    scale, shift = block.norm.folded()
+    weights = (block.conv.weights * scale).numpy()
+    return Layer(padded(weights), padded(shift.detach().numpy()), weights.shape[1], SLOPE)
 
 
-class _Head(nn.Module):
-    def __init__(self, plain: nn.Sequential) -> None:
-        super().__init__()
-        self.plain, parts = plain, list[Any](plain)
-        first, activation, last = parts
-        self.layers = [
-            Layer(first.weight, first.bias, activation.negative_slope),
-            Layer(last.weight, last.bias, NO_ACTIVATION),
-        ]
+def _stem(block: blocks.Simple) -> steps.Convolution:
+    kernel = Kernel(block.conv.kernel_points.numpy(), block.conv.extent)
+    return steps.Convolution(block.level, [_convolution(block)], kernel)
 
-    def forward(self, x: Tensor | Upsampled) -> Tensor:
-        if isinstance(x, Tensor) and x.shape[1] <= _WIDEST:
-            return run_chain(x, self.layers).contiguous()
-        return self.plain(x)
+
+def _depthwise(block: blocks.Inverted) -> steps.Depthwise:
+    layers = [
+        _convolution(block),
+        _projection(block.widen.project, SLOPE),
+        _projection(block.narrow, SLOPE)._replace(takes_shortcut=True),
+    ]
+    shortcut = None
+    if block.shortcut:
+        shortcut = steps.Linear(block.level, [_projection(block.shortcut, NO_ACTIVATION)])
+    kernel = Kernel(block.conv.kernel_points.numpy(), block.conv.radius)
+    return steps.Depthwise(block.level, layers, kernel, shortcut)

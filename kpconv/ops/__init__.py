@@ -4,7 +4,7 @@ Every table is int32 or int64 and padded with the number of supports. Each funct
 fastest back end that can serve its arguments; all back ends compute the same thing.
 """
 
-from kpconv.ops import chain, dense  # noqa: F401  (so that the self-check finds every op)
+from kpconv.ops import dense  # noqa: F401  (so that the self-check finds every op)
 from kpconv.ops.convolution import convolve, nearest_to_kernel
 from kpconv.ops.dispatch import use_backend
 from kpconv.ops.pool import max_pool, upsample

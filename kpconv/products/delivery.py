@@ -200,8 +200,8 @@ class Delivery:
         corners, doubts = [np.full(2, np.nan)], Counter[tuple[int, int]]()
         for cloud in source.read():
             scales = map_scales(cloud, config)
-            classes, probabilities = labelling.at(slice(done, done := done + len(cloud)))
-            confidence = probabilities[np.arange(len(classes)), classes]
+            rows = slice(done, done := done + len(cloud))
+            classes, confidence = labelling.classes(rows), labelling.confidence(rows)
             old, is_kept = self._own_codes(cloud)
             is_kept |= confidence == 0
             new = np.where(is_kept, old, self.scheme.codes[classes])

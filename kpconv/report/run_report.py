@@ -222,10 +222,7 @@ def _worst_areas(labelling: Labelling, source: Source) -> list[Area]:
     cells, config = labelling.cells, labelling.task.config
     if len(cells) == 0:
         return []
-    groups, axes = labelling.task.scored_together(len(cells)), config.crop_axes[:2]
-    predicted = np.concatenate(
-        [labelling.task.decide(labelling.votes[s], cells.labels[s]) for s in groups]
-    )
+    axes, predicted = config.crop_axes[:2], labelling.cell_classes.astype(np.intp)
     # A partial label is shown as the prediction if it allows that, or else as its first class.
     allowed = allowed_classes(config)
     truth = np.where(

@@ -20,7 +20,7 @@ SUBMISSION = "submission"
 
 def all_codes(labelling: Labelling) -> np.ndarray:
     parts = labelling.task.scored_together(len(labelling))
-    return np.concatenate([labelling.prediction(points).labels for points in parts])
+    return np.concatenate([labelling.codes(points) for points in parts])
 
 
 def write_clouds(folder: Path, source: Source, labelling: Labelling) -> None:
@@ -37,7 +37,7 @@ def write_clouds(folder: Path, source: Source, labelling: Labelling) -> None:
             yield Cloud(xyz, fields, predicted_fields=ours, predicted_classes=config.classes)
 
     probabilities = (
-        Cloud(xyz, dict(zip(config.classes, labelling.at(points)[1].T, strict=True)))
+        Cloud(xyz, dict(zip(config.classes, labelling.probabilities(points).T, strict=True)))
         for points, xyz in source.positions()
     )
     for name, parts in (("predictions", predictions()), ("probs", probabilities)):

@@ -66,7 +66,7 @@ class _SceneJudge(Judge):
             labelling.add_to(tally)
         else:
             for cloud in source.read():
-                found = labelling.at(slice(done, done := done + len(cloud)))[0]
+                found = labelling.classes(slice(done, done := done + len(cloud)))
                 usable = usable_points(cloud, self._model)
                 cloud, found = cloud[usable], found[usable]
                 codes = read_meant_codes(cloud, self._config)

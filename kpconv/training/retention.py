@@ -72,7 +72,8 @@ class Retention:
         for source in sources:
             old, new = before.label(source, 1), after.label(source, 1, labelled=True)
             for rows in after.task.scored_together(len(new)):
-                (was, probabilities), now = old.at(rows), new.at(rows)[0]
+                was, now = old.classes(rows), new.classes(rows)
+                probabilities = old.probabilities(rows)
                 tallies[0].add(new.cells.truth[rows], (probabilities @ self.becomes).argmax(axis=1))
                 tallies[1].add(new.cells.truth[rows], now)
                 pairs = was * len(config.classes) + now

@@ -15,7 +15,7 @@ from kpconv.data.batches import stack_crops
 from kpconv.data.source import Source
 from kpconv.data.subsampler import Subsampler, subsample_source
 from kpconv.datasets.simulator import CLASSES, simulate_survey
-from kpconv.inference import mosaics, tiles
+from kpconv.inference import fused_tiles, mosaics, tiles
 from kpconv.io.las.points import LasFile
 from kpconv.model.loading import build_network
 from kpconv.nn import KPFCNN
@@ -109,16 +109,15 @@ def test_a_cell_has_the_same_heights_in_any_crop_and_they_follow_its_scale(tile)
 @pytest.mark.parametrize("votes", [1, 2])
 def test_any_size_of_tile_gives_the_result_of_one(model, land, monkeypatch, votes):
     expected = Predictor(model).predict(land, votes)
-    monkeypatch.setattr(tiles, "CELLS_IN_A_FUSED_TILE", 9000)
+    monkeypatch.setattr(fused_tiles, "CELLS_IN_A_TILE", 9000)
+    monkeypatch.setattr(fused_tiles, "CONTEXT_CELLS_IN_A_TILE", 500)
     found, cells = (
         Predictor(model).predict(land, votes),
         subsample_source(Source.of_cloud(land), Predictor(model).config, False)[0],
     )
-    assert len(list(tiles.plan_tiles(cells, 9000))) > 1
+    assert len(list(tiles.plan_tiles(cells.buckets, cells.bucket_owned, 9000))) > 1
     assert (found.labels == land.fields["classification"]).mean() > 0.9
-    assert (found.labels == expected.labels).mean() > 0.9999
-    # A neighbour halfway between two kernel points can go to either, by rounding.
-    assert (np.abs(found.confidence - expected.confidence) < 1e-3).mean() > 0.995
+    np.testing.assert_array_equal(found.probabilities, expected.probabilities)
 
 
 @pytest.mark.parametrize(("most_points", "most_reads"), [(10**9, 2), (70_000, 3)])
@@ -181,7 +180,7 @@ def test_a_network_of_the_users_own_is_labelled_in_windows(model, tile):
     assert (windows.labels == Predictor(model).predict(tile).labels).mean() > 0.97
 
 
-@pytest.mark.parametrize("network", ["kpconvd_context", "kpconvx", "kpconv", "pointnet2"])
+@pytest.mark.parametrize("network", ["kpconvd_context", "kpconvd"])
 def test_a_plan_gives_what_its_network_does(tile, network):
     config = Config(classes=CLASSES, cell_size=0.5, width=24, network=network)
     net, batch = build_network(config), make_batch([tile], config)

@@ -1,0 +1,258 @@
+// Convolutions, linear layers and pooling. It is included once for each instruction set.
+
+constexpr int64_t kRowsAtOnce = 48;  // a multiple of every kRowsInRegisters
+
+inline Vector activate(Vector a, float slope) { return larger(multiply(a, splat(slope)), a); }
+
+// Where a layer's rows come from and go to. The last row is repeated to fill the registers.
+struct Batch {
+    const float* inputs[kRowsAtOnce];
+    const float* shortcuts[kRowsAtOnce];
+    float* outputs[kRowsAtOnce];
+    int64_t size;
+};
+
+void linear(const Layer& layer, const Batch& batch) {
+    constexpr int kRows = kRowsInRegisters;
+    for (int64_t column = 0; column < layer.outputs; column += kVector) {
+        const float* panel = layer.weights + column * layer.inputs;
+        for (int64_t first = 0; first < batch.size; first += kRows) {
+            Vector sums[kRows];
+            const float* inputs[kRows];
+            for (int r = 0; r < kRows; ++r)
+                sums[r] = load(layer.bias + column), inputs[r] = batch.inputs[first + r];
+            for (int64_t c = 0; c < layer.inputs; ++c) {
+                const Vector weights = load(panel + c * kVector);
+                for (int r = 0; r < kRows; ++r)
+                    sums[r] = multiply_add(splat(inputs[r][c]), weights, sums[r]);
+            }
+            if (layer.takes_shortcut)
+                for (int r = 0; r < kRows; ++r)
+                    sums[r] = add(sums[r], load(batch.shortcuts[first + r] + column));
+            for (int r = 0; r < kRows; ++r)
+                store(batch.outputs[first + r] + column, activate(sums[r], layer.slope));
+        }
+    }
+}
+
+// kWide vectors of channels at a time, so that the links are read less often.
+template <int kWide>
+inline void depthwise(const Chain& chain, int64_t query, int64_t column, float* out) {
+    const Layer& layer = chain.layers[0];
+    Vector sums[kWide];
+    for (int v = 0; v < kWide; ++v) sums[v] = load(layer.bias + column + v * kVector);
+    for (int32_t link = chain.level.starts[query]; link < chain.level.starts[query + 1]; ++link) {
+        const float* x = chain.x + chain.level.supports[link] * chain.x_width + column;
+        const float* weights = layer.weights + chain.assignment.nearest[link] * layer.outputs + column;
+        const Vector strength = splat(chain.assignment.strengths[link]);
+        for (int v = 0; v < kWide; ++v)
+            sums[v] = multiply_add(multiply(load(weights + v * kVector), strength),
+                                   load(x + v * kVector), sums[v]);
+    }
+    for (int v = 0; v < kWide; ++v) store(out + column + v * kVector, activate(sums[v], layer.slope));
+}
+
+inline void depthwise(const Chain& chain, int64_t query, float* out) {
+    const int64_t width = chain.layers[0].outputs;
+    for (int64_t column = 0; column < width; column += 4 * kVector) {
+        switch ((width - column) / kVector) {
+            case 1: depthwise<1>(chain, query, column, out); break;
+            case 2: depthwise<2>(chain, query, column, out); break;
+            case 3: depthwise<3>(chain, query, column, out); break;
+            default: depthwise<4>(chain, query, column, out);
+        }
+    }
+}
+
+// A rigid KPConv with linear influence. A neighbour touches fewer than two kernel points, and on a
+// surface half of them are touched by none, so only what is touched is summed and multiplied.
+class KPConv {
+public:
+    explicit KPConv(const Chain& chain)
+        : chain_(chain), layer_(chain.layers[0]) {
+        if (chain.start != Chain::Start::kKPConv) return;
+        // A row's sums are a cache line longer than they need be, or all would share a set of the cache.
+        row_size_ = kVector * (chain.x_width + 1);
+        room_.resize(kRowsAtOnce * row_size_ + kVector);
+        sums_ = aligned(room_.data());
+        for (int axis = 0; axis < 3; ++axis)
+            for (int k = 0; k < kVector; ++k)  // Unused lanes are out of reach.
+                kernel_[axis][k] = k < chain.kernel.size ? chain.kernel.points[3 * k + axis] : 1e18f;
+    }
+
+    void run(const int32_t* queries, const Batch& batch) {
+        std::fill(std::begin(users_), std::end(users_), 0);
+        for (int64_t row = 0; row < batch.size; ++row) {
+            sum_at_kernel_points(queries[row], row);
+            std::copy_n(layer_.bias, layer_.outputs, batch.outputs[row]);
+        }
+        for (int64_t k = 0; k < chain_.kernel.size; ++k) multiply_sums(k, batch);
+        for (int64_t row = 0; row < batch.size; ++row)
+            for (float *at = batch.outputs[row], *end = at + layer_.outputs; at < end; at += kVector)
+                store(at, activate(load(at), layer_.slope));
+    }
+
+private:
+    float* sum_at(int64_t row, int64_t k) { return sums_ + row * row_size_ + k * chain_.x_width; }
+
+    void sum_at_kernel_points(int64_t query, int64_t row) {
+        const Level& level = chain_.level;
+        const int32_t* supports = level.supports + level.starts[query];
+        const int32_t count = level.starts[query + 1] - level.starts[query];
+        if (strengths_.size() < size_t{kVector} * (count + 1)) {
+            strengths_.resize(size_t{kVector} * (count + 1));
+            pairs_.resize(strengths_.size());
+        }
+        const double* from = level.xyz + 3 * query;
+        const Vector rate = splat(-1 / chain_.kernel.extent);
+        int32_t* end = pairs_.data();  // Each is 16 times its neighbour, plus its kernel point.
+        unsigned touched = 0;
+        for (int32_t i = 0; i < count; ++i) {
+            const double* to = level.xyz + 3 * int64_t{supports[i]};
+            Vector gaps[3];
+            for (int axis = 0; axis < 3; ++axis)
+                gaps[axis] =
+                    subtract(splat(static_cast<float>(to[axis] - from[axis])), load(kernel_[axis]));
+            const Vector distances = root(squared_length(gaps[0], gaps[1], gaps[2]));
+            const Vector strengths = multiply_add(distances, rate, splat(1));
+            store(&strengths_[i * kVector], strengths);
+            const unsigned bits = bits_greater(strengths, splat(0));
+            end = append_places(bits, i * kVector, end);
+            touched |= bits;
+        }
+        const int64_t width = chain_.x_width;
+        float* sums = sum_at(row, 0);
+        for (int64_t column = 0; column < width; column += kVector)
+            for (const int32_t* pair = pairs_.data(); pair < end; ++pair) {
+                float* sum = sums + (*pair & (kVector - 1)) * width + column;
+                const Vector x = load(chain_.x + supports[*pair >> 4] * width + column);
+                store(sum, multiply_add(splat(strengths_[*pair]), x, load(sum)));
+            }
+        for (int k = 0; k < kVector; ++k) {
+            rows_of_[k][users_[k]] = static_cast<uint8_t>(row);
+            users_[k] += touched >> k & 1;
+        }
+    }
+
+    // For the rows that touch one kernel point. It leaves their sums at zero, for the next batch.
+    void multiply_sums(int64_t k, const Batch& batch) {
+        constexpr int kRows = kRowsInRegisters;
+        for (int first = 0; first < users_[k]; first += kRows) {
+            float *inputs[kRows], *outputs[kRows];
+            for (int r = 0; r < kRows; ++r) {
+                const int row = rows_of_[k][std::min(first + r, users_[k] - 1)];
+                inputs[r] = sum_at(row, k), outputs[r] = batch.outputs[row];
+            }
+            for (int64_t column = 0; column < layer_.outputs; column += kVector) {
+                const float* weights = layer_.weights + k * layer_.inputs * layer_.outputs + column;
+                Vector sums[kRows];
+                for (int r = 0; r < kRows; ++r) sums[r] = load(outputs[r] + column);
+                for (int64_t c = 0; c < layer_.inputs; ++c, weights += layer_.outputs)
+                    for (int r = 0; r < kRows; ++r)
+                        sums[r] = multiply_add(splat(inputs[r][c]), load(weights), sums[r]);
+                for (int r = 0; r < kRows; ++r) store(outputs[r] + column, sums[r]);
+            }
+            for (int64_t column = 0; column < chain_.x_width; column += kVector)
+                for (int r = 0; r < kRows; ++r) store(inputs[r] + column, splat(0));
+        }
+    }
+
+    const Chain& chain_;
+    const Layer& layer_;
+    float kernel_[3][kVector];
+    int64_t row_size_ = 0;
+    float* sums_ = nullptr;
+    std::vector<float> room_, strengths_;
+    std::vector<int32_t> pairs_;
+    uint8_t rows_of_[kVector][kRowsAtOnce];  // the rows that touch each kernel point
+    int users_[kVector];                     // and their number
+};
+
+void run_chain(const Chain& chain, Rows rows, float* out) {
+    int64_t widest = 0, shortcut_width = 0;
+    for (const Layer& layer : chain.layers) {
+        widest = std::max(widest, layer.outputs);
+        if (layer.takes_shortcut) shortcut_width = layer.outputs;
+    }
+    std::vector<float> scratch(2 * kRowsAtOnce * widest + kVector);
+    KPConv kpconv(chain);
+    Batch batch;
+    for (int64_t first = 0; first < rows.size; first += kRowsAtOnce) {
+        const int32_t* queries = rows.indices + first;
+        batch.size = std::min(kRowsAtOnce, rows.size - first);
+        int64_t filled[kRowsAtOnce];
+        for (int64_t r = 0; r < kRowsAtOnce; ++r) {
+            const int64_t row = filled[r] = queries[std::min(r, batch.size - 1)];
+            const int64_t source = chain.shortcut_rows ? chain.shortcut_rows[row] : row;
+            batch.inputs[r] = chain.x + row * chain.x_width;
+            batch.shortcuts[r] = chain.shortcut + source * shortcut_width;
+        }
+        for (size_t number = 0; number < chain.layers.size(); ++number) {
+            const Layer& layer = chain.layers[number];
+            float* spare = aligned(scratch.data()) + number % 2 * kRowsAtOnce * widest;
+            for (int64_t r = 0; r < kRowsAtOnce; ++r)
+                batch.outputs[r] = number + 1 == chain.layers.size()
+                                       ? out + filled[r] * layer.outputs
+                                       : spare + std::min(r, batch.size - 1) * layer.outputs;
+            if (number > 0 || chain.start == Chain::Start::kLinear) {
+                linear(layer, batch);
+            } else if (chain.start == Chain::Start::kKPConv) {
+                kpconv.run(queries, batch);
+            } else {
+                for (int64_t r = 0; r < batch.size; ++r)
+                    depthwise(chain, queries[r], batch.outputs[r]);
+            }
+            std::copy_n(batch.outputs, kRowsAtOnce, batch.inputs);
+        }
+    }
+}
+
+void pool(const float* x, int64_t width, const int32_t* parents, Rows rows, float* out) {
+    for (int64_t i = 0; i < rows.size; ++i) {
+        const float* from = x + rows.indices[i] * width;
+        float* to = out + parents[rows.indices[i]] * width;
+        for (int64_t c = 0; c < width; c += kVector) store(to + c, larger(load(to + c), load(from + c)));
+    }
+}
+
+// For x up to 0: the series of exp(x / 128), squared seven times. Unlike std::exp it takes vectors.
+// It is kept less one at first, since squaring doubles a relative error.
+inline Vector exponential(Vector x) {
+    x = multiply(larger(splat(-80), x), splat(1.0f / 128));
+    Vector sum = splat(1.0f / 5040);
+    for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f})
+        sum = multiply_add(sum, x, splat(term));
+    sum = multiply(sum, x);
+    for (int i = 0; i < 4; ++i) sum = multiply_add(sum, sum, add(sum, sum));
+    sum = add(sum, splat(1));
+    for (int i = 0; i < 3; ++i) sum = multiply(sum, sum);
+    return sum;
+}
+
+// Sixteen rows at a time, each in a lane.
+void softmax(const float* logits, int64_t size, int64_t stride, const std::vector<int>& groups,
+             float* out) {
+    const int64_t width = std::accumulate(groups.begin(), groups.end(), 0), classes = groups.size();
+    std::vector<float> columns(width * kVector);
+    for (int64_t first = 0; first < size; first += kVector) {
+        const int64_t rows = std::min<int64_t>(kVector, size - first);
+        for (int64_t r = 0; r < rows; ++r)
+            for (int64_t c = 0; c < width; ++c) columns[c * kVector + r] = logits[(first + r) * stride + c];
+        Vector most = load(&columns[0]), total = splat(0);
+        for (int64_t c = 1; c < width; ++c) most = larger(most, load(&columns[c * kVector]));
+        for (int64_t group = 0, c = 0; group < classes; ++group) {
+            Vector sum = splat(0);
+            for (const int64_t end = c + groups[group]; c < end; ++c)
+                sum = add(sum, exponential(subtract(load(&columns[c * kVector]), most)));
+            store(&columns[group * kVector], sum);
+            total = add(total, sum);
+        }
+        float totals[kVector];
+        store(totals, total);
+        for (int64_t r = 0; r < rows; ++r) {
+            const float scale = 1 / totals[r];
+            for (int64_t c = 0; c < classes; ++c)
+                out[(first + r) * classes + c] = columns[c * kVector + r] * scale;
+        }
+    }
+}
