@@ -15,8 +15,8 @@ from kpconv.data.batch_fields import pool_fields
 from kpconv.data.cells import Cells, Role, buckets_within
 from kpconv.data.disk import GrowingArray, release, zeros
 from kpconv.data.labels import allowed_classes
-from kpconv.features import terrain
-from kpconv.features.table import frames_of
+from kpconv.features import ground_and_gaps, terrain
+from kpconv.features.table import frames_of, input_width
 from kpconv.geometry import grid_subsample
 from kpconv.runtime import in_parallel
 from kpconv.settings import CellSettings
@@ -93,6 +93,7 @@ class _Block(NamedTuple):
     file_buckets: np.ndarray  # (blocks, files): how many buckets hold points of each file
     lows: np.ndarray  # For each bucket, what the terrain is made from; no rows if none is needed.
     floors: np.ndarray
+    summaries: np.ndarray
 
 
 class _Wide(NamedTuple):
@@ -129,8 +130,8 @@ def subsample_blocks(
         xyz, channels = cells.xyz[first_row:end_row], cells.channels[first_row:end_row]
         if has_terrain:
             buckets = cells.buckets[first_bucket:end_bucket]
-            heights = _heights(xyz, buckets, table, order, cells, settings.cell_size)
-            channels = np.hstack([channels, heights])
+            heights = _heights(xyz, buckets, table, order, cells, settings)
+            channels = np.hstack([channels, *heights])
         kept = slice(None if settings.has_context else 0)
         context = _context(xyz[kept], channels[kept], settings)
         release(*cells)
@@ -208,9 +209,12 @@ def _subsample(
     occupied = np.zeros((len(gains), len(buckets)), bool)
     occupied[records["file"][own], bucket_of_row.take(own_rows)] = True
     cell_xyz, lows, floors = merged.points.take(order, axis=0), np.empty(0), np.empty(0)
+    summaries = np.empty(0)
     if "world" in frames_of(settings.features):
         lows = terrain.patch_lows(cell_xyz, buckets, settings.cell_size)
         floors = terrain.bucket_floors(lows, settings.cell_size)
+    if "ground_and_gaps" in settings.features:
+        summaries = ground_and_gaps.bucket_summaries(lows)
     block = _Block(
         xyz=cell_xyz,
         channels=np.asarray(merged.features).take(order, axis=0),
@@ -223,6 +227,7 @@ def _subsample(
         file_buckets=occupied.sum(axis=1)[None],
         lows=lows,
         floors=floors,
+        summaries=summaries,
     )
     return block, records["index"][own], own_rows
 
@@ -233,11 +238,12 @@ def _heights(
     places: np.ndarray,
     order: np.ndarray,
     cells: _Block,
-    cell_size: float,
-) -> np.ndarray:
+    settings: CellSettings,
+) -> list[np.ndarray]:
     """For one block. `places` is the sorted table of all buckets, and `order` their numbers."""
+    names = [name for name in settings.features if "world" in frames_of([name])]
     if len(xyz) == 0:
-        return np.empty((0, terrain.HEIGHTS), np.float32)
+        return [np.empty((0, input_width(names)), np.float32)]
     low, high = buckets[:, :2].min(axis=0), buckets[:, :2].max(axis=0)
 
     def raster(values: np.ndarray, reach: int) -> np.ndarray:
@@ -245,9 +251,16 @@ def _heights(
         return terrain.rasterize(places[near], values[order[near]], low - reach, high + reach)
 
     rasters = raster(cells.lows, terrain.FINE_REACH), raster(cells.floors, terrain.WIDE_REACH)
-    return terrain.heights_above(
-        terrain.surfaces(*rasters, cell_size), low, xyz, buckets, cell_size
-    )
+    size, found = settings.cell_size, {}
+    if "above_terrain" in names:
+        surfaces = terrain.surfaces(*rasters, size)
+        found["above_terrain"] = terrain.heights_above(surfaces, low, xyz, buckets, size)
+    if "ground_and_gaps" in names:
+        values = ground_and_gaps.rasters(
+            *rasters, raster(cells.summaries, terrain.WIDE_REACH), size
+        )
+        found["ground_and_gaps"] = ground_and_gaps.at_cells(values, low, xyz, buckets, size)
+    return [found[name] for name in names]
 
 
 def _context(

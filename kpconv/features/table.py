@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from kpconv.cloud import match_field
-from kpconv.features import crop_terrain, gains, terrain
+from kpconv.features import crop_terrain, gains, ground_and_gaps, terrain
 from kpconv.geometry.arguments import times
 
 # Heights are linear up to about this many cells, and logarithmic beyond.
@@ -99,6 +99,13 @@ def _terrain(crop: CropView, heights: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(values, 0.15, out=values), out=values) / 2
 
 
+def _ground_and_gaps(crop: CropView, channels: np.ndarray) -> np.ndarray:
+    stretch = float(np.linalg.norm(crop.matrix[2]))
+    heights, shares = np.split(channels, [ground_and_gaps.HEIGHTS], axis=1)
+    heights = np.arcsinh(heights * np.float32(stretch / crop.cell_size)) / 2
+    return np.hstack([heights, 2 * np.sqrt(shares)])
+
+
 # Stored models depend on these values. To change a feature, add one under a new name.
 _TABLE = [
     Feature("one", read=None, compute=lambda crop, _: np.ones(len(crop.points)), proposed=True),
@@ -133,6 +140,13 @@ _TABLE = [
     Feature("relief", 3, read=None, compute=_relief, proposed=True, frame="crop"),
     Feature(
         "above_terrain", terrain.HEIGHTS, read=None, compute=_terrain, proposed=True, frame="world"
+    ),
+    Feature(
+        "ground_and_gaps",
+        ground_and_gaps.CHANNELS,
+        read=None,
+        compute=_ground_and_gaps,
+        frame="world",
     ),
     # Not proposed: its scale and its meaning change from one survey to the next.
     Feature(
@@ -196,16 +210,18 @@ def frames_of(names: Sequence[str]) -> set[str]:
 def with_channels(names: Sequence[str]) -> Iterator[tuple[Feature, slice]]:
     """Each feature, and its place among the channels that cells store; empty if it has none.
 
-    Heights above the terrain come last, since they are added once all the points are read.
+    Those of the world come last, since they are added once all the points are read.
     """
-    start = 0
-    for feature in map(find_feature, names):
-        end = start + (feature.width if feature.read else 0)
-        yield (
-            feature,
-            slice(-feature.width, None) if feature.frame == "world" else slice(start, end),
-        )
-        start = end
+    features = [find_feature(name) for name in names]
+    start, world_start = 0, -sum(f.width for f in features if f.frame == "world")
+    for feature in features:
+        if feature.frame == "world":
+            yield feature, slice(world_start, world_start + feature.width or None)
+            world_start += feature.width
+        else:
+            end = start + (feature.width if feature.read else 0)
+            yield feature, slice(start, end)
+            start = end
 
 
 def crop_features(names: Sequence[str], crop: CropView, channels: np.ndarray) -> np.ndarray:

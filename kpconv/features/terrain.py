@@ -7,18 +7,16 @@ height tells them apart: one can walk down from a hill. No opening shows a gentl
 heights add how far the land is from level, which tells a field from a lake.
 """
 
-import functools
-from collections.abc import Sequence
-
 import numpy as np
 
+from kpconv.features import windows
 from kpconv.specs import BUCKET_IN_CELLS
 
-_PATCHES = 8  # along a bucket
+PATCHES = 8  # along a bucket
 _FINE_WINDOWS = (3, 7, 15)  # in patches
 _WIDE_WINDOWS = (5, 11, 47)  # in buckets
 _FLOOR_QUANTILE = 0.08  # of a bucket's patches
-_PIT_DEPTH, _PIT_RING = 3, 4  # in cells, and in patches
+PIT_DEPTH, _PIT_RING = 3, 4  # in cells, and in patches
 _STEP, _VIEW = 5, 65  # the cells that a walk can climb from bucket to bucket; a window in buckets
 _SMOOTHING = 5  # in patches
 _LEVEL_WINDOWS, _MOST_RELIEF = (3, 9), 16  # in buckets, and in cells
@@ -30,38 +28,38 @@ FINE_REACH, WIDE_REACH = 3, _WIDE_WINDOWS[-1] + 1
 
 def patch_of(xyz: np.ndarray, buckets: np.ndarray, cell_size: float) -> tuple[np.ndarray, ...]:
     """The x and y of each cell's patch. `buckets` has their x, y, first row and end, in order."""
-    sizes, side = buckets[:, 3] - buckets[:, 2], cell_size * BUCKET_IN_CELLS / _PATCHES
+    sizes, side = buckets[:, 3] - buckets[:, 2], cell_size * BUCKET_IN_CELLS / PATCHES
     places = []
     for axis in range(2):
-        first = np.repeat(buckets[:, axis] * _PATCHES, sizes)
+        first = np.repeat(buckets[:, axis] * PATCHES, sizes)
         # Rounding must not move a cell's mean out of its bucket.
-        within = (xyz[:, axis] / side - first).astype(np.int64).clip(0, _PATCHES - 1)
+        within = (xyz[:, axis] / side - first).astype(np.int64).clip(0, PATCHES - 1)
         places.append(first + within)
     return tuple(places)
 
 
 def patch_lows(xyz: np.ndarray, buckets: np.ndarray, cell_size: float) -> np.ndarray:
     """(T, 8, 8): the lowest z in each patch of each bucket; infinite where there is no cell."""
-    x, y = (place & (_PATCHES - 1) for place in patch_of(xyz, buckets, cell_size))
+    x, y = (place & (PATCHES - 1) for place in patch_of(xyz, buckets, cell_size))
     bucket = np.repeat(np.arange(len(buckets)), buckets[:, 3] - buckets[:, 2])
-    lows = np.full((len(buckets), _PATCHES, _PATCHES), np.inf, np.float32)
-    np.minimum.at(lows.ravel(), (bucket * _PATCHES + x) * _PATCHES + y, np.float32(xyz[:, 2]))
+    lows = np.full((len(buckets), PATCHES, PATCHES), np.inf, np.float32)
+    np.minimum.at(lows.ravel(), (bucket * PATCHES + x) * PATCHES + y, np.float32(xyz[:, 2]))
     return lows
 
 
 def bucket_floors(lows: np.ndarray, cell_size: float) -> np.ndarray:
     """(T,): a low quantile of each bucket's patches, once scattered strays are passed over."""
-    ordered = np.sort(lows.reshape(len(lows), _PATCHES**2))
+    ordered = np.sort(lows.reshape(len(lows), PATCHES**2))
     filled = np.isfinite(ordered).sum(axis=1, keepdims=True)
-    rank, starts = (_FLOOR_QUANTILE * filled).astype(np.intp), np.arange(_PATCHES**2 // 3)
+    rank, starts = (_FLOOR_QUANTILE * filled).astype(np.intp), np.arange(PATCHES**2 // 3)
 
     def is_layer(patches: np.ndarray, cells_thick: int) -> np.ndarray:
         tops = np.take_along_axis(ordered, starts + patches, axis=1)
         return tops < ordered[:, starts] + cells_thick * cell_size
 
     # Ground under a forest is scattered too, so only a dense surface proves what is below it wrong.
-    first = is_layer(np.maximum(rank, 2), _PIT_DEPTH).argmax(axis=1)[:, None]
-    is_proven = np.take_along_axis(is_layer(filled // 2, 2 * _PIT_DEPTH), first, axis=1)
+    first = is_layer(np.maximum(rank, 2), PIT_DEPTH).argmax(axis=1)[:, None]
+    is_proven = np.take_along_axis(is_layer(filled // 2, 2 * PIT_DEPTH), first, axis=1)
     return np.take_along_axis(ordered, rank + first * (is_proven & (filled > 1)), axis=1)[:, 0]
 
 
@@ -79,26 +77,28 @@ def surfaces(lows: np.ndarray, floors: np.ndarray, cell_size: float) -> np.ndarr
 
     `lows` and `floors` are rasters of those buckets, with FINE_REACH and WIDE_REACH more around.
     """
-    depth = _PIT_DEPTH * cell_size
-    patches = lows.transpose(0, 2, 1, 3).reshape(len(lows) * _PATCHES, -1)
-    nearby = _spread(_inner(_lowest(floors, 3), WIDE_REACH - FINE_REACH))
-    patches = _fill_pits(np.where(patches < nearby - depth, np.inf, patches), depth)
-    fine = [_opening(patches, w, w) for w in _FINE_WINDOWS]
+    depth = PIT_DEPTH * cell_size
+    patches = lows.transpose(0, 2, 1, 3).reshape(len(lows) * PATCHES, -1)
+    nearby = _spread(windows.inner(windows.lowest(floors, 3), WIDE_REACH - FINE_REACH))
+    patches = fill_pits(np.where(patches < nearby - depth, np.inf, patches), depth)
+    fine = [windows.opening(patches, w, w) for w in _FINE_WINDOWS]
     # Where ground returns are few, an opening rests on the undergrowth between them.
-    fine.append(_mean(_lowest(patches, 3), _SMOOTHING))
+    fine.append(windows.mean(windows.lowest(patches, 3), _SMOOTHING))
     # A patch of nothing but stray echoes may have no terrain in its window.
     *fine, smooth = (
-        _inner(np.where(np.isfinite(s), s, nearby), FINE_REACH * _PATCHES) for s in fine
+        windows.inner(np.where(np.isfinite(s), s, nearby), FINE_REACH * PATCHES) for s in fine
     )
 
     # On a slope, the next bucket's floor is above all of this one. So with a dilation that is one
     # bucket wider, a wide surface takes over from the fine one only where something is shaved off.
-    floors = _raise_lone_floors(floors)
-    wide = [_spread(_inner(_opening(floors, w, w + 2), WIDE_REACH)) for w in _WIDE_WINDOWS]
-    walled_off = _spread(_inner(_drop_beyond_walls(floors, _STEP * cell_size), WIDE_REACH))
+    floors = raise_lone_floors(floors)
+    wide = [
+        _spread(windows.inner(windows.opening(floors, w, w + 2), WIDE_REACH)) for w in _WIDE_WINDOWS
+    ]
+    walled_off = _spread(windows.inner(_drop_beyond_walls(floors, _STEP * cell_size), WIDE_REACH))
     wide = [np.minimum(fine[-1], surface) for surface in wide]
     reliefs = [_least_relief(floors, w).clip(max=_MOST_RELIEF * cell_size) for w in _LEVEL_WINDOWS]
-    level = [fine[0] - _spread(_inner(relief, WIDE_REACH)) for relief in reliefs]
+    level = [fine[0] - _spread(windows.inner(relief, WIDE_REACH)) for relief in reliefs]
     return np.stack([*fine, *wide, fine[-1] - walled_off, smooth, *level], axis=2)
 
 
@@ -106,77 +106,42 @@ def heights_above(
     terrain: np.ndarray, low: np.ndarray, xyz: np.ndarray, buckets: np.ndarray, cell_size: float
 ) -> np.ndarray:
     """(N, HEIGHTS) in metres, above the `surfaces` whose first bucket is `low`."""
+    return np.float32(xyz[:, 2:]) - under_cells(terrain, low, xyz, buckets, cell_size)
+
+
+def under_cells(
+    raster: np.ndarray, low: np.ndarray, xyz: np.ndarray, buckets: np.ndarray, cell_size: float
+) -> np.ndarray:
+    """The values of each cell's patch, in a raster whose first bucket is `low`."""
     x, y = patch_of(xyz, buckets, cell_size)
-    places = (x - low[0] * _PATCHES) * terrain.shape[1] + (y - low[1] * _PATCHES)
-    return np.float32(xyz[:, 2:]) - terrain.reshape(-1, HEIGHTS).take(places, axis=0)
-
-
-def _inner(raster: np.ndarray, border: int) -> np.ndarray:
-    return raster[border:-border, border:-border]
+    places = (x - low[0] * PATCHES) * raster.shape[1] + (y - low[1] * PATCHES)
+    return raster.reshape(-1, raster.shape[2]).take(places, axis=0)
 
 
 def _spread(of_buckets: np.ndarray) -> np.ndarray:
-    return of_buckets.repeat(_PATCHES, axis=0).repeat(_PATCHES, axis=1)
-
-
-def _lowest_in_boxes(raster: np.ndarray, sides: Sequence[int]) -> np.ndarray:
-    """The minimum of each box that fits. Doubling a run at each pass is faster than SciPy is."""
-    for side in sides:
-        run = 1
-        while run < side:
-            step = min(run, side - run)
-            raster, run = np.minimum(raster[step:], raster[:-step]), run + step
-        raster = raster.T
-    return raster
-
-
-def _lowest(raster: np.ndarray, window: int) -> np.ndarray:
-    return _lowest_in_boxes(np.pad(raster, window // 2, constant_values=np.inf), (window, window))
-
-
-def _highest(raster: np.ndarray, window: int) -> np.ndarray:
-    return -_lowest(np.where(raster < np.inf, -raster, np.inf), window)
-
-
-def _opening(raster: np.ndarray, erosion: int, dilation: int) -> np.ndarray:
-    return _highest(_lowest(raster, erosion), dilation)
-
-
-def _sums(raster: np.ndarray, window: int) -> np.ndarray:
-    """Added in one order everywhere, so that the raster's extent cannot change a digit."""
-    raster = np.pad(raster, window // 2)
-    for _ in range(2):
-        rows = len(raster) - window + 1
-        raster = functools.reduce(np.add, (raster[n : n + rows] for n in range(window))).T
-    return raster
-
-
-def _mean(raster: np.ndarray, window: int) -> np.ndarray:
-    known = raster < np.inf
-    sums, counts = _sums(np.where(known, raster, 0), window), _sums(known.view(np.uint8), window)
-    return np.divide(sums, counts, out=np.full_like(sums, np.inf), where=counts > 0)
+    return windows.enlarge(of_buckets, PATCHES)
 
 
 def _least_relief(floors: np.ndarray, window: int) -> np.ndarray:
     """The range of the floors, in the most level window over each bucket that is 40% filled."""
-    is_filled = _sums((floors < np.inf).view(np.uint8), window) > 0.4 * window**2
-    relief = _highest(floors, window) - _lowest(floors, window)
-    return _lowest(np.where(is_filled, relief, np.inf), window)
+    is_filled = windows.sums((floors < np.inf).view(np.uint8), window) > 0.4 * window**2
+    relief = windows.highest(floors, window) - windows.lowest(floors, window)
+    return windows.lowest(np.where(is_filled, relief, np.inf), window)
 
 
 def _drop_beyond_walls(floors: np.ndarray, step: float) -> np.ndarray:
     """How far the lowest floor in view lies below the lowest that can be walked to."""
     lowest, known = floors.copy(), np.where(floors < np.inf, floors, np.nan)
-    walls = _walls(known, step), _walls(known.T, step)
+    walls = walls_between_rows(known, step), walls_between_rows(known.T, step)
     for _ in range(WIDE_REACH - 2):
         for side, wall in zip((lowest, lowest.T), walls, strict=True):
             forward, back = side[:-1] + wall, side[1:] + wall
             np.minimum(side[1:], forward, out=side[1:])
             np.minimum(side[:-1], back, out=side[:-1])
-    return np.fmax(np.where(floors < np.inf, lowest, np.nan) - _lowest(floors, _VIEW), 0)
+    return np.fmax(np.where(floors < np.inf, lowest, np.nan) - windows.lowest(floors, _VIEW), 0)
 
 
-def _walls(floors: np.ndarray, step: float) -> np.ndarray:
+def walls_between_rows(floors: np.ndarray, step: float) -> np.ndarray:
     """Between each row and the next: infinite for a step that no steady slope explains, or 0."""
     rises = np.diff(floors, axis=0)
     padded = np.pad(rises, [(1, 1), (0, 0)], constant_values=np.nan)
@@ -184,12 +149,12 @@ def _walls(floors: np.ndarray, step: float) -> np.ndarray:
     return np.where(np.abs(rises) - slope < step, np.float32(0), np.float32(np.inf))
 
 
-def _fill_pits(patches: np.ndarray, depth: float) -> np.ndarray:
+def fill_pits(patches: np.ndarray, depth: float) -> np.ndarray:
     """A patch far below all those around it holds a stray echo, not the ground."""
     ring, (rows, columns) = _PIT_RING, patches.shape
     padded = np.pad(patches, ring, constant_values=np.inf)
-    across = _lowest_in_boxes(padded, (ring, 2 * ring + 1))
-    along = _lowest_in_boxes(padded[ring:-ring], (1, ring))
+    across = windows.lowest_in_boxes(padded, (ring, 2 * ring + 1))
+    along = windows.lowest_in_boxes(padded[ring:-ring], (1, ring))
     around = np.minimum(
         np.minimum(across[:rows], across[-rows:]),
         np.minimum(along[:, :columns], along[:, -columns:]),
@@ -197,10 +162,10 @@ def _fill_pits(patches: np.ndarray, depth: float) -> np.ndarray:
     return np.where((patches + depth < around) & (around < np.inf), around, patches)
 
 
-def _raise_lone_floors(floors: np.ndarray) -> np.ndarray:
+def raise_lone_floors(floors: np.ndarray) -> np.ndarray:
     """A sparse bucket's floor can be one stray echo, so two neighbours must be as low as it is."""
-    windows = np.lib.stride_tricks.sliding_window_view(
+    around = np.lib.stride_tricks.sliding_window_view(
         np.pad(floors, 1, constant_values=np.inf), (3, 3)
     )
-    third = np.sort(windows.reshape(*floors.shape, 9))[..., 2]
+    third = np.sort(around.reshape(*floors.shape, 9))[..., 2]
     return np.where(third < np.inf, np.maximum(floors, third), floors)
