@@ -36,6 +36,7 @@ py::object to_array(std::vector<T>&& values) {
     return to_array(std::move(values), {size});
 }
 
+void bind_blocks(py::module_ module);
 void bind_layers(py::module_ module);
 
 }  // namespace kpconv

@@ -102,5 +102,6 @@ PYBIND11_MODULE(native, module) {
                "threads"_a);
     module.def("pyramid", &kpconv::pyramid, "points"_a.noconvert(), "lengths"_a, "levels"_a,
                "single_precision"_a, "threads"_a);
+    kpconv::bind_blocks(module);
     kpconv::bind_layers(module);
 }

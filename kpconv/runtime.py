@@ -4,6 +4,7 @@ torch is imported only where it is used, since geometry needs the cores and not 
 """
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import itertools
@@ -122,6 +123,10 @@ def run_ahead(
     """
     chooser, jobs = ThreadPoolExecutor(1, "kpconv-chooser"), iter(jobs)
     pool, pending = ThreadPoolExecutor(threads, "kpconv"), deque[Future[list[Result]]]()
+    context = contextvars.copy_context()
+
+    def choose() -> list[Callable[[], Result]]:
+        return context.run(lambda: list(itertools.islice(jobs, 1)))
 
     def run(chosen: Future[list[Callable[[], Result]]]) -> list[Result]:
         return [chosen.result().pop()()] if chosen.result() else []
@@ -130,9 +135,7 @@ def run_ahead(
         while True:
             if not (in_bursts and pending):
                 for _ in range(ahead - len(pending)):
-                    pending.append(
-                        pool.submit(run, chooser.submit(list, itertools.islice(jobs, 1)))
-                    )
+                    pending.append(pool.submit(run, chooser.submit(choose)))
                 wait(pending if in_bursts else [])
             if not (ready := pending.popleft().result()):
                 return
@@ -148,3 +151,8 @@ def in_parallel(
     """`map` on threads, in bounded memory."""
     threads = min(thread_count(None), most_threads)
     return run_ahead((functools.partial(function, item) for item in items), threads, threads + 1)
+
+
+def one_ahead(items: Iterable[Item]) -> Generator[Item, None, None]:
+    """The items in order, each made on another thread while the caller has the one before."""
+    return run_ahead((functools.partial(lambda item: item, item) for item in items), 1, 2)

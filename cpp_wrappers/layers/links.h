@@ -17,9 +17,7 @@ constexpr SetBits kSetBits;
 // Appends `first` plus the place of each set bit of 16. It may write 8 entries past them.
 inline int32_t* append_places(unsigned bits, int32_t first, int32_t* to) {
     for (int half = 0; half < 2; ++half, bits >>= 8, first += 8) {
-        int32_t places[8];
-        for (int i = 0; i < 8; ++i) places[i] = first + kSetBits.places[bits & 255][i];
-        std::memcpy(to, places, sizeof places);
+        add_to_eight(kSetBits.places[bits & 255], first, to);
         to += kSetBits.counts[bits & 255];
     }
     return to;

@@ -42,6 +42,10 @@ inline unsigned bits_greater(Vector a, Vector b) {
     return bits;
 }
 
+inline void add_to_eight(const int32_t* __restrict from, int32_t term, int32_t* __restrict to) {
+    for (int i = 0; i < 8; ++i) to[i] = from[i] + term;
+}
+
 #include "links.h"
 // It uses the above.
 #include "chain.h"

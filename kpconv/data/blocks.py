@@ -3,7 +3,6 @@
 Blocks are whole buckets on the lattice of the cells, so their size changes no result.
 """
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -13,17 +12,15 @@ import numpy as np
 from kpconv.batch import IGNORED
 from kpconv.data.batch_fields import pool_fields
 from kpconv.data.cells import Cells, Role, buckets_within
-from kpconv.data.disk import GrowingArray, release, zeros
 from kpconv.data.labels import allowed_classes
+from kpconv.data.records import HALO, STEPS_IN_A_METRE, PointsByBlock
 from kpconv.features import ground_and_gaps, terrain
 from kpconv.features.table import frames_of, input_width
-from kpconv.geometry import grid_subsample
+from kpconv.geometry.extension import extension
+from kpconv.io.disk import GrowingArray, release, zeros
 from kpconv.runtime import in_parallel
 from kpconv.settings import CellSettings
 from kpconv.specs import BUCKET_IN_CELLS
-
-BLOCK_IN_BUCKETS = 32
-HALO = -1  # the index that marks a point as borrowed from an adjoining file
 
 
 def group(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -38,45 +35,6 @@ def group(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         opens[1:] |= ordered[1:] != ordered[:-1]
     edges = np.append(np.flatnonzero(opens), len(order))
     return order, keys[order[edges[:-1]]], np.column_stack([edges[:-1], edges[1:]])
-
-
-def _square_of(xyz: np.ndarray, cell_size: float, cells: int) -> np.ndarray:
-    """(N, 2). Through the cell's own number, so that rounding cannot part a cell between two."""
-    return np.array(
-        [np.floor(xyz[:, axis] / cell_size).astype(np.int64) // cells for axis in (0, 1)]
-    ).T
-
-
-class PointsByBlock:
-    """Points set aside on disk in order of arrival, and which runs of them are in each block."""
-
-    def __init__(self) -> None:
-        self._records = GrowingArray()
-        self._runs: dict[tuple, list[np.ndarray]] = defaultdict(list)
-        self._pending: list[tuple[tuple, np.ndarray]] = []
-
-    def add(self, records: np.ndarray, settings: CellSettings) -> None:
-        side = BLOCK_IN_BUCKETS * BUCKET_IN_CELLS
-        order, blocks, bounds = group(_square_of(records["xyz"], settings.cell_size, side))
-        self._pending += zip(map(tuple, blocks.tolist()), bounds + self._records.rows, strict=True)
-        self._records.append(records.take(order))
-
-    @contextlib.contextmanager
-    def whole_or_nothing(self) -> Iterator[None]:
-        """Points are added within this, and count only if it ends without an error."""
-        self._pending = []
-        yield
-        for block, run in self._pending:
-            self._runs[block].append(run)
-
-    def blocks(self) -> Iterator[np.ndarray]:
-        """The points of each block in turn. With no points at all, there is one empty block."""
-        records = self._records.finish()
-        # As plain bytes, which NumPy copies much faster than it does fields.
-        plain = records.view(f"V{records.itemsize}")
-        for runs in [self._runs[block] for block in sorted(self._runs)] or [[np.zeros(2, int)]]:
-            yield np.concatenate([plain[start:end] for start, end in runs]).view(records.dtype)
-            release(records)
 
 
 class _Block(NamedTuple):
@@ -130,8 +88,8 @@ def subsample_blocks(
         xyz, channels = cells.xyz[first_row:end_row], cells.channels[first_row:end_row]
         if has_terrain:
             buckets = cells.buckets[first_bucket:end_bucket]
-            heights = _heights(xyz, buckets, table, order, cells, settings)
-            channels = np.hstack([channels, *heights])
+            rows = slice(first_row, end_row)
+            channels = _with_world_features(rows, buckets, table, order, cells, settings)
         kept = slice(None if settings.has_context else 0)
         context = _context(xyz[kept], channels[kept], settings)
         release(*cells)
@@ -170,102 +128,95 @@ def _join(blocks: Iterable[_Part]) -> _Part:
     return type(block)(*(column.finish() for column in columns.values()))
 
 
-def _by_bucket(
-    xyz: np.ndarray, cell_of_point: np.ndarray, cells: int, settings: CellSettings
-) -> tuple[np.ndarray, np.ndarray]:
-    """The order that brings each bucket's cells together, and the table of those buckets."""
-    a_member = np.empty(cells, np.int64)
-    a_member[cell_of_point] = np.arange(len(xyz))
-    places = _square_of(xyz.take(a_member, axis=0), settings.cell_size, BUCKET_IN_CELLS)
-    order, buckets, bounds = group(places)
-    return order, np.column_stack([buckets, bounds])
-
-
 def _subsample(
     records: np.ndarray, gains: np.ndarray, settings: CellSettings
 ) -> tuple[_Block, np.ndarray, np.ndarray]:
     """A block's cells, the indices of its own points, and the rows of those points' cells."""
-    xyz, classes = np.ascontiguousarray(records["xyz"]), len(allowed_classes(settings))
-    channels = records["channels"]
+    channels, votes = records["channels"], np.ascontiguousarray(records["labels"])
     if (gains != 1).any():
         channels = channels * gains.take(records["file"], axis=0)
-    votes = records["label"] if (records["label"] != IGNORED).any() else None
-    merged = grid_subsample(
-        xyz, settings.cell_size, channels, votes, ignore_label=IGNORED, threads=1
+    xyz, channels, labels, rows, buckets = extension().cells_by_square(
+        records["xyz"],
+        channels,
+        votes if (votes != IGNORED).any() else None,
+        settings.cell_size,
+        BUCKET_IN_CELLS,
+        STEPS_IN_A_METRE if settings.has_context else 0,
     )
-    order, buckets = _by_bucket(xyz, merged.inverse, len(merged.points), settings)
-    row_of_cell = np.empty(len(order), np.int32)
-    row_of_cell[order] = np.arange(len(order), dtype=np.int32)
+    fields = pool_fields(records["fields"], rows, len(xyz))
 
-    own = records["index"] != HALO
-    own_rows, owned = row_of_cell.take(merged.inverse[own]), np.zeros(len(order), bool)
-    owned[own_rows] = True
-    labels = (
-        np.full(len(order), IGNORED, np.int16) if merged.labels is None else merged.labels[order]
-    )
+    indices, files = np.ascontiguousarray(records["indices"]), records["file"]
+    owned = np.ones(len(xyz), bool)
+    if not (is_own := indices != HALO).all():
+        indices, files, rows = indices[is_own], files[is_own], rows[is_own]
+        owned = np.bincount(rows, minlength=len(xyz)) > 0
     bucket_of_row = np.repeat(np.arange(len(buckets)), buckets[:, 3] - buckets[:, 2])
-    pairs = bucket_of_row[labels != IGNORED] * classes + labels[labels != IGNORED]
-    counts = np.bincount(pairs, minlength=len(buckets) * classes)
     occupied = np.zeros((len(gains), len(buckets)), bool)
-    occupied[records["file"][own], bucket_of_row.take(own_rows)] = True
-    cell_xyz, lows, floors = merged.points.take(order, axis=0), np.empty(0), np.empty(0)
-    summaries = np.empty(0)
+    occupied.put(files * len(buckets) + bucket_of_row.take(rows), True)
+
+    classes, is_labelled = len(allowed_classes(settings)), labels != IGNORED
+    pairs = bucket_of_row[is_labelled] * classes + labels[is_labelled]
+    counts = np.bincount(pairs, minlength=len(buckets) * classes).astype(np.int32)
+
+    lows = floors = summaries = np.empty(0)
     if "world" in frames_of(settings.features):
-        lows = terrain.patch_lows(cell_xyz, buckets, settings.cell_size)
+        lows = extension().patch_lows(xyz, buckets, terrain.patch_side(settings.cell_size))
         floors = terrain.bucket_floors(lows, settings.cell_size)
     if "ground_and_gaps" in settings.features:
         summaries = ground_and_gaps.bucket_summaries(lows)
     block = _Block(
-        xyz=cell_xyz,
-        channels=np.asarray(merged.features).take(order, axis=0),
+        xyz=xyz,
+        channels=channels,
         labels=labels,
         owned=owned,
         buckets=buckets,
-        bucket_counts=counts.astype(np.int32).reshape(len(buckets), classes),
+        bucket_counts=counts.reshape(len(buckets), classes),
         bucket_owned=occupied.sum(axis=0) > 0,
-        fields=pool_fields(records["fields"], merged.inverse, len(order))[order],
+        fields=fields,
         file_buckets=occupied.sum(axis=1)[None],
         lows=lows,
         floors=floors,
         summaries=summaries,
     )
-    return block, records["index"][own], own_rows
+    return block, indices, rows
 
 
-def _heights(
-    xyz: np.ndarray,
+def _with_world_features(
+    rows: slice,
     buckets: np.ndarray,
     places: np.ndarray,
     order: np.ndarray,
     cells: _Block,
     settings: CellSettings,
-) -> list[np.ndarray]:
-    """For one block. `places` is the sorted table of all buckets, and `order` their numbers."""
+) -> np.ndarray:
+    """One block's channels. `places` is the sorted table of buckets, and `order` their numbers."""
     names = [name for name in settings.features if "world" in frames_of([name])]
-    if len(xyz) == 0:
-        return [np.empty((0, input_width(names)), np.float32)]
+    if len(buckets) == 0:
+        return np.empty((0, cells.channels.shape[1] + input_width(names)), np.float32)
     low, high = buckets[:, :2].min(axis=0), buckets[:, :2].max(axis=0)
 
     def raster(values: np.ndarray, reach: int) -> np.ndarray:
         near = buckets_within(places, low - reach, high + reach)
         return terrain.rasterize(places[near], values[order[near]], low - reach, high + reach)
 
-    rasters = raster(cells.lows, terrain.FINE_REACH), raster(cells.floors, terrain.WIDE_REACH)
-    size, found = settings.cell_size, {}
+    lows, floors = raster(cells.lows, terrain.FINE_REACH), raster(cells.floors, terrain.WIDE_REACH)
+    size, found = settings.cell_size, {}  # each raster, and how many of its channels are surfaces
     if "above_terrain" in names:
-        surfaces = terrain.surfaces(*rasters, size)
-        found["above_terrain"] = terrain.heights_above(surfaces, low, xyz, buckets, size)
+        found["above_terrain"] = terrain.surfaces(lows, floors, size), terrain.HEIGHTS
     if "ground_and_gaps" in names:
-        values = ground_and_gaps.rasters(
-            *rasters, raster(cells.summaries, terrain.WIDE_REACH), size
-        )
-        found["ground_and_gaps"] = ground_and_gaps.at_cells(values, low, xyz, buckets, size)
-    return [found[name] for name in names]
+        summaries = raster(cells.summaries, terrain.WIDE_REACH)
+        values = ground_and_gaps.rasters(lows, floors, summaries, size)
+        found["ground_and_gaps"] = values, ground_and_gaps.HEIGHTS
+    rasters = [(np.float32(found[name][0]), found[name][1]) for name in names]
+    return extension().sample_rasters(
+        cells.xyz[rows], buckets, terrain.patch_side(size), cells.channels[rows], rasters, low
+    )
 
 
 def _context(
     xyz: np.ndarray, channels: np.ndarray, settings: CellSettings
 ) -> tuple[np.ndarray, ...]:
-    merged = grid_subsample(xyz, settings.bucket_size, channels, threads=1)
-    order, buckets = _by_bucket(xyz, merged.inverse, len(merged.points), settings)
-    return merged.points[order], np.asarray(merged.features)[order], buckets
+    xyz, channels, _, _, buckets = extension().cells_by_square(
+        xyz, channels, None, settings.bucket_size, 1, 0
+    )
+    return xyz, channels, buckets

@@ -23,10 +23,10 @@ from numpy.lib import format as npy
 
 from kpconv.batch import IGNORED
 from kpconv.data.cells import CellCounts, Cells, refuse_own_labels
-from kpconv.data.disk import release, row_slices
 from kpconv.data.source import Source
 from kpconv.data.subsampler import subsample_source
 from kpconv.errors import DataError
+from kpconv.io.disk import release, row_slices
 from kpconv.io.files import write_atomically
 from kpconv.progress import progress
 from kpconv.settings import CellSettings
@@ -34,7 +34,7 @@ from kpconv.settings.base import CELLS, READING, Shapes
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 13  # Raise it whenever the code changes what an entry holds.
+_VERSION = 14  # Raise it whenever the code changes what an entry holds.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
 _CHECKSUM_SIZE = 4

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kpconv.data.crops import Context, Crop
-from kpconv.data.disk import release
 from kpconv.data.source import Source
 from kpconv.errors import DataError, SettingsError
+from kpconv.io.disk import release
 from kpconv.settings import Batching
 
 MOST_POINTS_IN_A_CROP = 1_000_000

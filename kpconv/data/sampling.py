@@ -7,8 +7,8 @@ import numpy as np
 from kpconv.data.cache import CloudSet
 from kpconv.data.cells import Cells
 from kpconv.data.crops import Crop
-from kpconv.data.disk import release, row_slices
 from kpconv.geometry import grid_subsample
+from kpconv.io.disk import release, row_slices
 from kpconv.settings import Batching
 from kpconv.specs import BUCKET_IN_CELLS
 

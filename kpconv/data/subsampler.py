@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +13,8 @@ import numpy as np
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud, join_clouds
 from kpconv.data.batch_fields import FieldReader
-from kpconv.data.blocks import HALO, PointsByBlock, group, subsample_blocks
+from kpconv.data.blocks import group, subsample_blocks
 from kpconv.data.cells import CellCounts, Cells, Role
-from kpconv.data.disk import GrowingArray, release, row_slices
 from kpconv.data.frame import frame_of, in_metres
 from kpconv.data.labels import (
     allowed_classes,
@@ -27,10 +26,13 @@ from kpconv.data.labels import (
     read_meant_codes,
     usable_points,
 )
+from kpconv.data.records import HALO, STEPS_IN_A_METRE, Points, PointsByBlock, Records
 from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError
 from kpconv.features.fields import ChannelReader
 from kpconv.geometry import nearest_neighbors
+from kpconv.io.disk import GrowingArray, release, row_slices
+from kpconv.runtime import in_parallel
 from kpconv.settings import CellSettings
 
 _log = logging.getLogger(__name__)
@@ -85,35 +87,23 @@ class Subsampler:
 
     def add(self, source: Source) -> Part:
         first, settings = self._truth.rows, self._settings
-        part, labels_in_all = (
-            Part(source, slice(0), len(self._gains)),
-            len(allowed_classes(settings)),
-        )
+        part = Part(source, slice(0), len(self._gains))
         with self._reading(source.name) as reader:
+
+            def prepare(chunk: tuple[Cloud, int]) -> tuple[Cloud, Points, Records]:
+                points = self._usable(*chunk, reader, self._labelled)
+                return chunk[0], points, Records.of(points, part.file, settings.cell_size)
+
             chunks = source.read()
-            for cloud in [join_clouds(list(chunks))] if settings.normalize_shapes else chunks:
-                records, labels = _to_records(cloud, reader, self._fields, settings, self._labelled)
-                part.usable += len(records)
-                if self._labelled:
-                    codes = read_meant_codes(cloud, settings)[records["index"]]
-                    part.is_predicted |= holds_predictions(cloud, settings)
-                    part.class_points += np.bincount(
-                        labels[labels != IGNORED], minlength=labels_in_all
-                    )
-                    part.unlisted += count_codes(codes[records["label"] == IGNORED])
-                    if has_las_labels(cloud, settings):
-                        part.las_codes.update(count_codes(codes))
-                self._excluded.append(
-                    _excluded_points(cloud, records["index"], self._truth.rows, settings)
-                )
-                records["index"] += self._truth.rows
-                reader.measure(records["channels"])
-                self._truth.append(labels)
-                self._set_aside(records)
+            chunks = [join_clouds(list(chunks))] if settings.normalize_shapes else chunks
+            for cloud, points, records in in_parallel(prepare, _numbered(chunks, first)):
+                self._note(part, cloud, points)
+                reader.measure(points.channels)
+                self._points.add(records)
             for cloud in source.halo():
-                records = _to_records(cloud, reader, self._fields, settings, self._labelled)[0]
-                records["index"] = HALO
-                self._set_aside(records)
+                points = self._usable(cloud, 0, reader, self._labelled)
+                points.indices[:] = HALO
+                self._points.add(Records.of(points, part.file, settings.cell_size))
         part.points = slice(first, self._truth.rows)
         return part
 
@@ -153,19 +143,42 @@ class Subsampler:
             for part in parts
         ]
 
+    def _note(self, part: Part, cloud: Cloud, points: Points) -> None:
+        """Count a chunk's labels, and keep what its points need to get their results back."""
+        settings, usable = self._settings, points.indices - self._truth.rows
+        labels = np.full(len(cloud), IGNORED, np.int16)
+        part.usable += len(usable)
+        if self._labelled:
+            labels[usable], is_ignored = points.labels, points.labels == IGNORED
+            codes = read_meant_codes(cloud, settings)[usable]
+            part.is_predicted |= holds_predictions(cloud, settings)
+            labels_in_all = len(allowed_classes(settings))
+            part.class_points += np.bincount(points.labels[~is_ignored], minlength=labels_in_all)
+            part.unlisted += count_codes(codes[is_ignored])
+            if has_las_labels(cloud, settings):
+                part.las_codes.update(count_codes(codes))
+        self._excluded.append(_excluded_points(cloud, usable, self._truth.rows, settings))
+        self._truth.append(labels)
+
     def _borrow(self, source: Source, boxes: np.ndarray, halo: float | None) -> Part:
         first, low, high = self._truth.rows, boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)
+        file = len(self._gains)
         with self._reading(source.name) as reader:
-            for cloud in source.read():
-                records, labels = _to_records(cloud, reader, self._fields, self._settings, False)
-                reader.measure(records["channels"])
-                x, y, _ = records["xyz"].T
+
+            def prepare(chunk: tuple[Cloud, int]) -> tuple[int, np.ndarray, Records]:
+                points = self._usable(*chunk, reader, False)
+                x, y, _ = points.xyz.T
                 depth = np.minimum.reduce([x - low[0], high[0] - x, y - low[1], high[1] - y])
-                is_halo = halo is None or depth < halo
-                records["index"] = np.where(is_halo, HALO, records["index"] + self._truth.rows)
-                self._truth.append(labels[: 0 if halo is None else None])
-                self._set_aside(records.take(np.flatnonzero(depth >= 0)))
-        return Part(source, slice(first, self._truth.rows), len(self._gains) - 1)
+                points.indices[depth < (np.inf if halo is None else halo)] = HALO
+                near = points.take(np.flatnonzero(depth >= 0))
+                records = Records.of(near, file, self._settings.cell_size)
+                return len(chunk[0]), points.channels, records
+
+            for count, channels, records in in_parallel(prepare, _numbered(source.read(), first)):
+                reader.measure(channels)
+                self._truth.append(np.full(0 if halo is None else count, IGNORED, np.int16))
+                self._points.add(records)
+        return Part(source, slice(first, self._truth.rows), file)
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[ChannelReader]:
@@ -176,44 +189,42 @@ class Subsampler:
             yield reader
         self._gains[-1] = reader.gains(name)
 
-    def _set_aside(self, records: np.ndarray) -> None:
-        records["file"] = len(self._gains) - 1
-        self._points.add(records, self._settings)
+    def _usable(self, cloud: Cloud, first: int, reader: ChannelReader, labelled: bool) -> Points:
+        """`first` is the index of the cloud's first point."""
+        settings = self._settings
+        usable = np.flatnonzero(usable_points(cloud, settings))
+        if len(usable) < len(cloud):
+            cloud = cloud[usable]
+        labels = np.full(len(cloud), IGNORED, np.int16)
+        if labelled:
+            labels[:] = classes_of(read_meant_codes(cloud, settings), settings)
+        xyz = np.ascontiguousarray(in_metres(cloud, settings))
+        if settings.has_context:
+            xyz = xyz * STEPS_IN_A_METRE
+            np.divide(np.rint(xyz, out=xyz), STEPS_IN_A_METRE, out=xyz)
+        if settings.normalize_shapes and len(xyz):
+            xyz = xyz - (xyz.min(axis=0) + xyz.max(axis=0)) / 2
+            xyz /= np.linalg.norm(xyz, axis=1).max() or 1
+        channels = reader.read(cloud, xyz, find_label_field(cloud, settings))
+        indices = (first + usable).astype(np.int32)
+        return Points(xyz, channels, indices, labels, self._fields.read(cloud))
 
 
-def _to_records(
-    cloud: Cloud, reader: ChannelReader, fields: FieldReader, settings: CellSettings, labelled: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The usable points as one structured array, and the class of every point."""
-    usable = np.flatnonzero(usable_points(cloud, settings))
-    labels = np.full(len(cloud), IGNORED, np.int16)
-    if len(usable) < len(cloud):
-        cloud = cloud[usable]
-    if labelled:
-        labels[usable] = classes_of(read_meant_codes(cloud, settings), settings)
-    xyz = in_metres(cloud, settings)
-    if settings.has_context:  # Then a point on a cell's edge is in one cell, whatever its file.
-        xyz = xyz.round(6)
-    if settings.normalize_shapes and len(xyz):
-        xyz = xyz - (xyz.min(axis=0) + xyz.max(axis=0)) / 2
-        xyz /= np.linalg.norm(xyz, axis=1).max() or 1
-    channels = reader.read(cloud, xyz, find_label_field(cloud, settings))
-    layout = [("xyz", "f8", 3), ("channels", "f4", channels.shape[1:]), ("index", "i4")]
-    carried = fields.read(cloud)
-    records = np.empty(
-        len(xyz), [*layout, ("label", "i2"), ("file", "i4"), ("fields", carried.dtype)]
-    )
-    records["xyz"], records["channels"], records["fields"] = xyz, channels, carried
-    records["index"], records["label"] = usable, labels[usable]
-    return records, labels
+def _numbered(chunks: Iterable[Cloud], first: int) -> Iterator[tuple[Cloud, int]]:
+    """Each chunk, and the index of its first point."""
+    for cloud in chunks:
+        yield cloud, first
+        first += len(cloud)
 
 
 def _excluded_points(
     cloud: Cloud, usable: np.ndarray, first_index: int, settings: CellSettings
 ) -> np.ndarray:
     """Index, x, y and z of each noise or withheld point. Wild coordinates are clipped."""
+    if len(usable) == len(cloud):
+        return np.empty((0, 4))
     rows = np.delete(np.arange(len(cloud)), usable)
-    xyz = frame_of(cloud, settings).in_metres(cloud.xyz[rows]) if len(rows) else cloud.xyz[rows]
+    xyz = frame_of(cloud, settings).in_metres(cloud.xyz[rows])
     return np.column_stack([first_index + rows, xyz.clip(-1e8, 1e8)])
 
 

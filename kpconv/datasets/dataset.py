@@ -9,9 +9,9 @@ from typing import IO, Any, Literal, Protocol
 import numpy as np
 
 from kpconv.config import Config
-from kpconv.data.disk import row_slices
 from kpconv.data.source import Source, sources_of_files
 from kpconv.errors import DataError, SettingsError
+from kpconv.io.disk import row_slices
 from kpconv.io.files import write_atomically
 from kpconv.io.finding import find_clouds
 from kpconv.settings import Splitting

@@ -59,15 +59,6 @@ def rasters(
     return np.stack(channels, axis=2)
 
 
-def at_cells(
-    raster: np.ndarray, low: np.ndarray, xyz: np.ndarray, buckets: np.ndarray, cell_size: float
-) -> np.ndarray:
-    """(N, CHANNELS), from the `rasters` whose first bucket is `low`. Heights are in metres."""
-    values = terrain.under_cells(raster, low, xyz, buckets, cell_size)
-    values[:, :HEIGHTS] = np.float32(xyz[:, 2:]) - values[:, :HEIGHTS]
-    return values
-
-
 def _side_by_side(squares: np.ndarray) -> np.ndarray:
     """One raster, from a raster of small ones."""
     return squares.transpose(0, 2, 1, 3).reshape(len(squares) * squares.shape[2], -1)

@@ -26,25 +26,8 @@ HEIGHTS = len(_FINE_WINDOWS) + len(_WIDE_WINDOWS) + 2 + len(_LEVEL_WINDOWS)
 FINE_REACH, WIDE_REACH = 3, _WIDE_WINDOWS[-1] + 1
 
 
-def patch_of(xyz: np.ndarray, buckets: np.ndarray, cell_size: float) -> tuple[np.ndarray, ...]:
-    """The x and y of each cell's patch. `buckets` has their x, y, first row and end, in order."""
-    sizes, side = buckets[:, 3] - buckets[:, 2], cell_size * BUCKET_IN_CELLS / PATCHES
-    places = []
-    for axis in range(2):
-        first = np.repeat(buckets[:, axis] * PATCHES, sizes)
-        # Rounding must not move a cell's mean out of its bucket.
-        within = (xyz[:, axis] / side - first).astype(np.int64).clip(0, PATCHES - 1)
-        places.append(first + within)
-    return tuple(places)
-
-
-def patch_lows(xyz: np.ndarray, buckets: np.ndarray, cell_size: float) -> np.ndarray:
-    """(T, 8, 8): the lowest z in each patch of each bucket; infinite where there is no cell."""
-    x, y = (place & (PATCHES - 1) for place in patch_of(xyz, buckets, cell_size))
-    bucket = np.repeat(np.arange(len(buckets)), buckets[:, 3] - buckets[:, 2])
-    lows = np.full((len(buckets), PATCHES, PATCHES), np.inf, np.float32)
-    np.minimum.at(lows.ravel(), (bucket * PATCHES + x) * PATCHES + y, np.float32(xyz[:, 2]))
-    return lows
+def patch_side(cell_size: float) -> float:
+    return cell_size * BUCKET_IN_CELLS / PATCHES
 
 
 def bucket_floors(lows: np.ndarray, cell_size: float) -> np.ndarray:
@@ -100,22 +83,6 @@ def surfaces(lows: np.ndarray, floors: np.ndarray, cell_size: float) -> np.ndarr
     reliefs = [_least_relief(floors, w).clip(max=_MOST_RELIEF * cell_size) for w in _LEVEL_WINDOWS]
     level = [fine[0] - _spread(windows.inner(relief, WIDE_REACH)) for relief in reliefs]
     return np.stack([*fine, *wide, fine[-1] - walled_off, smooth, *level], axis=2)
-
-
-def heights_above(
-    terrain: np.ndarray, low: np.ndarray, xyz: np.ndarray, buckets: np.ndarray, cell_size: float
-) -> np.ndarray:
-    """(N, HEIGHTS) in metres, above the `surfaces` whose first bucket is `low`."""
-    return np.float32(xyz[:, 2:]) - under_cells(terrain, low, xyz, buckets, cell_size)
-
-
-def under_cells(
-    raster: np.ndarray, low: np.ndarray, xyz: np.ndarray, buckets: np.ndarray, cell_size: float
-) -> np.ndarray:
-    """The values of each cell's patch, in a raster whose first bucket is `low`."""
-    x, y = patch_of(xyz, buckets, cell_size)
-    places = (x - low[0] * PATCHES) * raster.shape[1] + (y - low[1] * PATCHES)
-    return raster.reshape(-1, raster.shape[2]).take(places, axis=0)
 
 
 def _spread(of_buckets: np.ndarray) -> np.ndarray:

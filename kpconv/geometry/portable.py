@@ -1,5 +1,6 @@
 """The twin of the C++ extension in NumPy and scikit-learn: the same calls, the same results."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +9,7 @@ from sklearn.neighbors import KDTree
 from kpconv.geometry.arguments import NO_LIMIT
 
 _QUERIES_AT_ONCE = 20_000
+_PATCHES = 8  # along a bucket
 # The tree rounds differently, so it only proposes candidates, from a slightly larger ball.
 _MARGIN = 1 + 1e-9
 
@@ -24,9 +26,7 @@ def subsample(
     cells, inverse, counts = _group(np.column_stack([items, np.floor(points / cell_size)]))
 
     def means(values: np.ndarray) -> np.ndarray:
-        sums = np.zeros((len(cells), values.shape[1]))
-        np.add.at(sums, inverse, values)
-        return sums / counts[:, None]
+        return _sums(values, inverse, len(cells)) / counts[:, None]
 
     return (
         means(points),
@@ -153,3 +153,80 @@ def _search(
     for rows, columns, indices in found:
         table[rows, columns] = indices
     return table
+
+
+def rows_by_square(
+    xyz: np.ndarray, columns: list[np.ndarray], cell_size: float, side: int
+) -> tuple:
+    order, table = _by_square(np.floor(xyz[:, :2] / cell_size).astype(np.int64) // side)
+    parts = [np.ascontiguousarray(column)[order] for column in columns]
+    widths = [part.itemsize * math.prod(part.shape[1:]) for part in parts]
+    rows = [
+        np.frombuffer(part.tobytes(), np.uint8).reshape(len(xyz), width)
+        for part, width in zip(parts, widths, strict=True)
+    ]
+    return np.hstack(rows), table
+
+
+def cells_by_square(
+    xyz: np.ndarray,
+    channels: np.ndarray,
+    labels: np.ndarray | None,
+    cell_size: float,
+    side: int,
+    steps: float,
+) -> tuple:
+    places = np.floor(xyz / cell_size).astype(np.int64)
+    cells, inverse, counts = _group(np.column_stack([places[:, :2] // side, places]))
+    positions = _sums(np.floor(xyz * steps + 0.5) if steps else xyz, inverse, len(cells))
+    means = _sums(channels, inverse, len(cells)) / counts[:, None]
+    majorities = np.full(len(cells), -1, np.int16)
+    if labels is not None:
+        voters = labels >= 0
+        majorities[np.unique(inverse[voters])] = _majorities(inverse[voters], labels[voters])
+    xyz = positions / (counts[:, None] * (steps or 1))
+    return xyz, means.astype(np.float32), majorities, inverse, _by_square(cells[:, :2])[1]
+
+
+def patch_lows(xyz: np.ndarray, buckets: np.ndarray, patch_side: float) -> np.ndarray:
+    numbers, patches = _patches(xyz, buckets, patch_side)
+    lows = np.full((len(buckets), _PATCHES, _PATCHES), np.inf, np.float32)
+    np.minimum.at(lows, (numbers, *patches.T), xyz[:, 2].astype(np.float32))
+    return lows
+
+
+def sample_rasters(
+    xyz: np.ndarray,
+    buckets: np.ndarray,
+    patch_side: float,
+    channels: np.ndarray,
+    rasters: list[tuple[np.ndarray, int]],
+    first_bucket: np.ndarray,
+) -> np.ndarray:
+    numbers, patches = _patches(xyz, buckets, patch_side)
+    x, y = ((buckets[numbers, :2] - first_bucket) * _PATCHES + patches).T
+    columns = [channels]
+    for raster, surfaces in rasters:
+        columns.append(values := raster[x, y])
+        values[:, :surfaces] = xyz[:, 2:].astype(np.float32) - values[:, :surfaces]
+    return np.hstack(columns)
+
+
+def _patches(xyz: np.ndarray, buckets: np.ndarray, side: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's bucket, and the x and y of its patch within that."""
+    numbers = np.repeat(np.arange(len(buckets)), buckets[:, 3] - buckets[:, 2])
+    places = xyz[:, :2] / side - buckets[numbers, :2] * _PATCHES
+    return numbers, places.astype(np.int64).clip(0, _PATCHES - 1)
+
+
+def _by_square(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order that brings each square's rows together, and the table of those squares."""
+    squares, inverse, counts = _group(places)
+    ends = counts.cumsum()
+    return np.argsort(inverse, kind="stable"), np.column_stack([squares, ends - counts, ends])
+
+
+def _sums(values: np.ndarray, cell_of_point: np.ndarray, cells: int) -> np.ndarray:
+    sums = np.zeros((cells, values.shape[1]))
+    np.add.at(sums, cell_of_point, values)
+    return sums

@@ -8,9 +8,11 @@ from typing import Protocol
 
 from kpconv.data.source import Source, sources_of_files
 from kpconv.data.subsampler import Subsampler
+from kpconv.inference.cutting import Cutting
 from kpconv.inference.engine import Engine
 from kpconv.inference.labelling import Labelling, Mosaic
 from kpconv.inference.mosaics import plan_mosaics, with_footprints
+from kpconv.io.decoded import decoding_once
 from kpconv.io.ownership import Opener, write_output
 from kpconv.settings import CellSettings
 
@@ -78,21 +80,26 @@ def label_files(run: Run) -> None:
 
     # Adjoining files are labelled as one cloud, of a bounded size.
     for group in plan_mosaics(run.still_to_do(sources)):
-        subsampler, parts = Subsampler(config, labelled=False), []
-        for source in group:
-            with run.attempting(source):
-                parts.append(subsampler.add(source).checked())
-        if not parts:
-            continue
-        with run.attempting(*(part.source for part in parts)):
-            margins = subsampler.borrow(parts, cutting.halo if product.margin else None)
-            cells, counts = subsampler.finish(parts)
-            mosaic = engine.label_cells(cells, parts, counts, cutting, margins)
+        points = sum(source.footprint.points for source in group if source.footprint)
+        with decoding_once({source.files[0] for source in group}, points):
+            _label_mosaic(run, group, cutting)
 
-            # A point takes its cell's result as its file is written again.
-            write = product.writer(mosaic)
-            for source, labelling in mosaic.parts:
-                with run.attempting(source), run.writing(source, mosaic) as opener:
-                    run.changes += write(
-                        labelling, source.files[0], run.outputs[source.files[0]], opener
-                    )
+
+def _label_mosaic(run: Run, group: list[Source], cutting: Cutting) -> None:
+    subsampler, parts = Subsampler(run.engine.config, labelled=False), []
+    for source in group:
+        with run.attempting(source):
+            parts.append(subsampler.add(source).checked())
+    if not parts:
+        return
+    with run.attempting(*(part.source for part in parts)):
+        margins = subsampler.borrow(parts, cutting.halo if run.product.margin else None)
+        cells, counts = subsampler.finish(parts)
+        mosaic = run.engine.label_cells(cells, parts, counts, cutting, margins)
+
+        # A point takes its cell's result as its file is written again.
+        write = run.product.writer(mosaic)
+        for source, labelling in mosaic.parts:
+            path = source.files[0]
+            with run.attempting(source), run.writing(source, mosaic) as opener:
+                run.changes += write(labelling, path, run.outputs[path], opener)

@@ -13,18 +13,18 @@ from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data.batches import prefetch
 from kpconv.data.cells import CellCounts, Cells, Role
-from kpconv.data.disk import release, zeros
 from kpconv.data.source import Source
 from kpconv.data.subsampler import Margins, Part, Subsampler, subsample_source
 from kpconv.errors import DataError, ModelError
-from kpconv.inference.cutting import Cutting
 from kpconv.geometry.arguments import to_numpy
+from kpconv.inference.cutting import Cutting
 from kpconv.inference.fused_tiles import FusedTiles
 from kpconv.inference.labelling import Labelling, Mosaic, decide_cells
 from kpconv.inference.mosaics import plan_mosaics
 from kpconv.inference.tiles import Tiles
 from kpconv.inference.voting import plan_voting
 from kpconv.inference.windows import Windows
+from kpconv.io.disk import release, zeros
 from kpconv.model.onnx import OnnxNetwork
 from kpconv.nn import KPFCNN
 from kpconv.nn.plan import Plan, can_fuse, plan_for

@@ -4,18 +4,19 @@ The wide layers run first, once for the whole cloud. A tile then needs only the 
 fine layers.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from kpconv.data.cells import Cells
-from kpconv.data.disk import release, zeros
 from kpconv.features.table import CropView, crop_features
 from kpconv.geometry import grid_subsample, nearest_neighbors
 from kpconv.geometry.arguments import times
 from kpconv.geometry.levels import Level
 from kpconv.inference.tiles import Tiles, plan_tiles
+from kpconv.io.disk import release, zeros
 from kpconv.nn.plan import Plan
 from kpconv.nn.steps import Pass, native_layers
 from kpconv.runtime import in_parallel, thread_count
@@ -42,11 +43,7 @@ class FusedTiles(Tiles):
         for vote in range(self.voting.passes if boxes else 0):
             matrix = self.matrix_of(vote)
             context = self._run_wide(cells, plan, matrix)
-
-            def run(box: np.ndarray, matrix=matrix, context=context) -> tuple[np.ndarray, ...]:
-                rows, outputs = self._run_near(cells, plan, matrix, context, box)
-                return rows, finish(outputs)
-
+            run = functools.partial(self._run_near, cells, plan, finish, matrix, context)
             for done, (rows, values) in enumerate(in_parallel(run, boxes, _MOST_THREADS), 1):
                 yield rows, values, (vote + done / len(boxes)) / self.voting.passes
 
@@ -68,7 +65,13 @@ class FusedTiles(Tiles):
         return context
 
     def _run_near(
-        self, cells: Cells, plan: Plan, matrix: np.ndarray, context: np.ndarray, box: np.ndarray
+        self,
+        cells: Cells,
+        plan: Plan,
+        finish: Finish,
+        matrix: np.ndarray,
+        context: np.ndarray,
+        box: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         rows, xyz, is_own = self.within(cells.buckets, cells.xyz, box, self.near)
         xyz, own = _turned(xyz, matrix), np.flatnonzero(is_own)
@@ -82,7 +85,7 @@ class FusedTiles(Tiles):
         levels[max(levels)] = last._replace(parents=nearest.ravel())
         this = Pass(levels, 1, context.take(far_rows, axis=0))
         release(cells.xyz, cells.channels, cells.context_xyz, context)
-        return rows.take(own), plan.run_near(features, own, this)
+        return rows.take(own), finish(plan.run_near(features, own, this))
 
     def _features(self, xyz: np.ndarray, channels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         view = CropView(xyz, np.zeros(3), matrix, self.settings.cell_size)

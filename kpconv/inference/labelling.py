@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kpconv.data.cells import CellCounts, Cells, Role
-from kpconv.data.disk import release, zeros
 from kpconv.data.labels import class_codes
 from kpconv.data.source import Source
+from kpconv.io.disk import release, zeros
 from kpconv.runtime import in_parallel
 from kpconv.tasks.task import Tally, Task
 

@@ -91,7 +91,7 @@ class Output:
             changes.update(count_changes(old, new))
             return new
 
-        return Additions(fields, config.classes, self.into, merge)
+        return Additions(fields, config.classes, self.into, merge, fractions=["confidence"])
 
 
 def kept_codes(codes: np.ndarray, covered: Set[int], keep: Sequence[int] | None) -> np.ndarray:

@@ -15,13 +15,13 @@ import torch
 
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import as_batch, to_device
-from kpconv.data.cells import Cells, buckets_within, rows_near, rows_of
-from kpconv.data.disk import release
+from kpconv.data.cells import Cells, buckets_within, rows_of
 from kpconv.features.table import CropView, crop_features, frames_of
 from kpconv.geometry.arguments import times
 from kpconv.geometry.pyramid import pyramid_for
 from kpconv.inference.cutting import Cutting, Piece
 from kpconv.inference.voting import Voting
+from kpconv.io.disk import release
 
 _log = logging.getLogger(__name__)
 

@@ -17,11 +17,11 @@ from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import stack_crops, to_device
 from kpconv.data.cells import MOST_POINTS_IN_A_CROP, Cells
 from kpconv.data.crops import Crop
-from kpconv.data.disk import release, row_slices
 from kpconv.data.proposal import neighbor_limits
 from kpconv.geometry import grid_subsample
 from kpconv.inference.cutting import Cutting, Piece
 from kpconv.inference.voting import COVER, Voting
+from kpconv.io.disk import release, row_slices
 from kpconv.settings import Batching
 
 _log = logging.getLogger(__name__)

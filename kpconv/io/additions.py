@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,7 @@ class Additions:
     by_hand: bool = False  # whether `into` takes a person's corrections, which do count as truth
     withheld: Callable[[slice], np.ndarray] | None = None  # a mask of the points that gain the flag
     replaces_earlier: bool = True  # whether the fields of an earlier prediction make way
+    fractions: Collection[str] = ()  # fields from 0 to 1, for which two digits are enough
 
     def changes(
         self, own: Mapping[str, np.ndarray], names: dict[str, str], points: slice

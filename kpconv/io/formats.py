@@ -46,7 +46,7 @@ def _module(path: Path, verb: str) -> ModuleType:
 def read_chunks(
     path: Path, columns: Sequence[str] = (), needed: Sequence[str] | None = None
 ) -> Iterator[Cloud]:
-    """The file's points in order, in at least one part; LAS, LAZ and PLY come a million at a time.
+    """The file's points in order, in at least one part; LAS, LAZ and PLY come in chunks.
 
     If only some fields are `needed`, the values of the others must not be used.
     """

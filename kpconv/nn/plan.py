@@ -5,6 +5,7 @@ the weights as they were when it was made.
 """
 
 import itertools
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,8 +73,8 @@ def _has_a_step(block: nn.Module, following: nn.Module | None) -> bool:
 class Plan(nn.Module):
     """It takes a batch as its network does, or the two halves of a tile's work one at a time.
 
-    The wide steps run on the context cells, and need nothing of the finer levels. The near steps are
-    all the others. Without `with_head`, they end where the network's `embed` does.
+    The wide steps run on the context cells, and need nothing of the finer levels. The near steps
+    are all the others. Without `with_head`, they end where the network's `embed` does.
     """
 
     @torch.no_grad()
@@ -85,7 +86,7 @@ class Plan(nn.Module):
         self.width = self._add_blocks()  # of what the near steps give, without its padding
         self._has_head = with_head and isinstance(net, KPFCNN)
         if self._has_head:
-            first, activation, last = net.head
+            first, activation, last = list[Any](net.head)
             _append(self._near, 0, _linear(first.weight, first.bias, activation.negative_slope))
             _append(self._near, 0, _linear(last.weight, last.bias, NO_ACTIVATION))
             self.width = len(last.bias)
@@ -143,7 +144,7 @@ class Plan(nn.Module):
     def _add_blocks(self) -> int:
         """Returns the width of the last block."""
         into, width, context_level = self._near, 0, None
-        for before, block in itertools.pairwise([None, *self.net.blocks]):
+        for before, block in itertools.pairwise(list[Any]([None, *self.net.blocks])):
             if isinstance(block, blocks.Context):
                 into, context_level = self._wide, block.level + 1
                 _append(into, context_level, _projection(block.project, SLOPE))

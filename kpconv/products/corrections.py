@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.data.disk import GrowingArray
 from kpconv.data.edits import Edits, codes_in, fingerprint_of, read_edits
 from kpconv.data.labels import usable_points
 from kpconv.errors import DataError
 from kpconv.inference.driver import CodeChanges
 from kpconv.inference.output import count_changes
 from kpconv.io.additions import Additions
+from kpconv.io.disk import GrowingArray
 from kpconv.io.formats import check_into, check_output, read_chunks, write_with_additions
 from kpconv.io.ownership import write_users_work
 from kpconv.settings import CellSettings, ClassScheme

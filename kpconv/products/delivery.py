@@ -12,7 +12,6 @@ import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.crs import unit_name
-from kpconv.data.disk import GrowingArray, release, row_slices
 from kpconv.data.frame import crs_for
 from kpconv.data.labels import (
     LAS_GROUND,
@@ -30,6 +29,7 @@ from kpconv.inference.folders import FolderRun, pair_outputs
 from kpconv.inference.labelling import Labelling, Mosaic
 from kpconv.inference.output import check_las_codes, count_changes, kept_codes
 from kpconv.io.additions import Additions
+from kpconv.io.disk import GrowingArray, release, row_slices
 from kpconv.io.formats import read_extent, write_with_additions
 from kpconv.io.ownership import Opener
 from kpconv.products.codes import LAS_BED, LAS_KEY_POINT, TERRAIN, Scheme, las_scheme

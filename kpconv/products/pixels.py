@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from kpconv.data.blocks import group
-from kpconv.data.disk import release, zeros
 from kpconv.data.labels import LAS_VEGETATION
+from kpconv.io.disk import release, zeros
 from kpconv.products.codes import TERRAIN
 
 BLOCK = 256  # pixels along a block. Only blocks that hold points exist.

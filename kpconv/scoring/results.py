@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.data.disk import release
 from kpconv.data.labels import label_codes
 from kpconv.data.source import Source
 from kpconv.inference.labelling import Labelling
 from kpconv.io import ply
+from kpconv.io.disk import release
 from kpconv.io.files import write_atomically
 from kpconv.io.ownership import write_output
 

@@ -9,11 +9,11 @@ import numpy as np
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
 from kpconv.data.cells import Role
-from kpconv.data.disk import release
 from kpconv.data.labels import class_codes, label_codes
 from kpconv.data.loader import Loader
 from kpconv.data.sampling import PotentialSampler
 from kpconv.io import ply, write_cloud
+from kpconv.io.disk import release
 from kpconv.io.files import write_atomically
 from kpconv.metrics import Scores, rescale
 from kpconv.tasks.task import CropResult, Tally, Task, Validation, VotingValidation, iou_line

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data.cache import CloudSet
-from kpconv.data.disk import row_slices
 from kpconv.data.labels import allowed_classes, class_of_the_rest
 from kpconv.data.loader import Loader
+from kpconv.io.disk import row_slices
 from kpconv.metrics import RunningVotes, Scores, confusion_matrix, scores_of
 from kpconv.nn import KPFCNN
 from kpconv.nn.losses import CrossEntropy

@@ -7,7 +7,6 @@ import torch
 from helpers import TINY, files_in, prepare_tiny
 
 from kpconv import Cloud, Config, prepare, read_cloud, write_cloud
-from kpconv.data import disk
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import stack_crops
 from kpconv.data.cache import CloudSet, cache_files
@@ -17,6 +16,7 @@ from kpconv.data.subsampler import subsample_source
 from kpconv.datasets.simulator import CLASSES, simulate_survey
 from kpconv.errors import DataError, SettingsError
 from kpconv.features.table import CropView, crop_features
+from kpconv.io import disk
 
 CONFIG = Config(**TINY, classes=CLASSES)
 
@@ -56,7 +56,7 @@ def test_a_crop_holds_exactly_the_cells_within_its_radius(tile, shape, axes):
 def test_chunks_blocks_and_spilling_change_no_crop(tile, monkeypatch):
     config = CONFIG.replace(features="one,returns")
     whole = cells_of(tile, config)
-    monkeypatch.setattr("kpconv.data.blocks.BLOCK_IN_BUCKETS", 2)
+    monkeypatch.setattr("kpconv.data.records.BLOCK_IN_BUCKETS", 2)
     monkeypatch.setattr(disk, "_MOST_BYTES_IN_MEMORY", 1000)
     chunks = Source("chunks", (), lambda: (tile[i : i + 700] for i in range(0, len(tile), 700)))
     parts, _ = subsample_source(chunks, config, labelled=True)

@@ -11,8 +11,8 @@ import pytest
 from helpers import CLASS_OPTIONS, ROOT, TINY_OPTIONS, files_in, prepare_tiny, python
 
 from kpconv import Predictor, read_cloud, write_cloud
-from kpconv.data import disk
 from kpconv.datasets.simulator import simulate_survey
+from kpconv.io import disk
 from kpconv.io.ownership import MANIFEST
 from kpconv.model.loading import load_checkpoint
 
@@ -45,7 +45,7 @@ def test_chunks_and_blocks_do_not_change_the_output(cli, trained, survey, tmp_pa
     cli("predict", trained, survey / "val/c.laz", "--out", tmp_path / "whole.laz")
     scores = cli("test", trained, "--json").json
     monkeypatch.setattr("kpconv.io.las.points._CHUNK_POINTS", 1000)
-    monkeypatch.setattr("kpconv.data.blocks.BLOCK_IN_BUCKETS", 1)
+    monkeypatch.setattr("kpconv.data.records.BLOCK_IN_BUCKETS", 1)
     monkeypatch.setattr(disk, "_MOST_BYTES_IN_MEMORY", 1000)
     monkeypatch.setattr(disk, "_ROWS_AT_ONCE", 777)
     cli("predict", trained, survey / "val/c.laz", "--out", tmp_path / "streamed.laz")

@@ -9,7 +9,7 @@ from helpers import CLASS_OPTIONS, as_options, assert_matches
 
 from kpconv import Cloud, Config, Predictor, make_batch, read_cloud, write_cloud
 from kpconv.cloud import join_clouds
-from kpconv.data import blocks
+from kpconv.data import records
 from kpconv.data.augmentation import Augmentation
 from kpconv.data.batches import stack_crops
 from kpconv.data.source import Source
@@ -85,7 +85,7 @@ def test_echoes_from_below_the_ground_leave_its_height_alone(density, share):
 
 def test_heights_do_not_depend_on_the_blocks(land, monkeypatch):
     expected = heights_of(land.xyz)
-    monkeypatch.setattr(blocks, "BLOCK_IN_BUCKETS", 5)
+    monkeypatch.setattr(records, "BLOCK_IN_BUCKETS", 5)
     np.testing.assert_array_equal(heights_of(land.xyz), expected)
 
 

@@ -185,7 +185,7 @@ def test_names_in_any_encoding_are_delivered_and_printed(tmp_path):
 
 def test_a_full_temporary_disk_is_named(cli, tmp_path, monkeypatch):
     write_cloud(tmp_path / "a.laz", SMALL)
-    monkeypatch.setattr("kpconv.data.disk._MOST_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr("kpconv.io.disk._MOST_BYTES_IN_MEMORY", 100)
     monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: open("/dev/full", "r+b"))  # noqa: SIM115, PTH123
     said = cli("predict", "aerial", tmp_path / "a.laz", "--out", tmp_path / "b.laz", status=2)
     assert "No space left" in said.err and "Set TMPDIR" in said.err

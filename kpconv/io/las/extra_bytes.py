@@ -15,6 +15,7 @@ from kpconv.progress import warn_once
 _EXTRA_BYTES = (b"LASF_Spec", 4)
 _DESCRIPTION_SIZE, _LONGEST_NAME, _MOST_UNTYPED_BYTES, _LAST_TYPE = 192, 32, 255, 30
 _HAS_NO_DATA = 1  # a bit of the options
+_FRACTION_STEPS = 250
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,13 @@ class ExtraField:
         description = ExtraBytesStruct(short_name, get_id_for_extra_dim_type(dtype), note)
         description.options = 0  # No minimum or maximum is recorded.
         return cls(description, name)
+
+    @classmethod
+    def of_fractions(cls, name: str) -> "ExtraField":
+        """One of ours, in a byte whose scale makes it read from 0 to 1. See `as_fractions`."""
+        field = cls.new(name, np.dtype(np.uint8), is_ours=True)
+        field.description.scale, field.description.offset = [1 / _FRACTION_STEPS], [0]
+        return field
 
     @property
     def is_ours(self) -> bool:
@@ -61,6 +69,11 @@ class ExtraField:
 def as_bytes(values: np.ndarray) -> np.ndarray:
     """(N,) of any type, as (N, itemsize) bytes."""
     return np.ascontiguousarray(values).view(np.uint8).reshape(len(values), values.itemsize)
+
+
+def as_fractions(values: np.ndarray) -> np.ndarray:
+    """The bytes of a field `of_fractions`. Only zero becomes zero, as it has its own meaning."""
+    return np.maximum(np.rint(values * _FRACTION_STEPS).astype(np.uint8), values > 0)
 
 
 def extra_fields(container: Container, path: Path) -> list[ExtraField]:

@@ -18,6 +18,7 @@ import lazrs
 import numpy as np
 
 from kpconv.errors import DataError
+from kpconv.io.decoded import keeper_of
 from kpconv.io.files import explaining_damage
 from kpconv.io.las.container import (
     COMPRESSED,
@@ -27,9 +28,11 @@ from kpconv.io.las.container import (
     write_front,
 )
 from kpconv.progress import warn_once
+from kpconv.runtime import available_cores
 
 LASZIP = (b"laszip encoded", 22204)
-_CHUNK_POINTS, _CHUNK_BYTES = 1_000_000, 64 << 20  # whichever is less
+# Whichever is less. LAZ has chunks of its own, usually of 50,000 points, for the cores to share.
+_CHUNK_POINTS, _CHUNK_BYTES = min(200_000 * available_cores(), 1_000_000), 64 << 20
 _MOST_POINTS_IN_A_PARALLEL_CHUNK = 5_000_000
 _UNCHUNKED, _LAYERED = 1, 3  # LASzip's compressors
 _NEWEST_COMPRESSION = 3  # that lazrs has
@@ -56,11 +59,20 @@ class LasFile:
         """(N, point_size) uint8, at least once. Bytes outside `layers` may hold anything."""
         size = self.container["point_size"]
         step = most or min(_CHUNK_POINTS, _CHUNK_BYTES // size)
+        keeper = keeper_of(self.path) if self.laszip and self.count and most is None else None
+        if keeper and keeper.has(self.path):
+            return keeper.read(self.path, size, step)
+        if keeper and keeper.has_room_for(self.count, size):
+            return keeper.keep(self.path, self._decode(step, lazrs.SELECTIVE_DECOMPRESS_ALL, True))
+        return self._decode(step, layers, in_parallel=most is None)
+
+    def _decode(self, step: int, layers: int, in_parallel: bool) -> Iterator[np.ndarray]:
+        size = self.container["point_size"]
         with self.path.open("rb") as stream:
             stream.seek(self.container["points_start"])
             fill = stream.readinto
             if self.laszip and self.count:
-                parallel = self.in_parallel and _has_threads() and most is None
+                parallel = self.in_parallel and _has_threads() and in_parallel
                 kind = lazrs.ParLasZipDecompressor if parallel else lazrs.LasZipDecompressor
                 with explaining_damage(self.path, "LAS"):
                     fill = kind(

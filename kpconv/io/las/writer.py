@@ -1,5 +1,6 @@
 """Writes LAS: a copy of a user's file with fields added, or a new file from a cloud."""
 
+import contextlib
 import datetime
 import logging
 import math
@@ -18,10 +19,17 @@ from kpconv.io.additions import Additions, encode_classes
 from kpconv.io.columns import flat_fields
 from kpconv.io.las.container import HEADER, LONGEST_VLR, STANDARD_TIME, Container, Record
 from kpconv.io.las.crs import USES_WKT, read_crs, with_wkt
-from kpconv.io.las.extra_bytes import ExtraField, as_bytes, extra_fields, with_extra_fields
+from kpconv.io.las.extra_bytes import (
+    ExtraField,
+    as_bytes,
+    as_fractions,
+    extra_fields,
+    with_extra_fields,
+)
 from kpconv.io.las.points import open_las, write_las
 from kpconv.io.las.reader import CLASSES, OVERWRITTEN, note
 from kpconv.progress import warn_once
+from kpconv.runtime import one_ahead
 
 _log = logging.getLogger(__name__)
 
@@ -69,9 +77,12 @@ def copy(
     added = {
         n: v for n, v in additions.changes(empty, names, slice(0, 0)).items() if n not in empty
     }
-    new = with_extra_fields(
-        new, kept + [ExtraField.new(n, v.dtype, True) for n, v in added.items()]
-    )
+    fractions = {names[name] for name in additions.fractions if name in names}
+    ours = [
+        ExtraField.of_fractions(n) if n in fractions else ExtraField.new(n, v.dtype, True)
+        for n, v in added.items()
+    ]
+    new = with_extra_fields(new, kept + ours)
     overwritten = set(additions.overwritten(standard, note(old, OVERWRITTEN).split()))
     if added and new["minor"] < 4 and into is None:
         warn_once(
@@ -91,10 +102,13 @@ def copy(
             if into == "classification":
                 is_changed = before[into] != np.asarray(fields[into])
                 _flag_old_codes(fields, np.where(is_changed, before[into], 0), is_legacy)
+            changes |= {name: as_fractions(changes[name]) for name in fractions}
             own = [converted[:, : new.point_format.size], *(f.bytes_in(points) for f in kept)]
             yield _side_by_side([*own, *map(as_bytes, changes.values())])
 
-    write_las(stream, _with_notes(new, additions.classes, overwritten), chunks(), suffix == ".laz")
+    # The next chunk is made while this one is compressed.
+    with contextlib.closing(one_ahead(chunks())) as ready:
+        write_las(stream, _with_notes(new, additions.classes, overwritten), ready, suffix == ".laz")
 
 
 def write(stream: BinaryIO, cloud: Cloud, suffix: str) -> None:
