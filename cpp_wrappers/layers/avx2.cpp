@@ -46,9 +46,8 @@ inline void add_to_eight(const int32_t* from, int32_t term, int32_t* to) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_add_epi32(values, _mm256_set1_epi32(term)));
 }
 
-#include "links.h"
-// It uses the above.
 #include "chain.h"
+#include "links.h"
 
 }  // namespace
 

@@ -2,6 +2,10 @@
 
 constexpr int64_t kRowsAtOnce = 48;  // a multiple of every kRowsInRegisters
 
+inline Vector squared_length(Vector x, Vector y, Vector z) {
+    return multiply_add(z, z, multiply_add(y, y, multiply(x, x)));
+}
+
 inline Vector activate(Vector a, float slope) { return larger(multiply(a, splat(slope)), a); }
 
 // Where a layer's rows come from and go to. The last row is repeated to fill the registers.
@@ -64,109 +68,40 @@ inline void depthwise(const Chain& chain, int64_t query, float* out) {
     }
 }
 
-// A rigid KPConv with linear influence. A neighbour touches fewer than two kernel points, and on a
-// surface half of them are touched by none, so only what is touched is summed and multiplied.
-class KPConv {
-public:
-    explicit KPConv(const Chain& chain)
-        : chain_(chain), layer_(chain.layers[0]) {
-        if (chain.start != Chain::Start::kKPConv) return;
-        // A row's sums are a cache line longer than they need be, or all would share a set of the cache.
-        row_size_ = kVector * (chain.x_width + 1);
-        room_.resize(kRowsAtOnce * row_size_ + kVector);
-        sums_ = aligned(room_.data());
+// The first half of a rigid KPConv with linear influence: each channel's sum at each kernel point,
+// as [channels, K]. A linear layer does the rest. Up to a vector past the end is overwritten.
+inline void sum_at_kernel_points(const Chain& chain, const float (&kernel)[3][kVector], int64_t query,
+                                 std::vector<float>& strengths, float* out) {
+    const Level& level = chain.level;
+    const int32_t* supports = level.supports + level.starts[query];
+    const size_t count = level.starts[query + 1] - level.starts[query];
+    if (strengths.size() < count * kVector) strengths.resize(count * kVector);
+    const double* from = level.xyz + 3 * query;
+    const Vector rate = splat(-1 / chain.kernel.extent);
+    for (size_t i = 0; i < count; ++i) {
+        const double* to = level.xyz + 3 * int64_t{supports[i]};
+        Vector gaps[3];
         for (int axis = 0; axis < 3; ++axis)
-            for (int k = 0; k < kVector; ++k)  // Unused lanes are out of reach.
-                kernel_[axis][k] = k < chain.kernel.size ? chain.kernel.points[3 * k + axis] : 1e18f;
+            gaps[axis] = subtract(splat(static_cast<float>(to[axis] - from[axis])), load(kernel[axis]));
+        const Vector distances = root(squared_length(gaps[0], gaps[1], gaps[2]));
+        store(&strengths[i * kVector], larger(multiply_add(distances, rate, splat(1)), splat(0)));
     }
-
-    void run(const int32_t* queries, const Batch& batch) {
-        std::fill(std::begin(users_), std::end(users_), 0);
-        for (int64_t row = 0; row < batch.size; ++row) {
-            sum_at_kernel_points(queries[row], row);
-            std::copy_n(layer_.bias, layer_.outputs, batch.outputs[row]);
+    constexpr int kChannels = 5;  // at a time
+    const int64_t channels = chain.layers[0].inputs / chain.kernel.size;
+    for (int64_t first = 0; first < channels; first += kChannels) {
+        Vector sums[kChannels];
+        int64_t columns[kChannels];
+        for (int c = 0; c < kChannels; ++c)
+            sums[c] = splat(0), columns[c] = std::min(first + c, channels - 1);
+        for (size_t i = 0; i < count; ++i) {
+            const Vector strength = load(&strengths[i * kVector]);
+            const float* x = chain.x + supports[i] * chain.x_width;
+            for (int c = 0; c < kChannels; ++c)
+                sums[c] = multiply_add(splat(x[columns[c]]), strength, sums[c]);
         }
-        for (int64_t k = 0; k < chain_.kernel.size; ++k) multiply_sums(k, batch);
-        for (int64_t row = 0; row < batch.size; ++row)
-            for (float *at = batch.outputs[row], *end = at + layer_.outputs; at < end; at += kVector)
-                store(at, activate(load(at), layer_.slope));
+        for (int c = 0; c < kChannels; ++c) store(out + columns[c] * chain.kernel.size, sums[c]);
     }
-
-private:
-    float* sum_at(int64_t row, int64_t k) { return sums_ + row * row_size_ + k * chain_.x_width; }
-
-    void sum_at_kernel_points(int64_t query, int64_t row) {
-        const Level& level = chain_.level;
-        const int32_t* supports = level.supports + level.starts[query];
-        const int32_t count = level.starts[query + 1] - level.starts[query];
-        if (strengths_.size() < size_t{kVector} * (count + 1)) {
-            strengths_.resize(size_t{kVector} * (count + 1));
-            pairs_.resize(strengths_.size());
-        }
-        const double* from = level.xyz + 3 * query;
-        const Vector rate = splat(-1 / chain_.kernel.extent);
-        int32_t* end = pairs_.data();  // Each is 16 times its neighbour, plus its kernel point.
-        unsigned touched = 0;
-        for (int32_t i = 0; i < count; ++i) {
-            const double* to = level.xyz + 3 * int64_t{supports[i]};
-            Vector gaps[3];
-            for (int axis = 0; axis < 3; ++axis)
-                gaps[axis] =
-                    subtract(splat(static_cast<float>(to[axis] - from[axis])), load(kernel_[axis]));
-            const Vector distances = root(squared_length(gaps[0], gaps[1], gaps[2]));
-            const Vector strengths = multiply_add(distances, rate, splat(1));
-            store(&strengths_[i * kVector], strengths);
-            const unsigned bits = bits_greater(strengths, splat(0));
-            end = append_places(bits, i * kVector, end);
-            touched |= bits;
-        }
-        const int64_t width = chain_.x_width;
-        float* sums = sum_at(row, 0);
-        for (int64_t column = 0; column < width; column += kVector)
-            for (const int32_t* pair = pairs_.data(); pair < end; ++pair) {
-                float* sum = sums + (*pair & (kVector - 1)) * width + column;
-                const Vector x = load(chain_.x + supports[*pair >> 4] * width + column);
-                store(sum, multiply_add(splat(strengths_[*pair]), x, load(sum)));
-            }
-        for (int k = 0; k < kVector; ++k) {
-            rows_of_[k][users_[k]] = static_cast<uint8_t>(row);
-            users_[k] += touched >> k & 1;
-        }
-    }
-
-    // For the rows that touch one kernel point. It leaves their sums at zero, for the next batch.
-    void multiply_sums(int64_t k, const Batch& batch) {
-        constexpr int kRows = kRowsInRegisters;
-        for (int first = 0; first < users_[k]; first += kRows) {
-            float *inputs[kRows], *outputs[kRows];
-            for (int r = 0; r < kRows; ++r) {
-                const int row = rows_of_[k][std::min(first + r, users_[k] - 1)];
-                inputs[r] = sum_at(row, k), outputs[r] = batch.outputs[row];
-            }
-            for (int64_t column = 0; column < layer_.outputs; column += kVector) {
-                const float* weights = layer_.weights + k * layer_.inputs * layer_.outputs + column;
-                Vector sums[kRows];
-                for (int r = 0; r < kRows; ++r) sums[r] = load(outputs[r] + column);
-                for (int64_t c = 0; c < layer_.inputs; ++c, weights += layer_.outputs)
-                    for (int r = 0; r < kRows; ++r)
-                        sums[r] = multiply_add(splat(inputs[r][c]), load(weights), sums[r]);
-                for (int r = 0; r < kRows; ++r) store(outputs[r] + column, sums[r]);
-            }
-            for (int64_t column = 0; column < chain_.x_width; column += kVector)
-                for (int r = 0; r < kRows; ++r) store(inputs[r] + column, splat(0));
-        }
-    }
-
-    const Chain& chain_;
-    const Layer& layer_;
-    float kernel_[3][kVector];
-    int64_t row_size_ = 0;
-    float* sums_ = nullptr;
-    std::vector<float> room_, strengths_;
-    std::vector<int32_t> pairs_;
-    uint8_t rows_of_[kVector][kRowsAtOnce];  // the rows that touch each kernel point
-    int users_[kVector];                     // and their number
-};
+}
 
 void run_chain(const Chain& chain, Rows rows, float* out) {
     int64_t widest = 0, shortcut_width = 0;
@@ -175,7 +110,12 @@ void run_chain(const Chain& chain, Rows rows, float* out) {
         if (layer.takes_shortcut) shortcut_width = layer.outputs;
     }
     std::vector<float> scratch(2 * kRowsAtOnce * widest + kVector);
-    KPConv kpconv(chain);
+    const bool is_kpconv = chain.start == Chain::Start::kKPConv;
+    const int64_t sums_width = is_kpconv ? chain.layers[0].inputs : 0;
+    std::vector<float> strengths, sums(kRowsAtOnce * sums_width + kVector);
+    float kernel[3][kVector] = {};
+    for (int64_t k = 0; k < chain.kernel.size; ++k)
+        for (int axis = 0; axis < 3; ++axis) kernel[axis][k] = chain.kernel.points[3 * k + axis];
     Batch batch;
     for (int64_t first = 0; first < rows.size; first += kRowsAtOnce) {
         const int32_t* queries = rows.indices + first;
@@ -187,6 +127,11 @@ void run_chain(const Chain& chain, Rows rows, float* out) {
             batch.inputs[r] = chain.x + row * chain.x_width;
             batch.shortcuts[r] = chain.shortcut + source * shortcut_width;
         }
+        for (int64_t r = 0; is_kpconv && r < kRowsAtOnce; ++r) {
+            float* own = &sums[std::min(r, batch.size - 1) * sums_width];
+            if (r < batch.size) sum_at_kernel_points(chain, kernel, queries[r], strengths, own);
+            batch.inputs[r] = own;
+        }
         for (size_t number = 0; number < chain.layers.size(); ++number) {
             const Layer& layer = chain.layers[number];
             float* spare = aligned(scratch.data()) + number % 2 * kRowsAtOnce * widest;
@@ -194,13 +139,11 @@ void run_chain(const Chain& chain, Rows rows, float* out) {
                 batch.outputs[r] = number + 1 == chain.layers.size()
                                        ? out + filled[r] * layer.outputs
                                        : spare + std::min(r, batch.size - 1) * layer.outputs;
-            if (number > 0 || chain.start == Chain::Start::kLinear) {
-                linear(layer, batch);
-            } else if (chain.start == Chain::Start::kKPConv) {
-                kpconv.run(queries, batch);
-            } else {
+            if (number == 0 && chain.start == Chain::Start::kDepthwise) {
                 for (int64_t r = 0; r < batch.size; ++r)
                     depthwise(chain, queries[r], batch.outputs[r]);
+            } else {
+                linear(layer, batch);
             }
             std::copy_n(batch.outputs, kRowsAtOnce, batch.inputs);
         }

@@ -46,7 +46,7 @@ struct Assignment {
 
 // A layer with its norm folded in, and the slope of the leaky ReLU that follows it.
 struct Layer {
-    // Linear: [outputs / 16, inputs, 16]. KPConv: [K, inputs, outputs]. Depthwise: [K, outputs].
+    // [outputs / 16, inputs, 16], where a KPConv has K inputs for each channel. Depthwise: [K, outputs].
     const float* weights;
     const float* bias;
     int64_t inputs, outputs;

@@ -23,10 +23,6 @@ inline int32_t* append_places(unsigned bits, int32_t first, int32_t* to) {
     return to;
 }
 
-inline Vector squared_length(Vector x, Vector y, Vector z) {
-    return multiply_add(z, z, multiply_add(y, y, multiply(x, x)));
-}
-
 // Points seen from above, in strips one radius wide, each cut into bins along its length. The
 // neighbours of a point then lie in three runs. The bins are fixed in the world, and so is the
 // order in which neighbours are found, unless the points are wider than a tile can be.

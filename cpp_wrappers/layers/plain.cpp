@@ -46,9 +46,8 @@ inline void add_to_eight(const int32_t* __restrict from, int32_t term, int32_t* 
     for (int i = 0; i < 8; ++i) to[i] = from[i] + term;
 }
 
-#include "links.h"
-// It uses the above.
 #include "chain.h"
+#include "links.h"
 
 }  // namespace
 

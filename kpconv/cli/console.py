@@ -43,7 +43,7 @@ def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
     if arguments is None:  # The process is ours.
         # Searching the objects of torch and numba for cycles, as they load and again at the exit,
         # would take a quarter of a short run.
-        gc.set_threshold(20_000)
+        gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         claim_process()
     for stream in (sys.stdout, sys.stderr):

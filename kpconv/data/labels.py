@@ -191,3 +191,10 @@ def class_codes(scheme: ClassScheme) -> np.ndarray:
     """The code that predictions carry for each class."""
     codes = np.array([group[0] for group in scheme.classes.values()])
     return codes.astype(np.uint8 if codes.min() >= 0 and codes.max() <= 255 else np.int32)
+
+
+def is_among(codes: np.ndarray, listed: Collection[int]) -> np.ndarray:
+    """As np.isin, which takes ten times as long for the bytes that LAS has."""
+    if codes.dtype == np.uint8:
+        return np.isin(np.arange(256), list(listed)).take(codes)
+    return np.isin(codes, list(listed))

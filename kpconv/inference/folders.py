@@ -13,6 +13,7 @@ from kpconv.inference.driver import Product, Run
 from kpconv.inference.engine import Engine
 from kpconv.inference.jobs import Job, options_digest
 from kpconv.inference.labelling import Mosaic
+from kpconv.inference.mosaics import shard_of
 from kpconv.io.files import remove_remains
 from kpconv.io.finding import find_clouds
 from kpconv.io.formats import is_las, writable_name
@@ -79,7 +80,7 @@ class FolderRun(Run):
     ) -> None:
         super().__init__(engine, outputs, product, votes)
         self.folder, self._shard, self._jobs = folder, shard, dict[Path, Job]()
-        self.inputs = list(outputs)[shard[0] :: shard[1]]  # that fall to this process
+        self.inputs = list[Path]()  # that fall to this process
         self._written = self._skipped = self._kept = 0
 
     def summary(self, verb: str) -> str:
@@ -90,6 +91,8 @@ class FolderRun(Run):
 
     def still_to_do(self, sources: Sequence[Source]) -> Sequence[Source]:
         (index, count), wanted = self._shard, []
+        own = shard_of(sources, index, count)
+        self.inputs = [source.files[0] for source in own]
         if count > 1:  # It may have come from the environment, unasked.
             _log.log(
                 logging.INFO if self.inputs else logging.WARNING,
@@ -98,7 +101,7 @@ class FolderRun(Run):
                 *(index, count, len(self.inputs), len(sources)),
             )
         options = options_digest(self.engine, f"{self.votes} {self.product}")
-        for source in sources[index::count]:
+        for source in own:
             with self.attempting(source):
                 # Only a table reads `columns`, which may be given for the control points alone.
                 columns = [] if is_las(source.files[0]) else self.engine.config.columns

@@ -19,10 +19,10 @@ from kpconv.inference.tiles import Tiles, plan_tiles
 from kpconv.io.disk import release, zeros
 from kpconv.nn.plan import Plan
 from kpconv.nn.steps import Pass, native_layers
-from kpconv.runtime import in_parallel, thread_count
+from kpconv.runtime import in_parallel, keep_freed_memory, thread_count
 
 # Without the halo. A core holds about 800 bytes for each cell, and 3,000 for each context cell.
-CELLS_IN_A_TILE, CONTEXT_CELLS_IN_A_TILE = 200_000, 30_000
+CELLS_IN_A_TILE, CONTEXT_CELLS_IN_A_TILE = 180_000, 30_000
 _FEWEST_CELLS = 30_000  # A small cloud is shared out among the cores, until it would be all halo.
 _MOST_THREADS = 16
 _CONTEXT_REACH = 3  # buckets, within which a cell has its nearest context cell
@@ -38,6 +38,7 @@ class FusedTiles(Tiles):
 
         `finish` makes the results from the plan's outputs.
         """
+        keep_freed_memory()
         share = max(math.ceil(len(cells) / thread_count(None)), _FEWEST_CELLS)
         boxes = self.boxes(name, cells, min(share, CELLS_IN_A_TILE))
         for vote in range(self.voting.passes if boxes else 0):

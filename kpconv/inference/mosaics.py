@@ -6,6 +6,7 @@ A survey is cut into mosaics of a bounded size. Each borrows a halo from the fil
 import contextlib
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -25,7 +26,7 @@ from kpconv.settings import CellSettings
 _MOST_OVERLAP = 0.25
 _LOCAL_REACH = 10_000  # metres. Coordinates farther from their origin are those of a map.
 # It bounds the temporary disk, and the work that an interruption loses.
-_MOST_POINTS = 50_000_000
+MOST_POINTS_IN_A_MOSAIC = 50_000_000
 
 
 class _Extent(NamedTuple):
@@ -134,10 +135,33 @@ def plan_mosaics(sources: Sequence[Source]) -> Iterator[list[Source]]:
 
 
 def _halve(files: list[tuple[Source, Footprint]]) -> Iterator[list[Source]]:
-    if len(files) == 1 or sum(footprint.points for _, footprint in files) <= _MOST_POINTS:
+    if (
+        len(files) == 1
+        or sum(footprint.points for _, footprint in files) <= MOST_POINTS_IN_A_MOSAIC
+    ):
         yield [source for source, _ in files]
         return
-    centres = np.array([footprint.box.mean(axis=0) for _, footprint in files])
-    order = np.argsort(centres[:, np.ptp(centres, axis=0).argmax()], kind="stable")
+    order = _along_the_longer_side(np.array([footprint.box.mean(axis=0) for _, footprint in files]))
     for half in np.array_split(order, 2):
         yield from _halve([files[number] for number in sorted(half)])
+
+
+def shard_of(sources: Sequence[Source], index: int, count: int) -> list[Source]:
+    """One of `count` shares with about as many files each.
+
+    A share's files lie together, so it reads few of the others for its halo.
+    """
+    boxes = [source.footprint.box if source.footprint else np.zeros((2, 2)) for source in sources]
+    centres, numbers = np.reshape(boxes, (-1, 2, 2)).mean(axis=1), np.arange(len(sources))
+    while count > 1 and len(numbers):
+        numbers, first = numbers[_along_the_longer_side(centres[numbers])], count // 2
+        cut = math.ceil(len(numbers) * first / count)
+        if index < first:
+            numbers, count = numbers[:cut], first
+        else:
+            numbers, index, count = numbers[cut:], index - first, count - first
+    return [sources[number] for number in sorted(numbers.tolist())]
+
+
+def _along_the_longer_side(centres: np.ndarray) -> np.ndarray:
+    return np.argsort(centres[:, np.ptp(centres, axis=0).argmax()], kind="stable")

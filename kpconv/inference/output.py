@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import match_field
-from kpconv.data.labels import LAS_NOISE, class_codes
+from kpconv.data.labels import LAS_NOISE, class_codes, is_among
 from kpconv.errors import SettingsError
 from kpconv.inference.driver import CodeChanges, Writer
 from kpconv.inference.labelling import Labelling, Mosaic
@@ -100,9 +100,9 @@ def kept_codes(codes: np.ndarray, covered: Set[int], keep: Sequence[int] | None)
     The noise that a supplier has found stays too, unless `keep` is empty.
     """
     if keep is None:
-        return ~np.isin(codes, [*covered, *_UNCLASSIFIED])
+        return ~is_among(codes, [*covered, *_UNCLASSIFIED])
     noise = set(LAS_NOISE) - covered if keep else set()
-    return np.isin(codes, [*keep, *noise])
+    return is_among(codes, [*keep, *noise])
 
 
 def check_las_codes(keep: Sequence[int] | None) -> None:

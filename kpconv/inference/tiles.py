@@ -28,6 +28,7 @@ _log = logging.getLogger(__name__)
 # Without the halo. On a CPU, plain torch needs thirty times the memory for a cell that a plan does.
 _CELLS_IN_A_TILE = {"cpu": 30_000, "cuda": 400_000}
 _WIDEST_TILE = 256  # buckets; float32 then places a point to a 4,000th of a cell
+_SLACK = 0.1  # of a tile. Cuts fall between buckets, and a slightly fuller tile is not halved.
 
 
 def plan_tiles(buckets: np.ndarray, owned: np.ndarray, most_cells: int) -> Iterator[np.ndarray]:
@@ -42,7 +43,10 @@ def plan_tiles(buckets: np.ndarray, owned: np.ndarray, most_cells: int) -> Itera
         low, high = places[owned].min(axis=0), places[owned].max(axis=0) + 1
         inside = ((places >= low) & (places < high)).all(axis=1)
         places, sizes, owned = places[inside], sizes[inside], owned[inside]
-        parts, axis = math.ceil(sizes.sum() / most_cells), int((high - low).argmax())
+        parts, axis = (
+            max(math.ceil(sizes.sum() / most_cells - _SLACK), 1),
+            int((high - low).argmax()),
+        )
         if len(places) == 1 or (parts == 1 and (high - low).max() <= _WIDEST_TILE):
             yield np.array([low, high])
             return

@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike
 
 from kpconv.errors import DataError
 
-_MOST_BYTES_IN_MEMORY = 32 << 20
-_ROWS_AT_ONCE = 1_000_000
+_MOST_BYTES_IN_MEMORY = 4 << 20
+_ROWS_AT_ONCE = 400_000
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def _naming_the_folder() -> Iterator[None]:
     except OSError as error:
         raise DataError(
             f"Cannot use the temporary folder {tempfile.gettempdir()}: {error.strerror}. "
-            "Set TMPDIR to one with room for about 100 bytes a point."
+            "Set TMPDIR to one with room for about 200 bytes a point."
         ) from None
 
 

@@ -193,20 +193,18 @@ def _projection(projection: Projection, slope: float) -> Layer:
     return _linear(*_folded(projection), slope)
 
 
-def _convolution(block: blocks.Simple | blocks.Inverted) -> Layer:
-    scale, shift = block.norm.folded()
-    weights = (block.conv.weights * scale).numpy()
-    return Layer(padded(weights), padded(shift.detach().numpy()), weights.shape[1], SLOPE)
-
-
 def _stem(block: blocks.Simple) -> steps.Convolution:
+    scale, shift = block.norm.folded()
+    layer = _linear((block.conv.weights * scale).permute(2, 1, 0).flatten(1), shift, SLOPE)
     kernel = Kernel(block.conv.kernel_points.numpy(), block.conv.extent)
-    return steps.Convolution(block.level, [_convolution(block)], kernel)
+    return steps.Convolution(block.level, [layer], kernel)
 
 
 def _depthwise(block: blocks.Inverted) -> steps.Depthwise:
+    scale, shift = block.norm.folded()
+    weights = (block.conv.weights * scale).numpy()
     layers = [
-        _convolution(block),
+        Layer(padded(weights), padded(shift.detach().numpy()), weights.shape[1], SLOPE),
         _projection(block.widen.project, SLOPE),
         _projection(block.narrow, SLOPE)._replace(takes_shortcut=True),
     ]

@@ -168,7 +168,7 @@ def run_steps(steps: Sequence[Step], x: np.ndarray, rows: np.ndarray, this: Pass
     needed = [rows.astype(np.int32)]
     for step in steps[:0:-1]:
         needed.append(step.needs(needed[-1], this))
-    x = padded(x)
+    x = x if type(steps[0]) in (Linear, Convolution) else padded(x)
     for step in steps:
         x = step.run(x, needed.pop(), this)
     return x

@@ -20,6 +20,7 @@ from kpconv.data.labels import (
     LAS_UNCLASSIFIED,
     LAS_VEGETATION,
     LAS_WATER,
+    is_among,
 )
 from kpconv.data.source import Source
 from kpconv.errors import DataError, SettingsError
@@ -27,8 +28,10 @@ from kpconv.inference.driver import CodeChanges, Writer, label_files
 from kpconv.inference.engine import Engine
 from kpconv.inference.folders import FolderRun, pair_outputs
 from kpconv.inference.labelling import Labelling, Mosaic
+from kpconv.inference.mosaics import MOST_POINTS_IN_A_MOSAIC
 from kpconv.inference.output import check_las_codes, count_changes, kept_codes
 from kpconv.io.additions import Additions
+from kpconv.io.decoded import decoding_once
 from kpconv.io.disk import GrowingArray, release, row_slices
 from kpconv.io.formats import read_extent, write_with_additions
 from kpconv.io.ownership import Opener
@@ -38,6 +41,7 @@ from kpconv.products.layout import Layout, map_scales, pixel_side, propose_resol
 from kpconv.products.pixels import BLOCK, Pixels
 from kpconv.products.rasters import open_raster, write_rasters
 from kpconv.products.surfaces import REACH, Terrain
+from kpconv.runtime import in_parallel
 from kpconv.settings import CellSettings
 
 _log = logging.getLogger(__name__)
@@ -76,16 +80,19 @@ def deliver(
     }
     names = {path: folder.name_of(laz) for path, laz in outputs.items()}
     layout, is_proposed = Layout(list(outputs), engine.config), resolution is None
-    if resolution is None:
-        resolution = _default_resolution(layout, folder, set(names.values()))
-    elif resolution < _FINE_PIXEL:
-        _check_resolution(resolution, layout)
-    is_exact = layout.is_in_metres or not is_proposed
     keep = None if keep is None else sorted(set(keep))
-    delivery = Delivery(
-        resolution, is_exact, tuple(bands), keep, folder, layout, scheme, is_proposed
-    )
-    label_files(run := FolderRun(engine, outputs, delivery, 1, out, shard))
+    # Measuring the density reads files too. Those of one mosaic can wait on disk to be labelled.
+    is_one_mosaic = layout.points <= MOST_POINTS_IN_A_MOSAIC and shard[1] == 1
+    with decoding_once(outputs.keys() if is_one_mosaic else set(), layout.points):
+        if resolution is None:
+            resolution = _default_resolution(layout, folder, set(names.values()))
+        elif resolution < _FINE_PIXEL:
+            _check_resolution(resolution, layout)
+        is_exact = layout.is_in_metres or not is_proposed
+        delivery = Delivery(
+            resolution, is_exact, tuple(bands), keep, folder, layout, scheme, is_proposed
+        )
+        label_files(run := FolderRun(engine, outputs, delivery, 1, out, shard))
     for path in run.inputs:
         folder.note_outcome(names[path], path, run.failures.get(path))
     return run, list(names.values())
@@ -205,7 +212,7 @@ class Delivery:
             old, is_kept = self._own_codes(cloud)
             is_kept |= confidence == 0
             new = np.where(is_kept, old, self.scheme.codes[classes])
-            is_real = (confidence > 0) & ~np.isin(new, LAS_NOISE)
+            is_real = (confidence > 0) & ~is_among(new, LAS_NOISE)
             points = np.empty(len(cloud), _POINT)
             points["code"] = np.where((new >= 1) & (new <= 255), new, LAS_UNCLASSIFIED)
             points["xyz"], points["is_kept"], points["is_real"] = cloud.xyz, is_kept, is_real
@@ -293,11 +300,11 @@ class Delivery:
         def heights(start: int, stop: int) -> np.ndarray:
             xyz = np.ascontiguousarray(points["xyz"][start:stop])
             release(points)
-            return (xyz[:, 2] - terrain.under(np.nan_to_num(xyz[:, :2]))).astype(np.float32)
+            return (xyz[:, 2] - terrain.under(np.nan_to_num(xyz)[:, :2])).astype(np.float32)
 
         def merge(old: np.ndarray | None, rows: slice) -> np.ndarray:
             codes, is_kept = points["code"][rows].copy(), points["is_kept"][rows]
-            plants = np.flatnonzero(np.isin(codes, LAS_VEGETATION) & ~is_kept)
+            plants = np.flatnonzero(is_among(codes, LAS_VEGETATION) & ~is_kept)
             metres = heights(rows.start, rows.stop)[plants] * tile.scales[1]
             codes[plants] = LAS_VEGETATION[0] + np.digitize(metres, self.bands)
             changes.update(count_changes(0 * codes if old is None else old, codes))
@@ -307,7 +314,7 @@ class Delivery:
             return {"HeightAboveGround": heights(rows.start, rows.stop)}
 
         def found_noise(rows: slice) -> np.ndarray:
-            return np.isin(points["code"][rows], LAS_NOISE) & ~points["is_kept"][rows]
+            return is_among(points["code"][rows], LAS_NOISE) & ~points["is_kept"][rows]
 
         return Additions(
             fields, {}, "classification", merge, as_las_1_4=True, crs=tile.crs, withheld=found_noise
@@ -326,17 +333,20 @@ def _gather(stores: list[np.ndarray], pixels: Pixels, most_blocks: int) -> None:
         is_bed = (part["code"] == LAS_BED) & part["is_real"]
         beds = np.union1d(beds, squares_of(part["xyz"][is_bed]))
         release(part)
-    for part in parts:
+
+    def add(part: np.ndarray) -> None:
         real = np.flatnonzero(part["is_real"])
         xyz, codes = part["xyz"][real], part["code"][real]
         release(part)
-        is_ground = np.isin(codes, TERRAIN)
+        is_ground = is_among(codes, TERRAIN)
         if len(beds):
             water = np.flatnonzero(codes == LAS_WATER)
             is_ground[water] = ~np.isin(squares_of(xyz[water]), beds)
         pixels.add(xyz, codes, is_ground)
         if len(pixels.blocks) > most_blocks:
             raise DataError("The rasters need too many pixels. Give a larger --resolution.")
+
+    list(in_parallel(add, parts))
 
 
 def _is_blank(raster: Path) -> bool:

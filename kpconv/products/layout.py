@@ -85,6 +85,10 @@ class Layout:
     def is_in_metres(self) -> bool:
         return all(file.metres_in_unit == 1 for file in self._files)
 
+    @property
+    def points(self) -> int:
+        return sum(file.points for file in self._files)
+
     def density(self) -> float | None:
         """Points on a square metre of the land that has any, around a typical point.
 

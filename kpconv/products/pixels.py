@@ -5,12 +5,13 @@ order in which the points come changes nothing.
 """
 
 import itertools
+import threading
 from collections.abc import Iterator
 
 import numpy as np
 
 from kpconv.data.blocks import group
-from kpconv.data.labels import LAS_VEGETATION
+from kpconv.data.labels import LAS_VEGETATION, is_among
 from kpconv.io.disk import release, zeros
 from kpconv.products.codes import TERRAIN
 
@@ -31,6 +32,7 @@ class Pixels:
         self.side, self.metres = side, metres
         self.blocks: dict[tuple[int, int], np.ndarray] = {}
         self._files: list[np.ndarray] = []  # The blocks of a large survey would not fit in memory.
+        self._lock = threading.Lock()  # Several threads may add.
 
     def places(self, xy: np.ndarray) -> np.ndarray:
         """(N, 2) in pixels, with fractions."""
@@ -38,20 +40,24 @@ class Pixels:
 
     def add(self, xyz: np.ndarray, codes: np.ndarray, is_ground: np.ndarray | None = None) -> None:
         """Noise must have been left out. By default, the codes say which points are terrain."""
-        x, y = ((self.places(xyz[:, axis]) * _STEPS // 1).astype(np.int64) for axis in (0, 1))
+        x, y = (np.floor(self.places(xyz[:, axis]) * _STEPS).astype(np.int64) for axis in (0, 1))
         z = np.rint(xyz[:, 2] * _STEPS).astype(np.int64)
-        is_ground = np.isin(codes, TERRAIN) if is_ground is None else is_ground
-        is_plant = np.isin(codes, LAS_VEGETATION)
+        is_ground = is_among(codes, TERRAIN) if is_ground is None else is_ground
+        is_plant = is_among(codes, LAS_VEGETATION)
         for key, rows in by_block(x // _STEPS, y // _STEPS):
-            block, bx, by, bz = self._block(key), x[rows], y[rows], z[rows]
-            pixel = bx // _STEPS % BLOCK * BLOCK + by // _STEPS % BLOCK
+            bx, by, bz = x.take(rows), y.take(rows), z.take(rows)
+            pixel = (bx // _STEPS - key[0] * BLOCK) * BLOCK + by // _STEPS - key[1] * BLOCK
             # The code rides in the last byte, so the highest point brings its own along.
-            np.maximum.at(block["top"].ravel(), pixel, (bz + _LIFT) * 256 + codes[rows])
+            tops = (bz + _LIFT) * 256 + codes.take(rows)
             plants, ground = np.flatnonzero(is_plant[rows]), np.flatnonzero(is_ground[rows])
-            np.maximum.at(block["canopy"].ravel(), pixel[plants], (bz[plants] + _LIFT) * 256)
-            terms = np.ones(len(ground)), bx[ground] % _STEPS, by[ground] % _STEPS, bz[ground]
-            for (name, dtype), values in zip(_SUMS.items(), terms, strict=True):
-                np.add.at(block[name].ravel(), pixel[ground], values.astype(dtype))
+            within = (values.take(ground) & (_STEPS - 1) for values in (bx, by))
+            terms = np.ones(len(ground)), *within, bz.take(ground)
+            with self._lock:
+                block, ground = self._block(key), pixel.take(ground)
+                np.maximum.at(block["top"].ravel(), pixel, tops)
+                np.maximum.at(block["canopy"].ravel(), pixel[plants], (bz[plants] + _LIFT) * 256)
+                for (name, dtype), values in zip(_SUMS.items(), terms, strict=True):
+                    np.add.at(block[name].ravel(), ground, values.astype(dtype))
         release(*self._files)
 
     def _block(self, key: tuple[int, int]) -> np.ndarray:

@@ -134,7 +134,7 @@ def test_a_folder_gets_the_labels_of_one_file(
         return chunks(file, most, **options)
 
     monkeypatch.setattr(LasFile, "chunks", counted)
-    monkeypatch.setattr(mosaics, "_MOST_POINTS", most_points)
+    monkeypatch.setattr(mosaics, "MOST_POINTS_IN_A_MOSAIC", most_points)
     cli("predict", model, tmp_path / "in", "--out", tmp_path / "out")
     assert max(map(reads.count, reads)) == most_reads
 
