@@ -8,7 +8,7 @@ import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.data.source import Source
-from kpconv.datasets.simulator import growth, landforms, sensors, structures
+from kpconv.datasets.simulator import growth, landforms, sensors, structures, wires
 from kpconv.datasets.simulator.scene import BRIDGE, PYLON, WATER, WIRE, Scene
 from kpconv.datasets.simulator.suburb import CLASSES, simulate_survey
 
@@ -30,8 +30,8 @@ _ADDITIONS = [
     (structures.add_bridges, 0.45),
     (structures.add_hall, 1.5),
     (structures.add_house, 2.5),
-    (structures.add_street_wires, 1.3),
-    (structures.add_power_line, 0.12),
+    (wires.add_street_wires, 1.3),
+    (wires.add_power_line, 0.12),
 ]
 
 
@@ -40,16 +40,19 @@ def rebuild(
     seed: int,
     density: float = np.inf,
     edits: Sequence[Callable[[Scene], None]] | None = None,
+    faults: Sequence[Callable[[Scene], None]] = (),
 ) -> Cloud:
     """Reshape a labelled tile, build on it, and `rescan` it. Its own labels stay true.
 
-    Without `edits`, they are drawn at random.
+    Without `edits`, they are drawn at random. `faults` are edits to the finished scan.
     """
     scene = Scene(cloud, np.random.default_rng(seed))
     sensors.thin(scene, density)
     for edit in _draw_edits(scene) if edits is None else edits:
         edit(scene)
     sensors.scan_again(scene)
+    for add_fault in faults:
+        add_fault(scene)
     return scene.as_cloud()
 
 
@@ -78,7 +81,7 @@ def simulate_landscape(seed: int, size: float = 200, density: float = 4) -> Clou
 def simulate_demo(seed: int) -> Cloud:
     """A suburb with one of each thing that is hard to label. `DEMO_CLASSES` names its codes."""
     land = landforms.add_hills, landforms.add_cliff, landforms.add_water
-    built = structures.add_bridges, structures.add_hall, *[structures.add_street_wires] * 2
+    built = structures.add_bridges, structures.add_hall, *[wires.add_street_wires] * 2
     suburb = simulate_survey(seed, size=130, density=4)
     return replace(rebuild(suburb, seed, edits=land + built), crs=suburb.crs)
 
