@@ -22,6 +22,8 @@ def check_installation() -> Iterator[tuple[str, str, bool]]:
     yield "system", platform.platform(), False
     is_native = extension().__name__.endswith("native")
     yield "geometry", "C++ extension" if is_native else "portable code; no C++ extension", False
+    if is_native:
+        yield "prediction", f"C++ layers, in {next(iter(extension().LAYERS))}", False
     yield "back end", os.environ.get("KPCONV_BACKEND", "fused"), False
 
     remedy = "Set KPCONV_BACKEND=reference to do without them."

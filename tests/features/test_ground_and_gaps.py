@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kpconv import Cloud, Config
-from kpconv.data import blocks
+from kpconv.data import records
 from kpconv.data.source import Source
 from kpconv.data.subsampler import subsample_source
 from kpconv.datasets.simulator import simulate_landscape
@@ -66,7 +66,7 @@ def test_densities_are_relative(density):
 def test_the_size_of_the_blocks_changes_no_digit(monkeypatch):
     xyz = simulate_landscape(3, 620, 0.5).xyz
     usual = channels_of(xyz)
-    monkeypatch.setattr(blocks, "BLOCK_IN_BUCKETS", 19)
+    monkeypatch.setattr(records, "BLOCK_IN_BUCKETS", 19)
     np.testing.assert_array_equal(channels_of(xyz), usual)
 
 

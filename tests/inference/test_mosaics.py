@@ -10,8 +10,8 @@ from kpconv import (
     Config,
     write_cloud,
 )
-from kpconv.data.source import sources_of_files
-from kpconv.inference.mosaics import with_footprints
+from kpconv.data.source import Footprint, Source, sources_of_files
+from kpconv.inference.mosaics import shard_of, with_footprints
 
 
 def neighbours(folder):
@@ -35,3 +35,17 @@ def test_tiles_find_each_other_or_say_why_not(tile, tmp_path, caplog, fault):
     warning = {"buffer": "separate scenes", "other crs": "several coordinate systems"}.get(fault)
     assert neighbours(tmp_path) == [warning is None] * 2
     assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 7, 16, 100])
+def test_shards_are_even_and_their_files_lie_together(count):
+    corners = np.random.default_rng(0).permutation(np.argwhere(np.ones((8, 8))))
+    sources = [
+        Source(str(n), (), tuple, footprint=Footprint(np.array([xy, xy + 1]), 1, (), False, None))
+        for n, xy in enumerate(corners)
+    ]
+    shards = [[int(s.name) for s in shard_of(sources, index, count)] for index in range(count)]
+    assert sorted(np.concatenate(shards)) == list(range(64))
+    assert np.ptp(list(map(len, shards))) <= 1
+    for numbers in filter(None, shards):
+        assert np.prod(np.ptp(corners[numbers], axis=0) + 1) <= 2 * len(numbers)

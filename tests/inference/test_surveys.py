@@ -92,15 +92,15 @@ def test_a_folder_run_skips_what_is_done_and_survives_a_bad_file(cli, trained, t
 
 def test_shards_divide_the_files(cli, trained, quarters, tmp_path, monkeypatch):
     cli("predict", trained, quarters[1], "--out", tmp_path, "--shard", "1/3")
-    assert files_in(tmp_path) == [MANIFEST, "1.laz"]
+    assert files_in(tmp_path) == [MANIFEST, "2.laz"]
     assert (
         "I/N"
         in cli("predict", trained, quarters[1], "--out", tmp_path, "--shard", "3/3", status=2).err
     )
-    for name, value in {"ID": "4", "MIN": "1", "COUNT": "8"}.items():
+    for name, value in {"ID": "7", "MIN": "1", "COUNT": "8"}.items():
         monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", value)
     assert "3 left to other" in cli("predict", trained, quarters[1], "--out", tmp_path).out
-    assert files_in(tmp_path) == [MANIFEST, "1.laz", "3.laz"]
+    assert files_in(tmp_path) == [MANIFEST, "2.laz", "3.laz"]
 
 
 def wait_for(condition, process):

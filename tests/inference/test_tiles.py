@@ -1,13 +1,14 @@
 """The network with a context, the terrain in the world, and labelling in tiles."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import laspy
 import numpy as np
 import pytest
-import torch
-from helpers import CLASS_OPTIONS, as_options, assert_matches
+from helpers import CLASS_OPTIONS, as_options
 
-from kpconv import Cloud, Config, Predictor, make_batch, read_cloud, write_cloud
+from kpconv import Cloud, Config, Predictor, read_cloud, write_cloud
 from kpconv.cloud import join_clouds
 from kpconv.data import records
 from kpconv.data.augmentation import Augmentation
@@ -19,7 +20,6 @@ from kpconv.inference import fused_tiles, mosaics, tiles
 from kpconv.io.las.points import LasFile
 from kpconv.model.loading import build_network
 from kpconv.nn import KPFCNN
-from kpconv.nn.plan import plan_for
 from kpconv.ops import use_backend
 
 SETTINGS = {"cell_size": 0.5, "crop_radius": 10, "steps_per_epoch": 60, "val_steps": 1}
@@ -43,6 +43,18 @@ def land():
 def plane(side, slope=0.0, density=4, seed=0):
     xy = np.random.default_rng(seed).uniform(0, side, (round(side * side * density), 2))
     return np.column_stack([xy, 100 + slope * xy[:, 0]])
+
+
+def count_decodings(monkeypatch):
+    """A list that gets a file's path whenever it is decoded whole."""
+    reads, decode = [], LasFile._decode
+
+    def counted(file, step, layers, in_parallel):
+        reads.extend([file.path] * in_parallel)
+        return decode(file, step, layers, in_parallel)
+
+    monkeypatch.setattr(LasFile, "_decode", counted)
+    return reads
 
 
 def heights_of(xyz):
@@ -120,28 +132,57 @@ def test_any_size_of_tile_gives_the_result_of_one(model, land, monkeypatch, vote
     np.testing.assert_array_equal(found.probabilities, expected.probabilities)
 
 
-@pytest.mark.parametrize(("most_points", "most_reads"), [(10**9, 2), (70_000, 3)])
+@pytest.mark.parametrize(("most_points", "most_reads"), [(10**9, 1), (70_000, 2)])
 def test_a_folder_gets_the_labels_of_one_file(
     cli, model, land, tmp_path, monkeypatch, most_points, most_reads
 ):
     part = ((land.xyz[:, :2] - land.xyz[:, :2].min(axis=0)) // [66, 131]).astype(int) @ [2, 1]
     for number in range(8):
         write_cloud(tmp_path / f"in/{number}.laz", land[part == number])
-    reads, chunks = [], LasFile.chunks
-
-    def counted(file, most=None, **options):
-        reads.extend([file.path] * (most is None))
-        return chunks(file, most, **options)
-
-    monkeypatch.setattr(LasFile, "chunks", counted)
+    reads = count_decodings(monkeypatch)
     monkeypatch.setattr(mosaics, "MOST_POINTS_IN_A_MOSAIC", most_points)
-    cli("predict", model, tmp_path / "in", "--out", tmp_path / "out")
+    cli("predict", model, tmp_path / "in", "--out", tmp_path / "out", "--extra", "probabilities")
     assert max(map(reads.count, reads)) == most_reads
 
-    expected = Predictor(model).predict(land[np.argsort(part, kind="stable")])
+    # As one cloud in another order, with the coordinates that the files hold.
+    joined = join_clouds([read_cloud(tmp_path / f"in/{number}.laz") for number in range(8)])
+    expected = Predictor(model).predict(joined[::-1]).probabilities[::-1]
     outputs = [read_cloud(tmp_path / f"out/{number}.laz").fields for number in range(8)]
-    confidence = np.concatenate([fields["confidence"] for fields in outputs])
-    assert (np.abs(confidence - expected.confidence) < 1e-3).mean() > 0.995
+    found = [np.concatenate([fields[f"prob_{name}"] for fields in outputs]) for name in CLASSES]
+    np.testing.assert_array_equal(np.transpose(found), expected)
+
+
+@pytest.mark.parametrize(
+    ("command", "free", "count"), [("predict", 1e12, 1), ("deliver", 1e12, 1), ("predict", 1e5, 2)]
+)
+def test_a_laz_is_decoded_once_if_the_disk_has_room(
+    cli, tile, tmp_path, monkeypatch, command, free, count
+):
+    write_cloud(tmp_path / "in.laz", tile)
+    reads = count_decodings(monkeypatch)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    cli(
+        command, *["asprs"] * (command == "predict"), tmp_path / "in.laz", "--out", tmp_path / "out"
+    )
+    assert len(reads) == count
+    (written,), given = tmp_path.glob("out/**/in.laz"), read_cloud(tmp_path / "in.laz")
+    np.testing.assert_array_equal(read_cloud(written).xyz, given.xyz)
+    np.testing.assert_array_equal(
+        read_cloud(written).fields["intensity"], given.fields["intensity"]
+    )
+
+
+def test_a_las_file_has_the_confidence_in_a_byte_that_reads_from_0_to_1(model, tile, tmp_path):
+    withheld = np.arange(len(tile)) % 50 == 0
+    write_cloud(tmp_path / "in.laz", replace(tile, fields=tile.fields | {"withheld": withheld}))
+    (predictor := Predictor(model)).predict_file(tmp_path / "in.laz", tmp_path / "out.laz")
+    expected = predictor.predict(read_cloud(tmp_path / "in.laz")).confidence
+    las = laspy.read(tmp_path / "out.laz")
+    assert las.points.array["confidence"].dtype == np.uint8
+    for found in (np.array(las.confidence), read_cloud(tmp_path / "out.laz").fields["confidence"]):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=0.002 + 1e-6)
+        np.testing.assert_array_equal(found == 0, withheld)
+        assert found.max() <= 1
 
 
 def test_each_file_of_a_mosaic_has_its_own_depth_of_colour(tile, tmp_path):
@@ -180,19 +221,13 @@ def test_a_network_of_the_users_own_is_labelled_in_windows(model, tile):
     assert (windows.labels == Predictor(model).predict(tile).labels).mean() > 0.97
 
 
-@pytest.mark.parametrize("network", ["kpconvd_context", "kpconvd"])
-def test_a_plan_gives_what_its_network_does(tile, network):
-    config = Config(classes=CLASSES, cell_size=0.5, width=24, network=network)
-    net, batch = build_network(config), make_batch([tile], config)
-    net(batch)  # moves the norms' statistics
-    plan = plan_for(net.eval())
-    with torch.no_grad():
-        fused = plan(batch)
-        with use_backend("reference"):
-            assert_matches(fused, net(batch))
-    assert plan is not net
-    net.head.register_forward_hook(lambda *_: None)
-    assert plan_for(net) is net
+@pytest.mark.parametrize("ask", [Predictor.outputs, Predictor.embed])
+def test_tiles_in_cpp_give_what_tiles_in_torch_do(model, tile, ask):
+    found = ask(Predictor(model), tile)
+    with use_backend("reference"):
+        expected = ask(Predictor(model), tile)
+    # A neighbour halfway between two kernel points can go to either, by rounding.
+    assert (np.abs(found - expected) < 1e-3).mean() > 0.995
 
 
 @pytest.mark.slow

@@ -114,7 +114,7 @@ def test_predict_returns_every_byte_that_it_does_not_own(
         lazrs.LasZipDecompressor(
             stream, after[after.rindex(b"laszip encoded") + 52 :]
         ).decompress_many(points)
-    np.testing.assert_array_equal(np.reshape(points, (-1, size))[:, :-5], rows)
+    np.testing.assert_array_equal(np.reshape(points, (-1, size))[:, :-2], rows)
 
 
 def with_count(content, count, legacy=None):

@@ -49,7 +49,7 @@ def assert_backends_agree(function, *arguments, **named):
     for name in ("fused", "reference"):
         with ops.use_backend(name):
             out = function(*arguments, **named)
-        grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+        grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.device)
         results.append([out, *torch.autograd.grad(out, inputs, grad, materialize_grads=True)])
     for fused, reference in zip(*results, strict=True):
         assert_matches(fused, reference)

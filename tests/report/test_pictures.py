@@ -8,9 +8,10 @@ import matplotlib.image
 import numpy as np
 import pytest
 from helpers import CLASS_OPTIONS, ROOT, TINY_OPTIONS, python
+from scipy.spatial.distance import pdist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from kpconv import Cloud, write_cloud
+from kpconv import Cloud, Predictor, write_cloud
 from kpconv.cli import scripts
 from kpconv.report import viewer
 from kpconv.report.curves import read_history
@@ -84,7 +85,8 @@ def test_the_worst_areas_come_first_and_lie_apart(trained):
     wrong = [area.wrong for area in areas]
     assert wrong == sorted(wrong, reverse=True)
     assert wrong[0] / len(areas[0].crop) > 1 - scores.accuracy
-    assert len(np.unique([area.crop.centre[:2].round() for area in areas], axis=0)) == 3
+    distances = pdist([area.crop.centre[:2] for area in areas])
+    assert distances.min() >= 2 * Predictor(trained).config.crop_radius
 
 
 def test_the_originals_runs_are_reported(cli, real_data, tmp_path):
