@@ -64,17 +64,21 @@ def run(device: torch.device) -> Iterator[Result]:
         yield _data_share(Config(**data), device)
 
         yield race("kpconv --help", {OURS: functools.partial(kpconv, "--help")}, 5)
-        one_step = ["--epochs", 1, "--set", "steps_per_epoch=1", "--set", "val_steps=1"]
-        commands = {
-            "predict on a tiny file": ["predict", "asprs", folder / "tiny.laz"],
-            "train for one step": ["train", folder / "data", *one_step],
+        tiny = ["predict", "asprs", folder / "tiny.laz", "--out", folder / "out.laz"]
+        contenders = {
+            OURS: functools.partial(kpconv, *tiny, "--device", device),
+            "import torch": lambda: subprocess.run(
+                [sys.executable, "-c", "import torch"], check=True
+            ),
         }
-        for number, (work, command) in enumerate(commands.items()):
-            seconds = []
-            for attempt in range(3):
-                out = ["--out", folder / f"out_{number}_{attempt}", "--device", device]
-                start = time.perf_counter()
-                kpconv(*command, *out, NUMBA_CACHE_DIR=f"{name}/kernels_{number}")
-                seconds.append(time.perf_counter() - start)
-            notes = {"seconds more to compile, the first time": seconds[0] - np.mean(seconds[1:])}
-            yield Result(f"kpconv {work}", {OURS: seconds[1:]}, notes=notes)
+        yield race("kpconv predict on a tiny file", contenders, 5)
+
+        seconds = []
+        one_step = ["--epochs", 1, "--set", "steps_per_epoch=1", "--set", "val_steps=1"]
+        for attempt in range(3):
+            out = ["--out", folder / f"run_{attempt}", "--device", device]
+            start = time.perf_counter()
+            kpconv("train", folder / "data", *one_step, *out, NUMBA_CACHE_DIR=f"{name}/kernels")
+            seconds.append(time.perf_counter() - start)
+        notes = {"seconds more to compile, the first time": seconds[0] - np.mean(seconds[1:])}
+        yield Result("kpconv train for one step", {OURS: seconds[1:]}, notes=notes)

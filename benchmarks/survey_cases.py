@@ -1,6 +1,7 @@
 """A survey from LAZ to LAZ, against only reading and writing it, and against PDAL's SMRF."""
 
 import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from kpconv.datasets.simulator import simulate_survey
 
 _COPY = "import laspy, sys; laspy.read(sys.argv[1]).write(sys.argv[2])"
 _REPEATS, _TILES = (5, 4), 5
-_ROUNDS = 1  # Each takes minutes.
+_ROUNDS = 3
 
 
 def write_survey(folder: Path) -> int:
@@ -61,7 +62,18 @@ def run(device: torch.device) -> Iterator[Result]:
         def call(*command: object) -> None:
             subprocess.run(list(map(str, command)), check=True, capture_output=True)
 
-        label("predict", folder / "tiles/00.laz")  # Compiles the kernels, if need be.
+        def spent_on(path: Path) -> np.ndarray:
+            """The seconds of the cores, and of the clock."""
+            before = np.array(os.times())
+            label("predict", path)
+            *_, user, system, clock = os.times() - before
+            return np.array([user + system, clock])
+
+        write_cloud(folder / "tiny.laz", simulate_survey(1, size=10))
+        label("predict", folder / "tiny.laz")  # Brings the libraries into the system's cache.
+        busy = [np.divide(*spent_on(whole) - spent_on(folder / "tiny.laz")) for _ in range(_ROUNDS)]
+        label("predict", whole)
+        growth = (out / whole.name).stat().st_size / whole.stat().st_size
         contenders = {
             OURS: lambda: label("predict", whole),
             "kpconv, in 25 files": lambda: label("predict", folder / "tiles"),
@@ -74,6 +86,8 @@ def run(device: torch.device) -> Iterator[Result]:
             contenders["PDAL SMRF"] = lambda: call(
                 "pdal", "translate", whole, out / "b.laz", "smrf"
             )
-        yield race(
-            f"kpconv predict on {points / 1e6:.1f} M points, LAZ to LAZ", contenders, _ROUNDS
-        )
+        work = f"kpconv predict on {points / 1e6:.1f} M points, LAZ to LAZ"
+        result = race(work, contenders, _ROUNDS)
+        result.notes["cores busy after the start"] = float(np.median(busy))
+        result.notes["size of the output over the input's"] = growth
+        yield result

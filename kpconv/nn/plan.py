@@ -14,25 +14,28 @@ from torch import Tensor, nn
 from kpconv.batch import Batch
 from kpconv.geometry.levels import Level
 from kpconv.nn import blocks, steps
+from kpconv.nn.convolutions import KPConv, KPConvD
 from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Linear, Projection
 from kpconv.nn.networks import KPCNN, KPFCNN
 from kpconv.nn.steps import VECTOR, Kernel, Layer, Pass, Step, native_layers, padded, run_steps
 from kpconv.ops.checks import check_table
 from kpconv.ops.depthwise import DEPTHWISE
 
-_PLAIN_BLOCKS = (blocks.Unary, blocks.Context, blocks.GlobalAverage)
+_TORCH_PARTS = (nn.ModuleList, nn.Sequential, nn.LeakyReLU)  # that our networks have
 
 
 def can_fuse(net: nn.Module) -> bool:
     """Whether a plan can stand in for the network. A user's hook or layer must be seen to run."""
-    if type(net) not in (KPFCNN, KPCNN) or not DEPTHWISE.is_fused([next(net.parameters())]):
+    if type(net) not in (KPFCNN, KPCNN):
         return False
     assert isinstance(net, KPFCNN | KPCNN)
+    weights = next(net.parameters())
     changes = [spec.step for spec in net._specs if spec.step]
     is_u_shaped = changes == sorted(changes, reverse=True)
     return (
         (is_u_shaped if isinstance(net, KPFCNN) else not net._config.has_context)
-        and next(net.parameters()).is_cpu
+        and weights.is_cpu
+        and DEPTHWISE.is_fused([weights])  # as the back end and the type allow
         and native_layers() is not None
         and all(map(_is_untouched, net.modules()))
         and list(map(type, net.head)) == [Linear, nn.LeakyReLU, Linear]
@@ -46,28 +49,23 @@ def plan_for(net: nn.Module) -> nn.Module:
 
 
 def _is_untouched(part: nn.Module) -> bool:
-    is_ours = type(part).__module__.startswith("kpconv.") or type(part) in (
-        nn.ModuleList,
-        nn.Sequential,
-        nn.LeakyReLU,
-    )
-    return is_ours and not (
-        part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
-    )
+    is_ours = type(part).__module__.startswith("kpconv.") or type(part) in _TORCH_PARTS
+    is_watched = part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
+    return is_ours and not is_watched
 
 
-def _has_a_step(block: nn.Module, following: nn.Module | None) -> bool:
-    if type(block) is blocks.Simple:
-        conv = block.conv
+def _has_a_step(block: Any, following: nn.Module | None) -> bool:
+    """By exact types, since a subclass may compute anything."""
+    if type(block) is blocks.Simple and type(conv := block.conv) is KPConv:
         is_rigid = (conv.influence, conv.aggregation, conv.offset_conv) == ("linear", "sum", None)
         return is_rigid and not block.spec.step and len(conv.kernel_points) <= VECTOR
-    if isinstance(block, blocks.Inverted):
-        return not block.spec.gated
-    if isinstance(block, blocks.MaxPool):
+    if type(block) in (blocks.Inverted, blocks.Slim):
+        return type(block.conv) is KPConvD
+    if type(block) is blocks.MaxPool:
         return block.spec.link == "cells"
-    if isinstance(block, blocks.Upsample):
-        return isinstance(following, blocks.Unary)
-    return isinstance(block, _PLAIN_BLOCKS)
+    if type(block) is blocks.Upsample:
+        return type(following) is blocks.Unary
+    return type(block) in (blocks.Unary, blocks.Context, blocks.GlobalAverage)
 
 
 class Plan(nn.Module):

@@ -101,13 +101,9 @@ def test_the_extension_is_clean_under_the_sanitizers(sources, tmp_path):
         "import sys, pytest, kpconv.geometry.native as native; print(native.__file__); "
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
-    tests = [
-        ROOT / "tests/geometry/test_geometry.py",
-        "-k",
-        "native or threads",
-        "-p",
-        "no:cacheprovider",
-    ]
+    files = ["geometry/test_geometry.py", "geometry/test_blocks.py", "nn/test_plan.py"]
+    chosen = "native or threads or test_blocks or test_plan"
+    tests = [*(ROOT / "tests" / file for file in files), "-k", chosen, "-p", "no:cacheprovider"]
     said = python("-c", code, *tests, env=checked, cwd=tmp_path / "site", timeout=900)
     assert str(extension) in said.stdout
 
