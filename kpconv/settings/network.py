@@ -136,7 +136,7 @@ class Batching(Architecture, CellSettings):
     sampling: Annotated[Literal["tempered", "balanced", "potentials", "clouds"], TRAINING] = (
         "balanced"
     )
-    crops_per_batch: Annotated[Few, TRAINING] = 2
+    crops_per_batch: Annotated[Few, TRAINING] = 5
     batch_points: Annotated[int, Field(ge=1, le=10**8), TRAINING | PREDICTION] = 20_000
     test_protocol: Annotated[Literal["single", "original", "whole"], PREDICTION | RUN] = "single"
     augment_rotation: Annotated[Literal["vertical", "all", "none"], TRAINING] = "vertical"

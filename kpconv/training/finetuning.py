@@ -31,6 +31,7 @@ _GENTLE = {
     "remember": 1.0,
     "frozen_norms": 1.0,
     "learning_rate": 1e-3,
+    "crops_per_batch": 2,
     "sampling": "tempered",
     "class_weights": "none",
     "steps_per_epoch": 100,
