@@ -23,7 +23,7 @@ _SLOPE = 0.15  # SMRF's usual limit
 _FINE_RADII, _WIDE_RADII = (1, 2, 4), (1, 2, 3, 5, 8, 12)  # in patches, and in quarters
 _FINE_SPAN, _WIDE_SPAN = 8, 16  # how far the ground is interpolated, in those units
 _TOLERANCE, _STEP = 1, 4  # in cells: how rough the ground may be, and the lowest wall
-_SEED_WINDOW, _GROWTH = 41, 28  # in quarters
+_SEED_WINDOW, _GROWTH = 41, 26  # in quarters
 _BASIN_WINDOW = 19  # in buckets, as are the next four
 _WIDEST_GAP, _USUAL_WINDOW = 31, 65
 _DENSITY_WINDOWS, _GAP_WINDOWS = (3, 9), (3, 13)
@@ -50,10 +50,10 @@ def rasters(
     patches = _side_by_side(lows)
     quarters = _side_by_side(summaries[..., :4].reshape(*floors.shape, 2, 2))
     filled = np.where(summaries[..., 4] < np.inf, summaries[..., 4], 0)
-    basin = windows.lowest(terrain.raise_lone_floors(floors), _BASIN_WINDOW)
+    floors = terrain.raise_lone_floors(floors)
     channels = [
         *_ground_surfaces(patches, quarters, floors, cell_size),
-        _for_patches(basin),
+        _for_patches(windows.lowest(floors, _BASIN_WINDOW)),
         *_densities_and_gaps(patches < np.inf, filled),
     ]
     return np.stack(channels, axis=2)
