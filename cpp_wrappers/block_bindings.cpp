@@ -28,12 +28,14 @@ py::tuple rows(const py::array_t<double>& xyz, const std::vector<py::array>& col
                double cell_size, int64_t side) {
     std::vector<Strided<char>> parts;
     py::ssize_t row_size = 0;
-    for (const py::array& column : columns) row_size += parts.emplace_back(strided<char>(column)).width;
+    for (const py::array& column : columns)
+        row_size += parts.emplace_back(strided<char>(column)).width;
     const py::ssize_t size = xyz.shape(0);
     Array<uint8_t> records({size, row_size});
     char* out = reinterpret_cast<char*>(records.mutable_data());
     const auto points = strided<double>(xyz);
-    Table4 table = without_gil([&] { return rows_by_square(points, size, {cell_size, side}, parts, out); });
+    Table4 table =
+        without_gil([&] { return rows_by_square(points, size, {cell_size, side}, parts, out); });
     return py::make_tuple(records, to_table(std::move(table)));
 }
 
@@ -44,8 +46,8 @@ py::tuple cells(const py::array_t<double>& xyz, const py::array_t<float>& channe
     const auto values = strided<float>(channels);
     const auto votes = labels ? strided<int16_t>(*labels) : Strided<int16_t>{};
     const py::ssize_t size = xyz.shape(0);
-    SquaresOfCells found =
-        without_gil([&] { return cells_by_square(points, values, votes, size, {cell_size, side}, steps); });
+    SquaresOfCells found = without_gil(
+        [&] { return cells_by_square(points, values, votes, size, {cell_size, side}, steps); });
     const auto count = static_cast<py::ssize_t>(found.labels.size());
     return py::make_tuple(to_array(std::move(found.xyz), {count, 3}),
                           to_array(std::move(found.channels), {count, channels.shape(1)}),
@@ -83,8 +85,8 @@ Array<float> sample(const Array<double>& xyz, const Array<int64_t>& table, doubl
 
 void bind_blocks(py::module_ module) {
     module.def("rows_by_square", &rows, "xyz"_a, "columns"_a, "cell_size"_a, "side"_a);
-    module.def("cells_by_square", &cells, "xyz"_a, "channels"_a, "labels"_a, "cell_size"_a, "side"_a,
-               "steps"_a);
+    module.def("cells_by_square", &cells, "xyz"_a, "channels"_a, "labels"_a, "cell_size"_a,
+               "side"_a, "steps"_a);
     module.def("patch_lows", &lows, "xyz"_a, "buckets"_a, "patch_side"_a);
     module.def("sample_rasters", &sample, "xyz"_a, "buckets"_a, "patch_side"_a, "channels"_a,
                "rasters"_a, "first_bucket"_a);

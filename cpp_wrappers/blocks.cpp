@@ -27,16 +27,19 @@ struct Columns {
 
     Columns(Strided<double> xyz, int64_t size, const Lattice& lattice) : order(size) {
         const int64_t side = lattice.side;
-        std::vector<int32_t> numbers[2];  // along each axis, what a cell adds to its column's number
+        std::vector<int32_t>
+            numbers[2];  // along each axis, what a cell adds to its column's number
         for (int axis = 0; axis < 2; ++axis) {
             double least = xyz(0, axis), most = least;
             for (int64_t i = 0; i < size; ++i)
                 least = std::min(least, xyz(i, axis)), most = std::max(most, xyz(i, axis));
             low[axis] = floor_divide(floor_to_int(least / lattice.cell_size), side);
-            squares[axis] = floor_divide(floor_to_int(most / lattice.cell_size), side) + 1 - low[axis];
+            squares[axis] =
+                floor_divide(floor_to_int(most / lattice.cell_size), side) + 1 - low[axis];
         }
         for (int64_t x = 0; x < squares[0] * side; ++x)
-            numbers[0].push_back(static_cast<int32_t>((x / side * squares[1] * side + x % side) * side));
+            numbers[0].push_back(
+                static_cast<int32_t>((x / side * squares[1] * side + x % side) * side));
         for (int64_t y = 0; y < squares[1] * side; ++y)
             numbers[1].push_back(static_cast<int32_t>(y / side * side * side + y % side));
 
@@ -71,7 +74,8 @@ void for_each_patch(const Buckets& buckets, const Visit& visit) {
     for (int64_t bucket = 0, cell = 0; bucket < buckets.size; ++bucket) {
         const int64_t* row = buckets.table + 4 * bucket;
         const auto within = [&](int axis) {
-            const double place = buckets.xyz[3 * cell + axis] / buckets.patch_side - row[axis] * kPatches;
+            const double place =
+                buckets.xyz[3 * cell + axis] / buckets.patch_side - row[axis] * kPatches;
             // Rounding must not move a cell's mean out of its bucket.
             return std::clamp<int64_t>(static_cast<int64_t>(place), 0, kPatches - 1);
         };
@@ -86,14 +90,16 @@ Table4 rows_by_square(Strided<double> xyz, int64_t size, Lattice lattice,
                       const std::vector<Strided<char>>& columns, char* out) {
     std::map<std::array<int64_t, 2>, int64_t> counts;
     std::vector<int64_t*> count_of(size);
-    std::array<int64_t, 2> first{};  // the first cell of the last point's square, which the next likely shares
+    std::array<int64_t, 2>
+        first{};  // the first cell of the last point's square, which the next likely shares
     for (int64_t i = 0; i < size; ++i) {
         const int64_t x = cell_along(xyz, i, 0, lattice), y = cell_along(xyz, i, 1, lattice);
         const uint64_t beyond = std::max<uint64_t>(x - first[0], y - first[1]);
         if (i > 0 && beyond < static_cast<uint64_t>(lattice.side)) {
             count_of[i] = count_of[i - 1];
         } else {
-            if (!(std::max(std::abs(xyz(i, 0)), std::abs(xyz(i, 1))) < kMostCells * lattice.cell_size))
+            if (!(std::max(std::abs(xyz(i, 0)), std::abs(xyz(i, 1))) <
+                  kMostCells * lattice.cell_size))
                 throw std::invalid_argument("a coordinate is too large for so small a cell");
             const std::array square{floor_divide(x, lattice.side), floor_divide(y, lattice.side)};
             count_of[i] = &counts[square];
@@ -121,8 +127,9 @@ Table4 rows_by_square(Strided<double> xyz, int64_t size, Lattice lattice,
     return table;
 }
 
-SquaresOfCells cells_by_square(Strided<double> xyz, Strided<float> channels, Strided<int16_t> labels,
-                               int64_t size, Lattice lattice, double steps) {
+SquaresOfCells cells_by_square(Strided<double> xyz, Strided<float> channels,
+                               Strided<int16_t> labels, int64_t size, Lattice lattice,
+                               double steps) {
     SquaresOfCells cells;
     if (size == 0) return cells;
     Columns columns(xyz, size, lattice);
@@ -140,16 +147,17 @@ SquaresOfCells cells_by_square(Strided<double> xyz, Strided<float> channels, Str
         const auto first = static_cast<int64_t>(starts.size());
         for (const int32_t* column = bounds; column < bounds + area; ++column) {
             if (column[1] - column[0] > 1)
-                std::sort(order.begin() + column[0], order.begin() + column[1], [&](int32_t a, int32_t b) {
-                    return std::pair(heights[a], a) < std::pair(heights[b], b);
-                });
+                std::sort(order.begin() + column[0], order.begin() + column[1],
+                          [&](int32_t a, int32_t b) {
+                              return std::pair(heights[a], a) < std::pair(heights[b], b);
+                          });
             for (int32_t i = column[0]; i < column[1]; ++i)
-                if (i == column[0] || heights[order[i]] != heights[order[i - 1]]) starts.push_back(i);
+                if (i == column[0] || heights[order[i]] != heights[order[i - 1]])
+                    starts.push_back(i);
         }
-        cells.squares.insert(cells.squares.end(),
-                             {columns.low[0] + square / columns.squares[1],
-                              columns.low[1] + square % columns.squares[1], first,
-                              static_cast<int64_t>(starts.size())});
+        cells.squares.insert(cells.squares.end(), {columns.low[0] + square / columns.squares[1],
+                                                   columns.low[1] + square % columns.squares[1],
+                                                   first, static_cast<int64_t>(starts.size())});
     }
     const size_t count = starts.size();
     starts.push_back(static_cast<int32_t>(size));
@@ -164,7 +172,8 @@ SquaresOfCells cells_by_square(Strided<double> xyz, Strided<float> channels, Str
             const int32_t point = order[i];
             cells.inverse[point] = static_cast<int32_t>(cell);
             for (int axis = 0; axis < 3; ++axis)
-                position[axis] += steps ? floor_to_int(xyz(point, axis) * steps + 0.5) : xyz(point, axis);
+                position[axis] +=
+                    steps ? floor_to_int(xyz(point, axis) * steps + 0.5) : xyz(point, axis);
             for (int64_t c = 0; c < channels.width; ++c) sums[c] += channels(point, c);
             if (labels.data) votes.push_back(labels(point));
         }
@@ -172,7 +181,8 @@ SquaresOfCells cells_by_square(Strided<double> xyz, Strided<float> channels, Str
         for (int axis = 0; axis < 3; ++axis)
             cells.xyz[3 * cell + axis] = position[axis] / (members * (steps ? steps : 1));
         for (int64_t c = 0; c < channels.width; ++c)
-            cells.channels[cell * channels.width + c] = static_cast<float>(std::exchange(sums[c], 0) / members);
+            cells.channels[cell * channels.width + c] =
+                static_cast<float>(std::exchange(sums[c], 0) / members);
         if (labels.data) cells.labels[cell] = commonest(votes);
         votes.clear();
     }
@@ -187,8 +197,8 @@ void patch_lows(const Buckets& buckets, float* out) {
     });
 }
 
-void sample_rasters(const Buckets& buckets, Strided<float> channels, const std::vector<Raster>& rasters,
-                    const int64_t first_bucket[2], float* out) {
+void sample_rasters(const Buckets& buckets, Strided<float> channels,
+                    const std::vector<Raster>& rasters, const int64_t first_bucket[2], float* out) {
     for_each_patch(buckets, [&](int64_t bucket, int64_t cell, int64_t x, int64_t y) {
         x += (buckets.table[4 * bucket] - first_bucket[0]) * kPatches;
         y += (buckets.table[4 * bucket + 1] - first_bucket[1]) * kPatches;

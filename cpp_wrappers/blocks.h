@@ -1,5 +1,5 @@
-// From a file's points to cells in the order of their buckets, with their heights above the terrain.
-// kpconv/data/blocks.py says what blocks and buckets are.
+// From a file's points to cells in the order of their buckets, with their heights above the
+// terrain. kpconv/data/blocks.py says what blocks and buckets are.
 #pragma once
 
 #include <cstdint>
@@ -44,8 +44,9 @@ struct SquaresOfCells {
 // It keeps a count for each column of cells in the points' box, so the box must be small. Positions
 // are summed in whole `steps` to a metre, if there are any: then their order changes no digit. A
 // cell takes its commonest label that is not negative, if `labels` has data.
-SquaresOfCells cells_by_square(Strided<double> xyz, Strided<float> channels, Strided<int16_t> labels,
-                               int64_t size, Lattice lattice, double steps);
+SquaresOfCells cells_by_square(Strided<double> xyz, Strided<float> channels,
+                               Strided<int16_t> labels, int64_t size, Lattice lattice,
+                               double steps);
 
 constexpr int64_t kPatches = 8;  // along a bucket
 
@@ -65,8 +66,9 @@ struct Raster {
     int64_t columns, channels, surfaces;
 };
 
-// Gives each cell its own channels, and then each raster's: its height above a surface, or the value.
-void sample_rasters(const Buckets& buckets, Strided<float> channels, const std::vector<Raster>& rasters,
-                    const int64_t first_bucket[2], float* out);
+// Gives each cell its own channels, and then each raster's: its height above a surface, or the
+// value.
+void sample_rasters(const Buckets& buckets, Strided<float> channels,
+                    const std::vector<Raster>& rasters, const int64_t first_bucket[2], float* out);
 
 }  // namespace kpconv

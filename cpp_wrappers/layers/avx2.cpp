@@ -43,11 +43,11 @@ inline unsigned bits_greater(Vector a, Vector b) {
 }
 inline void add_to_eight(const int32_t* from, int32_t term, int32_t* to) {
     const __m256i values = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_add_epi32(values, _mm256_set1_epi32(term)));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                        _mm256_add_epi32(values, _mm256_set1_epi32(term)));
 }
 
-#include "chain.h"
-#include "links.h"
+#include "all.h"
 
 }  // namespace
 

@@ -1,4 +1,5 @@
-// The layers as Python sees them. kpconv/nn/plan.py sees to it that shapes and indices fit each other.
+// The layers as Python sees them. kpconv/nn/plan.py sees to it that shapes and indices fit each
+// other.
 #include <limits>
 #include <string>
 
@@ -64,8 +65,9 @@ template <class Work>
 void for_each_part(const Indices& rows, int threads, const Work& work) {
     const Rows all{rows.data(), rows.size()};
     const py::gil_scoped_release released;
-    for_each_block(all.size, kRowsInABlock, threads,
-                   [&](int64_t begin, int64_t end) { work(Rows{all.indices + begin, end - begin}); });
+    for_each_block(all.size, kRowsInABlock, threads, [&](int64_t begin, int64_t end) {
+        work(Rows{all.indices + begin, end - begin});
+    });
 }
 
 py::tuple find_links(const Layers& layers, const Array<double>& xyz, double radius,
@@ -107,13 +109,14 @@ AssignmentArrays assign(const Layers& layers, const LevelArrays& level, const Ke
 
 Floats run_chain(const Layers& layers, const Floats& x, const std::vector<LayerArrays>& weights,
                  const Indices& rows, int threads, const std::optional<Floats>& shortcut,
-                 const std::optional<Indices>& shortcut_rows, const std::optional<LevelArrays>& level,
-                 const std::optional<KernelArrays>& kernel,
+                 const std::optional<Indices>& shortcut_rows,
+                 const std::optional<LevelArrays>& level, const std::optional<KernelArrays>& kernel,
                  std::optional<AssignmentArrays> assignment) {
     Chain chain{};
     chain.x = x.data(), chain.x_width = x.shape(1);
     for (const auto& [matrix, bias, inputs, slope, takes_shortcut] : weights)
-        chain.layers.push_back({matrix.data(), bias.data(), inputs, bias.size(), slope, takes_shortcut});
+        chain.layers.push_back(
+            {matrix.data(), bias.data(), inputs, bias.size(), slope, takes_shortcut});
     if (shortcut) chain.shortcut = shortcut->data();
     if (shortcut_rows) chain.shortcut_rows = shortcut_rows->data();
     if (level) chain.level = as_level(*level);
@@ -143,7 +146,8 @@ Floats pool(const Layers& layers, const Floats& x, const Indices& parents, const
 }
 
 // The rows of `logits` may be padded.
-Floats softmax(const Layers& layers, const py::array_t<float>& logits, const std::vector<int>& groups) {
+Floats softmax(const Layers& layers, const py::array_t<float>& logits,
+               const std::vector<int>& groups) {
     const py::ssize_t size = logits.shape(0), stride = logits.strides(0) / sizeof(float);
     Floats result({size, static_cast<py::ssize_t>(groups.size())});
     const float* values = logits.data();

@@ -1,10 +1,6 @@
-// Convolutions, linear layers and pooling. It is included once for each instruction set.
+// Convolutions, linear layers and pooling.
 
 constexpr int64_t kRowsAtOnce = 48;  // a multiple of every kRowsInRegisters
-
-inline Vector squared_length(Vector x, Vector y, Vector z) {
-    return multiply_add(z, z, multiply_add(y, y, multiply(x, x)));
-}
 
 inline Vector activate(Vector a, float slope) { return larger(multiply(a, splat(slope)), a); }
 
@@ -47,31 +43,40 @@ inline void depthwise(const Chain& chain, int64_t query, int64_t column, float* 
     for (int v = 0; v < kWide; ++v) sums[v] = load(layer.bias + column + v * kVector);
     for (int32_t link = chain.level.starts[query]; link < chain.level.starts[query + 1]; ++link) {
         const float* x = chain.x + chain.level.supports[link] * chain.x_width + column;
-        const float* weights = layer.weights + chain.assignment.nearest[link] * layer.outputs + column;
+        const float* weights =
+            layer.weights + chain.assignment.nearest[link] * layer.outputs + column;
         const Vector strength = splat(chain.assignment.strengths[link]);
         for (int v = 0; v < kWide; ++v)
             sums[v] = multiply_add(multiply(load(weights + v * kVector), strength),
                                    load(x + v * kVector), sums[v]);
     }
-    for (int v = 0; v < kWide; ++v) store(out + column + v * kVector, activate(sums[v], layer.slope));
+    for (int v = 0; v < kWide; ++v)
+        store(out + column + v * kVector, activate(sums[v], layer.slope));
 }
 
 inline void depthwise(const Chain& chain, int64_t query, float* out) {
     const int64_t width = chain.layers[0].outputs;
     for (int64_t column = 0; column < width; column += 4 * kVector) {
         switch ((width - column) / kVector) {
-            case 1: depthwise<1>(chain, query, column, out); break;
-            case 2: depthwise<2>(chain, query, column, out); break;
-            case 3: depthwise<3>(chain, query, column, out); break;
-            default: depthwise<4>(chain, query, column, out);
+            case 1:
+                depthwise<1>(chain, query, column, out);
+                break;
+            case 2:
+                depthwise<2>(chain, query, column, out);
+                break;
+            case 3:
+                depthwise<3>(chain, query, column, out);
+                break;
+            default:
+                depthwise<4>(chain, query, column, out);
         }
     }
 }
 
 // The first half of a rigid KPConv with linear influence: each channel's sum at each kernel point,
 // as [channels, K]. A linear layer does the rest. Up to a vector past the end is overwritten.
-inline void sum_at_kernel_points(const Chain& chain, const float (&kernel)[3][kVector], int64_t query,
-                                 std::vector<float>& strengths, float* out) {
+inline void sum_at_kernel_points(const Chain& chain, const float (&kernel)[3][kVector],
+                                 int64_t query, std::vector<float>& strengths, float* out) {
     const Level& level = chain.level;
     const int32_t* supports = level.supports + level.starts[query];
     const size_t count = level.starts[query + 1] - level.starts[query];
@@ -82,7 +87,8 @@ inline void sum_at_kernel_points(const Chain& chain, const float (&kernel)[3][kV
         const double* to = level.xyz + 3 * int64_t{supports[i]};
         Vector gaps[3];
         for (int axis = 0; axis < 3; ++axis)
-            gaps[axis] = subtract(splat(static_cast<float>(to[axis] - from[axis])), load(kernel[axis]));
+            gaps[axis] =
+                subtract(splat(static_cast<float>(to[axis] - from[axis])), load(kernel[axis]));
         const Vector distances = root(squared_length(gaps[0], gaps[1], gaps[2]));
         store(&strengths[i * kVector], larger(multiply_add(distances, rate, splat(1)), splat(0)));
     }
@@ -154,48 +160,7 @@ void pool(const float* x, int64_t width, const int32_t* parents, Rows rows, floa
     for (int64_t i = 0; i < rows.size; ++i) {
         const float* from = x + rows.indices[i] * width;
         float* to = out + parents[rows.indices[i]] * width;
-        for (int64_t c = 0; c < width; c += kVector) store(to + c, larger(load(to + c), load(from + c)));
-    }
-}
-
-// For x up to 0: the series of exp(x / 128), squared seven times. Unlike std::exp it takes vectors.
-// It is kept less one at first, since squaring doubles a relative error.
-inline Vector exponential(Vector x) {
-    x = multiply(larger(splat(-80), x), splat(1.0f / 128));
-    Vector sum = splat(1.0f / 5040);
-    for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f})
-        sum = multiply_add(sum, x, splat(term));
-    sum = multiply(sum, x);
-    for (int i = 0; i < 4; ++i) sum = multiply_add(sum, sum, add(sum, sum));
-    sum = add(sum, splat(1));
-    for (int i = 0; i < 3; ++i) sum = multiply(sum, sum);
-    return sum;
-}
-
-// Sixteen rows at a time, each in a lane.
-void softmax(const float* logits, int64_t size, int64_t stride, const std::vector<int>& groups,
-             float* out) {
-    const int64_t width = std::accumulate(groups.begin(), groups.end(), 0), classes = groups.size();
-    std::vector<float> columns(width * kVector);
-    for (int64_t first = 0; first < size; first += kVector) {
-        const int64_t rows = std::min<int64_t>(kVector, size - first);
-        for (int64_t r = 0; r < rows; ++r)
-            for (int64_t c = 0; c < width; ++c) columns[c * kVector + r] = logits[(first + r) * stride + c];
-        Vector most = load(&columns[0]), total = splat(0);
-        for (int64_t c = 1; c < width; ++c) most = larger(most, load(&columns[c * kVector]));
-        for (int64_t group = 0, c = 0; group < classes; ++group) {
-            Vector sum = splat(0);
-            for (const int64_t end = c + groups[group]; c < end; ++c)
-                sum = add(sum, exponential(subtract(load(&columns[c * kVector]), most)));
-            store(&columns[group * kVector], sum);
-            total = add(total, sum);
-        }
-        float totals[kVector];
-        store(totals, total);
-        for (int64_t r = 0; r < rows; ++r) {
-            const float scale = 1 / totals[r];
-            for (int64_t c = 0; c < classes; ++c)
-                out[(first + r) * classes + c] = columns[c * kVector + r] * scale;
-        }
+        for (int64_t c = 0; c < width; c += kVector)
+            store(to + c, larger(load(to + c), load(from + c)));
     }
 }

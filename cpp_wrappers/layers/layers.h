@@ -1,7 +1,7 @@
 // The layers of a network in prediction. kpconv/nn/plan.py strings them together.
 //
-// A row's result depends on its inputs alone: not on its place among the rows, on the threads, or on
-// where the coordinates' origin is. That is why any cut into tiles gives the same labels.
+// A row's result depends on its inputs alone: not on its place among the rows, on the threads, or
+// on where the coordinates' origin is. That is why any cut into tiles gives the same labels.
 #pragma once
 
 #include <cstdint>
@@ -46,7 +46,8 @@ struct Assignment {
 
 // A layer with its norm folded in, and the slope of the leaky ReLU that follows it.
 struct Layer {
-    // [outputs / 16, inputs, 16], where a KPConv has K inputs for each channel. Depthwise: [K, outputs].
+    // [outputs / 16, inputs, 16], where a KPConv has K inputs for each channel. Depthwise: [K,
+    // outputs].
     const float* weights;
     const float* bias;
     int64_t inputs, outputs;
@@ -74,16 +75,23 @@ struct Layers {
     void (*run_chain)(const Chain& chain, Rows rows, float* out);
     // `out` must start at minus infinity.
     void (*pool)(const float* x, int64_t width, const int32_t* parents, Rows rows, float* out);
-    // Of `size` rows of logits, `stride` floats apart. A class adds up the next `groups[c]` of them.
+    // Of `size` rows of logits, `stride` floats apart. A class adds up the next `groups[c]` of
+    // them.
     void (*softmax)(const float* logits, int64_t size, int64_t stride,
                     const std::vector<int>& groups, float* out);
 };
 
-namespace plain { extern const Layers kLayers; }
+namespace plain {
+extern const Layers kLayers;
+}
 #if defined(__x86_64__) || defined(_M_X64)
 #define KPCONV_X86
-namespace avx2 { extern const Layers kLayers; }
-namespace avx512 { extern const Layers kLayers; }
+namespace avx2 {
+extern const Layers kLayers;
+}
+namespace avx512 {
+extern const Layers kLayers;
+}
 #endif
 
 }  // namespace kpconv

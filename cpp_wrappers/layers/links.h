@@ -1,4 +1,4 @@
-// Each point's neighbours, and their kernel points. It is included once for each instruction set.
+// Each point's neighbours, and their kernel points.
 
 // For each byte, the places of its set bits and their number. With it, picking the lanes that
 // passed a test takes no branch.

@@ -14,13 +14,25 @@ inline Vector by_lane(const Lane& lane) {
     return result;
 }
 
-inline Vector load(const float* from) { return by_lane([&](int i) { return from[i]; }); }
+inline Vector load(const float* from) {
+    return by_lane([&](int i) { return from[i]; });
+}
 inline void store(float* to, const Vector& a) { std::copy(a.begin(), a.end(), to); }
-inline Vector splat(float value) { return by_lane([&](int) { return value; }); }
-inline Vector add(Vector a, Vector b) { return by_lane([&](int i) { return a[i] + b[i]; }); }
-inline Vector subtract(Vector a, Vector b) { return by_lane([&](int i) { return a[i] - b[i]; }); }
-inline Vector multiply(Vector a, Vector b) { return by_lane([&](int i) { return a[i] * b[i]; }); }
-inline Vector root(Vector a) { return by_lane([&](int i) { return std::sqrt(a[i]); }); }
+inline Vector splat(float value) {
+    return by_lane([&](int) { return value; });
+}
+inline Vector add(Vector a, Vector b) {
+    return by_lane([&](int i) { return a[i] + b[i]; });
+}
+inline Vector subtract(Vector a, Vector b) {
+    return by_lane([&](int i) { return a[i] - b[i]; });
+}
+inline Vector multiply(Vector a, Vector b) {
+    return by_lane([&](int i) { return a[i] * b[i]; });
+}
+inline Vector root(Vector a) {
+    return by_lane([&](int i) { return std::sqrt(a[i]); });
+}
 
 inline Vector multiply_add(Vector a, Vector b, Vector c) {
 #ifdef __aarch64__
@@ -46,8 +58,7 @@ inline void add_to_eight(const int32_t* __restrict from, int32_t term, int32_t* 
     for (int i = 0; i < 8; ++i) to[i] = from[i] + term;
 }
 
-#include "chain.h"
-#include "links.h"
+#include "all.h"
 
 }  // namespace
 

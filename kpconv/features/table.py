@@ -94,9 +94,13 @@ def _relief(crop: CropView, _: np.ndarray) -> np.ndarray:
 
 def _terrain(crop: CropView, heights: np.ndarray) -> np.ndarray:
     stretch = float(np.linalg.norm(crop.matrix[2]))  # what became of an upright metre
-    values = heights * np.float32(stretch / (_RELIEF_KNEE * crop.cell_size)) + 1
+    values = np.array(heights)  # Contiguous, and then in place: this is done for every cell.
+    values *= np.float32(stretch / (_RELIEF_KNEE * crop.cell_size))
+    values += 1
     # Only a stray echo lies below the terrain, and its depth says nothing more.
-    return np.log(np.maximum(values, 0.15, out=values), out=values) / 2
+    np.log(np.maximum(values, 0.15, out=values), out=values)
+    values *= 0.5
+    return values
 
 
 def _ground_and_gaps(crop: CropView, channels: np.ndarray) -> np.ndarray:

@@ -31,6 +31,10 @@ class Product(Protocol):
     def joins_overlaps(self) -> bool:
         """Whether georeferenced files that cover the same land are one scene."""
 
+    @property
+    def needs_probabilities(self) -> bool:
+        """Whether it reads more of a point than its class and its confidence."""
+
     def takes_up(self, path: Path, out: Path, config: CellSettings) -> bool:
         """Whether what another release made of an input can stand for what this run would."""
 
@@ -95,7 +99,9 @@ def _label_mosaic(run: Run, group: list[Source], cutting: Cutting) -> None:
     with run.attempting(*(part.source for part in parts)):
         margins = subsampler.borrow(parts, cutting.halo if run.product.margin else None)
         cells, counts = subsampler.finish(parts)
-        mosaic = run.engine.label_cells(cells, parts, counts, cutting, margins)
+        mosaic = run.engine.label_cells(
+            cells, parts, counts, cutting, margins, run.product.needs_probabilities
+        )
 
         # A point takes its cell's result as its file is written again.
         write = run.product.writer(mosaic)

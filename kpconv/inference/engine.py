@@ -19,7 +19,7 @@ from kpconv.errors import DataError, ModelError
 from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.cutting import Cutting
 from kpconv.inference.fused_tiles import FusedTiles
-from kpconv.inference.labelling import Labelling, Mosaic, decide_cells
+from kpconv.inference.labelling import CellResults, Labelling, Mosaic, best_classes
 from kpconv.inference.mosaics import plan_mosaics
 from kpconv.inference.tiles import Tiles
 from kpconv.inference.voting import plan_voting
@@ -37,7 +37,8 @@ _log = logging.getLogger(__name__)
 _FAR_DENSITY = 3  # times the densest, or the sparsest, training cloud
 _LONG_RUN = 200  # rows
 
-Result = Literal["probabilities", "outputs", "embedding"]
+# "best" is the likeliest class and its probability.
+Result = Literal["probabilities", "best", "outputs", "embedding"]
 # For each piece: the rows of its cells, their weighted results, and the share that is done.
 Pieces = Iterator[tuple[np.ndarray, np.ndarray, float]]
 
@@ -76,6 +77,7 @@ class Engine:
         counts: list[CellCounts],
         cutting: Cutting,
         margins: Margins,
+        with_probabilities: bool = True,
     ) -> Mosaic:
         """The cells are those of all the `parts`, and `counts` has an entry for each of these."""
         if self.config.outputs or not self.config.classes:
@@ -87,15 +89,23 @@ class Engine:
             self._check_density(part.source.name, own.density)
         name = parts[0].source.name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
 
-        results = decide_cells(
-            self.task, cells, self._add_up(name, cells, cutting, "probabilities")
-        )
+        results = self._decide(name, cells, cutting, with_probabilities)
 
         def labelling(part: Part, own: CellCounts) -> tuple[Source, Labelling]:
-            return part.source, Labelling(self.task, cells.for_points(part.points), own, *results)
+            return part.source, Labelling(self.task, cells.for_points(part.points), own, results)
 
         around = [labelling(part, counts[0]) for part in margins.parts]
         return Mosaic(list(map(labelling, parts, counts)), around, margins.unread)
+
+    def _decide(
+        self, name: str, cells: Cells, cutting: Cutting, with_probabilities: bool
+    ) -> CellResults:
+        if with_probabilities or not isinstance(cutting, FusedTiles) or cutting.voting.passes > 1:
+            votes = self._add_up(name, cells, cutting, "probabilities")
+            return CellResults.of_votes(self.task, cells, votes)
+        # One tile decides a cell, so the votes need not wait on disk for others.
+        classes, confidence = self._add_up(name, cells, cutting, "best").T
+        return CellResults(classes, confidence, votes=None)
 
     def average(self, source: Source, result: Literal["outputs", "embedding"]) -> np.ndarray:
         """(points, C), from one pass. A point at NaN has NaN."""
@@ -110,16 +120,16 @@ class Engine:
     def _add_up(self, name: str, cells: Cells, cutting: Cutting, result: Result) -> np.ndarray:
         """(cells, C): the weighted sum of each cell's results, over the pieces that hold it.
 
-        Probabilities add up to the weights. Other results have those as one more column.
+        Outputs and embeddings have the sum of the weights as one more column.
         """
-        sums = np.zeros((0, len(self.config.classes)), np.float32)
+        sums = np.zeros((0, 2 if result == "best" else len(self.config.classes)), np.float32)
         with progress(name) as report, evaluating(self.net):
             if isinstance(cutting, FusedTiles):
                 pieces = self._from_tiles(name, cells, cutting, result)
             else:
                 pieces = self._from_batches(name, cells, cutting, result)
             for rows, values, done in pieces:
-                if result == "probabilities" and not np.isfinite(values.max(initial=0)):
+                if result in ("probabilities", "best") and not np.isfinite(values.max(initial=0)):
                     raise ModelError(f"The model's output on {name} is not finite.")
                 if len(sums) == 0:
                     sums = zeros((len(cells), values.shape[1]), np.float32)
@@ -135,6 +145,8 @@ class Engine:
         def finish(outputs: np.ndarray) -> np.ndarray:
             if result == "probabilities":
                 return plan.probabilities(outputs)
+            if result == "best":
+                return np.stack(best_classes(plan.probabilities(outputs)), axis=1, dtype=np.float32)
             values = plan.logits(outputs) if result == "outputs" else outputs
             return np.pad(values, [(0, 0), (0, 1)], constant_values=1)
 

@@ -32,18 +32,34 @@ class Prediction:
     probabilities: np.ndarray
 
 
-def decide_cells(task: Task, cells: Cells, votes: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The votes, and from them each cell's class and its probability."""
-    classes, confidence = zeros((len(votes),), np.int16), zeros((len(votes),), np.float32)
+class CellResults(NamedTuple):
+    """A row for each cell. The arrays may be mapped from disk."""
 
-    def decide(rows: slice) -> None:
-        own = votes[rows]
-        classes[rows] = best = task.decide(own, cells.labels[rows])
-        confidence[rows] = own.take(np.arange(len(own)) * own.shape[1] + best) / _totals(own)
-        release(votes, classes, confidence, cells.labels)
+    classes: np.ndarray  # the place of its class in the settings; whole numbers of any type
+    confidence: np.ndarray
+    votes: np.ndarray | None  # (M, classes): weighted sums of probabilities, if they were asked for
 
-    list(in_parallel(decide, task.scored_together(len(votes))))
-    return votes, classes, confidence
+    @classmethod
+    def of_votes(cls, task: Task, cells: Cells, votes: np.ndarray) -> "CellResults":
+        classes, confidence = zeros((len(votes),), np.int16), zeros((len(votes),), np.float32)
+
+        def decide(rows: slice) -> None:
+            classes[rows] = chosen = task.decide(votes[rows], cells.labels[rows])
+            confidence[rows] = _of_each_row(votes[rows], chosen) / _totals(votes[rows])
+            release(votes, classes, confidence, cells.labels)
+
+        list(in_parallel(decide, task.scored_together(len(votes))))
+        return cls(classes, confidence, votes)
+
+
+def best_classes(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's likeliest class, and its probability."""
+    classes = probabilities.argmax(axis=1)
+    return classes, _of_each_row(probabilities, classes)
+
+
+def _of_each_row(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return values.take(np.arange(len(values)) * values.shape[1] + columns)
 
 
 def _totals(votes: np.ndarray) -> np.ndarray:
@@ -61,20 +77,18 @@ class Labelling:
     task: Task
     cells: Cells
     counts: CellCounts
-    votes: np.ndarray  # (M, classes): weighted sums of probabilities
-    cell_classes: np.ndarray
-    cell_confidence: np.ndarray
+    results: CellResults
 
     def __len__(self) -> int:
         return len(self.cells.truth)
 
     def classes(self, points: slice) -> np.ndarray:
         """For a range of the original points, the place of each one's class in the settings."""
-        return self._at(points, self.cell_classes).astype(np.intp)
+        return self._at(points, self.results.classes).astype(np.intp)
 
     def codes(self, points: slice) -> np.ndarray:
         codes = class_codes(self.task.config)
-        labels = codes.take(self._at(points, self.cell_classes))
+        labels = codes.take(self.classes(points))
         labels[self.cells.point_roles[points] == Role.UNPLACED] = next(
             (code for code in (0, *range(255, 0, -1)) if code not in codes), 0
         )
@@ -82,11 +96,12 @@ class Labelling:
 
     def confidence(self, points: slice) -> np.ndarray:
         is_member = self.cells.point_roles[points] == Role.MEMBER
-        return self._at(points, self.cell_confidence) * is_member
+        return self._at(points, self.results.confidence) * is_member
 
     def probabilities(self, points: slice) -> np.ndarray:
         is_member = self.cells.point_roles[points] == Role.MEMBER
-        votes = self._at(points, self.votes)
+        assert self.results.votes is not None
+        votes = self._at(points, self.results.votes)
         return votes / _totals(votes)[:, None] * is_member[:, None]
 
     def prediction(self, points: slice) -> Prediction:
@@ -97,7 +112,9 @@ class Labelling:
             tally.add(self.cells.truth[points], self.classes(points))
 
     def _at(self, points: slice, of_cells: np.ndarray) -> np.ndarray:
-        values = of_cells.take(self.cells.point_cells[points], axis=0)
+        rows = self.cells.point_cells[points]
+        # `take` is the faster, but would first copy the whole of a column.
+        values = of_cells.take(rows, axis=0) if of_cells.flags.c_contiguous else of_cells[rows]
         release(of_cells, self.cells.point_cells, self.cells.point_roles, self.cells.truth)
         return values
 

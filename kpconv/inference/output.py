@@ -42,6 +42,10 @@ class Output:
         if self.into is not None and self.into.lower() in (*"xyz", *_EXTRAS):
             raise SettingsError(f"--into cannot be {self.into!r}.")
 
+    @property
+    def needs_probabilities(self) -> bool:
+        return "probabilities" in self.extra
+
     def takes_up(self, path: Path, out: Path, config: CellSettings) -> bool:
         return False  # Nothing tells which model made it.
 

@@ -159,6 +159,7 @@ class Delivery:
     scheme: Scheme = field(repr=False)
     is_proposed: bool = field(repr=False)
     margin = REACH
+    needs_probabilities = False
     joins_overlaps = True  # Suppliers part one place by flight line, or by class.
 
     def files(self, out: Path) -> list[Path]:

@@ -222,7 +222,7 @@ def _worst_areas(labelling: Labelling, source: Source) -> list[Area]:
     cells, config = labelling.cells, labelling.task.config
     if len(cells) == 0:
         return []
-    axes, predicted = config.crop_axes[:2], labelling.cell_classes.astype(np.intp)
+    axes, predicted = config.crop_axes[:2], labelling.results.classes.astype(np.intp)
     # A partial label is shown as the prediction if it allows that, or else as its first class.
     allowed = allowed_classes(config)
     truth = np.where(
