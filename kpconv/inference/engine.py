@@ -17,6 +17,7 @@ from kpconv.data.source import Source
 from kpconv.data.subsampler import Margins, Part, Subsampler, subsample_source
 from kpconv.errors import DataError, ModelError
 from kpconv.geometry.arguments import to_numpy
+from kpconv.inference.airborne import check_airborne
 from kpconv.inference.cutting import Cutting
 from kpconv.inference.fused_tiles import FusedTiles
 from kpconv.inference.labelling import CellResults, Labelling, Mosaic, best_classes
@@ -85,9 +86,11 @@ class Engine:
                 "The model gives no class scores, so it cannot label points. In Python, "
                 "Predictor.outputs gives its values."
             )
+        name = parts[0].source.name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
+        if self.config.check_airborne:
+            check_airborne(name, cells, self.config)
         for part, own in zip(parts, counts, strict=True):
             self._check_density(part.source.name, own.density)
-        name = parts[0].source.name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
 
         results = self._decide(name, cells, cutting, with_probabilities)
 

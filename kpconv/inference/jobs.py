@@ -19,7 +19,8 @@ from kpconv.settings.data import PATHS
 def options_digest(engine: Engine, options: str) -> str:
     """Of the model, of the settings that it is run with, and of a command's own `options`."""
     # Without the defaults, so that a release with one more setting does not outdate every output.
-    settings = engine.config.model_dump_json(exclude=PATHS | {"columns"}, exclude_defaults=True)
+    of_no_effect = PATHS | {"columns", "check_airborne"}
+    settings = engine.config.model_dump_json(exclude=of_no_effect, exclude_defaults=True)
     digest = hashlib.sha256(f"{options} {settings}".encode(errors="backslashreplace"))
     for weights in engine.net.state_dict().values():
         digest.update(weights.cpu().numpy().tobytes())

@@ -31,7 +31,7 @@ def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
         entry = BUILT_IN[str(model)]
         stored = _read(entry.weights)
         classes = {"classes": entry.classes, "subclasses": entry.subclasses}
-        config = stored.config.replace(**classes, class_weights="none")
+        config = stored.config.replace(**classes, class_weights="none", check_airborne=True)
         return replace(stored, config=config, card=entry.card)
     if not path.exists():
         raise ModelError(

@@ -44,8 +44,7 @@ _NEW_IN_2: Settings = {
 
 
 def _from_1(settings: Settings) -> Settings:
-    # A file that a person wrote has only some settings, and leaves the rest to be proposed.
-    if not {"architecture", "trained_density", "save_kernel_points"} <= settings.keys():
+    if not _is_whole(settings):
         return settings
     settings = _IMPLIED_IN_1 | _NEW_IN_2 | settings
     if settings["up"] != "z":  # Normals were not turned with their points.
@@ -56,7 +55,16 @@ def _from_1(settings: Settings) -> Settings:
     return settings
 
 
-_STEPS: list[Callable[[Settings], Settings]] = [_from_1]
+def _from_2(settings: Settings) -> Settings:
+    return {"check_airborne": False} | settings if _is_whole(settings) else settings
+
+
+def _is_whole(settings: Settings) -> bool:
+    """A file that a person wrote has only some settings, and leaves the rest to be proposed."""
+    return {"architecture", "trained_density", "save_kernel_points"} <= settings.keys()
+
+
+_STEPS: list[Callable[[Settings], Settings]] = [_from_1, _from_2]
 FORMAT_VERSION = len(_STEPS) + 1
 
 

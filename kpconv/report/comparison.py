@@ -7,7 +7,7 @@ from typing import Any
 Settings = dict[str, Any]
 
 _OF_NO_EFFECT = {"checkpoint_every", "tensorboard", "report_memory", "save_kernel_points"}
-_OF_NO_EFFECT |= {"val_classes", "check_up"}
+_OF_NO_EFFECT |= {"val_classes", "check_up", "check_airborne"}
 _LONGEST = 60  # characters of a value in a table
 
 

@@ -58,3 +58,4 @@ class Facts(Settings):
     trained_density: Annotated[Range | None, TRAINING] = None
     val_classes: Annotated[list[str], Listed, RUN] = []
     own_loss: Annotated[str | None, RUN] = None
+    check_airborne: Annotated[bool, PREDICTION | RUN] = False

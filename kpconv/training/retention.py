@@ -65,7 +65,7 @@ class Retention:
         device, start = self._becomes.device, time.monotonic()
         reading = config.model_dump(include=set(Reading.model_fields) - {"crop_shape"})
         before, after = (
-            Engine(self.net, self.old.replace(**reading), device),
+            Engine(self.net, self.old.replace(**reading, check_airborne=False), device),
             Engine(net, config, device),
         )
         tallies, moves = (Tally(config), Tally(config)), np.zeros(self.becomes.shape, np.int64)

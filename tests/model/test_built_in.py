@@ -9,6 +9,7 @@ from helpers import CLASS_OPTIONS
 
 from kpconv import Cloud, Predictor, read_cloud, write_cloud
 from kpconv.datasets.simulator import simulate_survey
+from kpconv.errors import DataError
 from kpconv.model.catalogue import BUILT_IN
 from kpconv.model.loading import load_checkpoint
 
@@ -74,3 +75,37 @@ def test_fine_tuning_starts_from_it_even_without_return_numbers(cli, tile, tmp_p
 
 def test_it_scores_on_real_tiles_that_it_never_saw(cli, real_data):
     assert cli("test", "aerial", real_data / "data/aerial/val", "--json").json["miou"] > 0.8
+
+
+def street(with_roofs):
+    """A road between two rows of houses, as a car sees it; or with the roofs, as a drone does."""
+    u, v = np.random.default_rng(0).random((2, 30_000))
+    parts = [np.c_[60 * u, 16 * v - 8, 0 * u]]
+    for side in (-1, 1):
+        parts.append(np.c_[60 * u, 0 * u + 8 * side, 9 * v])
+        parts += [np.c_[60 * u, (8 + 10 * v) * side, 0 * u + 9]] * with_roofs
+    return Cloud(np.vstack(parts))
+
+
+def test_a_street_is_refused_unless_the_user_insists(cli, tmp_path):
+    write_cloud(path := tmp_path / "street.laz", street(with_roofs=False))
+    for command in (["predict", "asprs"], ["deliver"]):
+        out = tmp_path / command[0]
+        assert "check_airborne=false" in cli(*command, path, "--out", out, status=2).err
+        assert not list(out.glob("**/*.laz"))
+        cli(*command, path, "--out", out, "--set", "check_airborne=false")
+        assert list(out.glob("**/street.laz"))
+
+
+def test_the_same_walls_with_their_roofs_are_labelled(aerial):
+    cloud = street(with_roofs=True)
+    assert (aerial.predict(cloud).labels[cloud.xyz[:, 2] == 9] == 6).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    "files", ["streets/val/*", "SemanticKitti/**/000000.bin", "S3DIS/Area_5/*/Annotations/*"]
+)
+def test_real_scans_from_the_ground_are_refused(aerial, real_data, files):
+    xyz = np.vstack([read_cloud(path).xyz for path in (real_data / "data").glob(files)])
+    with pytest.raises(DataError, match="not look airborne"):
+        aerial.predict(Cloud(xyz))
