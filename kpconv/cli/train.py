@@ -100,12 +100,14 @@ def demo(
     out: Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.")] = None,
     minutes: Annotated[float, Option(metavar="N", help="How long to train.")] = 1.25,
 ) -> None:
-    """Simulate an airborne survey, train on it, and label a tile that the model has not seen."""
+    """Simulate an airborne survey, train on it, and deliver a tile that it has not seen."""
     from kpconv.config import Config
     from kpconv.datasets.simulator import DEMO_CLASSES, simulate_demo
-    from kpconv.inference.predictor import Predictor
+    from kpconv.inference.predictor import Predictor, load_engine
     from kpconv.io import write_cloud
+    from kpconv.products.delivery import deliver
     from kpconv.report.summary import summarize_file
+    from kpconv.report.survey import write_report
     from kpconv.report.tables import format_scores
     from kpconv.report.viewer import view_file
     from kpconv.training.run_folder import check_unused, new_folder_name
@@ -122,6 +124,8 @@ def demo(
 
     run = start_run({**settings, "train_data": out / "train", "val_data": out / "val"}, out / "run")
     Predictor(run).predict_file(out / "unseen.laz", out / "labelled.laz")
+    _, names = deliver(load_engine(run, None, {}), [out / "unseen.laz"], out / "delivery")
+    write_report(out / "delivery", names, None)
 
     if scores := summarize_file(out / "labelled.laz", Config(), most=1).labels.scores():
         typer.echo(f"\nScores on the unseen simulated tile:\n{format_scores(scores)}\n")
@@ -129,5 +133,6 @@ def demo(
         view_file(out / "labelled.laz", out / name, Config(), [])
     typer.echo(
         f"The labelled tile: {out / 'labelled.laz'}\nIts picture:       {out / 'labelled.png'}\n"
+        f"Its delivery:      {out / 'delivery/report.html'}\n"
         f"Open in a browser: {out / 'labelled.html'}"
     )

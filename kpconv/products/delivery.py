@@ -59,11 +59,11 @@ def deliver(
     engine: Engine,
     paths: Sequence[Path],
     out: Path,
-    shard: tuple[int, int],
-    resolution: float | None,
-    bands: Sequence[float],
-    keep: Sequence[int] | None,
-    control: Path | None,
+    shard: tuple[int, int] = (0, 1),
+    resolution: float | None = None,
+    bands: Sequence[float] = (0.5, 2),
+    keep: Sequence[int] | None = None,
+    control: Path | None = None,
 ) -> tuple[FolderRun, list[str]]:
     """Returns what was done, and the name of every tile among the `paths`."""
     if resolution is not None and not 0.01 <= resolution <= 100:

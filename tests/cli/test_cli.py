@@ -97,6 +97,7 @@ def test_the_demo_says_what_it_is_and_leaves_its_results(cli, tmp_path):
     assert {"labelled.laz", "labelled.html", "labelled.png", "run/settings.yaml"} <= set(
         files_in(tmp_path)
     )
+    assert "1 of 1 tiles" in (tmp_path / "delivery/report.html").read_text()
 
 
 def test_the_version_is_that_of_the_package(cli):

@@ -9,12 +9,12 @@ import numpy as np
 from kpconv.cloud import Cloud
 from kpconv.data.source import Source
 from kpconv.datasets.simulator import growth, landforms, sensors, structures, wires
-from kpconv.datasets.simulator.scene import BRIDGE, PYLON, WATER, WIRE, Scene
+from kpconv.datasets.simulator.scene import PYLON, WIRE, Scene
 from kpconv.datasets.simulator.suburb import CLASSES, simulate_survey
 
 __all__ = ["CLASSES", "simulate_survey"]
 
-DEMO_CLASSES = CLASSES | {"water": [WATER], "bridge": [BRIDGE], "wire": [WIRE, PYLON]}
+DEMO_CLASSES = CLASSES | {"wire": [WIRE, PYLON]}
 
 # In this order, each with how often it comes in a square of 200 m.
 _ADDITIONS = [
@@ -79,11 +79,12 @@ def simulate_landscape(seed: int, size: float = 200, density: float = 4) -> Clou
 
 
 def simulate_demo(seed: int) -> Cloud:
-    """A suburb with one of each thing that is hard to label. `DEMO_CLASSES` names its codes."""
-    land = landforms.add_hills, landforms.add_cliff, landforms.add_water
-    built = structures.add_bridges, structures.add_hall, *[wires.add_street_wires] * 2
-    suburb = simulate_survey(seed, size=130, density=4)
-    return replace(rebuild(suburb, seed, edits=land + built), crs=suburb.crs)
+    """A suburb with a hall and street wires. `DEMO_CLASSES` names its codes."""
+    suburb = simulate_survey(seed, size=120, density=8)
+    scene = Scene(suburb, np.random.default_rng(seed))
+    for edit in (structures.add_hall, wires.add_street_wires, wires.add_street_wires):
+        edit(scene)
+    return replace(scene.as_cloud(), crs=suburb.crs)
 
 
 def rehearsal_sources() -> list[Source]:
