@@ -41,11 +41,6 @@ inline unsigned bits_greater(Vector a, Vector b) {
     return _mm256_movemask_ps(_mm256_cmp_ps(a.low, b.low, _CMP_GT_OQ)) |
            _mm256_movemask_ps(_mm256_cmp_ps(a.high, b.high, _CMP_GT_OQ)) << 8;
 }
-inline void add_to_eight(const int32_t* from, int32_t term, int32_t* to) {
-    const __m256i values = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
-                        _mm256_add_epi32(values, _mm256_set1_epi32(term)));
-}
 
 #include "all.h"
 

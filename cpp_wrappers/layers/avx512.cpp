@@ -22,11 +22,6 @@ inline Vector where_greater(Vector a, Vector b, Vector yes, Vector no) {
 }
 inline Vector larger(Vector a, Vector b) { return _mm512_max_ps(a, b); }
 inline unsigned bits_greater(Vector a, Vector b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
-inline void add_to_eight(const int32_t* from, int32_t term, int32_t* to) {
-    const __m256i values = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
-                        _mm256_add_epi32(values, _mm256_set1_epi32(term)));
-}
 
 #include "all.h"
 

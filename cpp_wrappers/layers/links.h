@@ -14,6 +14,10 @@ struct SetBits {
 };
 constexpr SetBits kSetBits;
 
+inline void add_to_eight(const int32_t* __restrict from, int32_t term, int32_t* __restrict to) {
+    for (int i = 0; i < 8; ++i) to[i] = from[i] + term;
+}
+
 // Appends `first` plus the place of each set bit of 16. It may write 8 entries past them.
 inline int32_t* append_places(unsigned bits, int32_t first, int32_t* to) {
     for (int half = 0; half < 2; ++half, bits >>= 8, first += 8) {

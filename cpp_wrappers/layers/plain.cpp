@@ -54,10 +54,6 @@ inline unsigned bits_greater(Vector a, Vector b) {
     return bits;
 }
 
-inline void add_to_eight(const int32_t* __restrict from, int32_t term, int32_t* __restrict to) {
-    for (int i = 0; i < 8; ++i) to[i] = from[i] + term;
-}
-
 #include "all.h"
 
 }  // namespace
