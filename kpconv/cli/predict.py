@@ -29,7 +29,7 @@ Shard = Annotated[
     str | None,
     Option(
         metavar="I/N",
-        help="Take every Nth file, from the Ith (0 is the first). "
+        help="Take the Ith of N shares of the files (0 is the first). "
         "By default, torchrun's rank or Slurm's array index.",
     ),
 ]

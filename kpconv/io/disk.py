@@ -24,7 +24,7 @@ def _naming_the_folder() -> Iterator[None]:
     except OSError as error:
         raise DataError(
             f"Cannot use the temporary folder {tempfile.gettempdir()}: {error.strerror}. "
-            "Set TMPDIR to one with room for about 200 bytes a point."
+            "Set TMPDIR to one with room for about 200 bytes a point, and 100 MB more."
         ) from None
 
 
@@ -34,21 +34,36 @@ class GrowingArray:
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY)  # noqa: SIM115
         self.rows = 0
+        self._failure: OSError | None = None
 
     def append(self, rows: np.ndarray) -> None:
         self._dtype, self._row_shape = rows.dtype, rows.shape[1:]
-        with _naming_the_folder():
+        with self._using_the_file():
             self._file.write(np.ascontiguousarray(rows).data if rows.nbytes else b"")
         self.rows += len(rows)
 
     def finish(self) -> np.ndarray:
         """All the rows. `append` must have been called, if only with none, to set their type."""
-        with _naming_the_folder(), self._file as file:
+        with self._using_the_file(), self._file as file:
             size = file.tell()
             file.seek(0)  # Also flushes.
             in_memory = size <= _MOST_BYTES_IN_MEMORY
             buffer = bytearray(file.read()) if in_memory else mmap.mmap(file.fileno(), size)
         return np.ndarray((self.rows, *self._row_shape), self._dtype, buffer)
+
+    @contextlib.contextmanager
+    def _using_the_file(self) -> Iterator[None]:
+        """A write that failed may have left part of its rows, which would shift all later ones."""
+        with _naming_the_folder():
+            if self._failure:
+                raise self._failure
+            try:
+                yield
+            except OSError as error:
+                self._failure = error
+                with contextlib.suppress(OSError):
+                    self._file.close()
+                raise
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -121,7 +121,10 @@ def _problems_of(summary: FileSummary, config: Config) -> Iterator[str]:
         yield f"{name} has no points."
         return
     if unusable := (~usable_points(cloud, config)).mean():
-        yield f"{name}: {100 * unusable:.2g}% of the points are noise or withheld, and left out."
+        yield (
+            f"{name}: {100 * unusable:.2g}% of the points are noise or withheld. They are left "
+            "out, except for noise whose code a model has a class for."
+        )
     low, high = np.quantile(cloud.xyz, [0.01, 0.99], axis=0, method="nearest")
     reach = (high - low) + 0.1 * (high - low).max()
     for axis in np.flatnonzero(

@@ -1,8 +1,11 @@
 """Many files and many processes."""
 
+import errno
+import itertools
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -185,3 +188,20 @@ def test_two_ranks_train_stop_together_and_resume_exactly(survey, tmp_path):
     assert len(resumed.progress["ranks"]) == 2
     assert (broken / "val_IoUs.txt").read_text() == (straight / "val_IoUs.txt").read_text()
     assert len((broken / "training.txt").read_text().splitlines()) == 1 + 12 * 4
+
+
+def test_a_temporary_folder_that_was_full_for_a_moment_fails_the_whole_mosaic(
+    cli, trained, quarters, tmp_path, monkeypatch
+):
+    """The second file's points are half written. Those after them must not be read askew."""
+    write, large = tempfile.SpooledTemporaryFile.write, itertools.count()
+
+    def filling_up(file, data):
+        if getattr(data, "format", "").startswith("T{") and data.nbytes and next(large) == 1:
+            write(file, data.tobytes()[:1001])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(file, data)
+
+    monkeypatch.setattr(tempfile.SpooledTemporaryFile, "write", filling_up)
+    said = cli("predict", trained, quarters[1], "--out", tmp_path, status=2)
+    assert "TMPDIR" in said.err and not list(tmp_path.glob("*.laz"))
