@@ -9,7 +9,7 @@ import numpy as np
 from kpconv.data.cells import Cells, buckets_within, rows_of
 from kpconv.errors import DataError
 from kpconv.geometry import nearest_neighbors
-from kpconv.io.disk import release
+from kpconv.io.disk import take
 from kpconv.runtime import in_parallel
 from kpconv.settings import CellSettings
 
@@ -41,13 +41,12 @@ def share_of_blind_walls(cells: Cells, settings: CellSettings) -> float:
     def share_in(bucket: np.ndarray) -> float:
         place, (start, end) = bucket[:2], bucket[2:]
         near = buckets_within(cells.buckets, place - reach, place + reach)
-        around = cells.xyz.take(rows_of(cells.buckets[near]), axis=0)
-        own = cells.xyz[start : end : 1 + (end - start) // _CELLS_IN_A_PLACE]
+        around = take(cells.xyz, rows_of(cells.buckets[near]))
+        own = take(cells.xyz, np.arange(start, end, 1 + (end - start) // _CELLS_IN_A_PLACE))
         return _are_blind_walls(own, around).mean() if len(around) >= _NEIGHBORS else 0
 
     distinct, times = np.unique(drawn, return_counts=True)
     shares = list(in_parallel(share_in, buckets[distinct]))
-    release(cells.xyz)
     return float(np.average(shares, weights=times))
 
 

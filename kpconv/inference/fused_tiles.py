@@ -16,7 +16,7 @@ from kpconv.geometry import grid_subsample, nearest_neighbors
 from kpconv.geometry.arguments import times
 from kpconv.geometry.levels import Level
 from kpconv.inference.tiles import Tiles, plan_tiles
-from kpconv.io.disk import release, zeros
+from kpconv.io.disk import release, take, zeros
 from kpconv.nn.plan import Plan
 from kpconv.nn.steps import Pass, native_layers
 from kpconv.runtime import in_parallel, keep_freed_memory, thread_count
@@ -56,10 +56,10 @@ class FusedTiles(Tiles):
         def run(box: np.ndarray) -> None:
             rows, xyz, is_own = self.within(buckets, cells.context_xyz, box, self.far - self.near)
             xyz, own = _turned(xyz, matrix), np.flatnonzero(is_own)
-            features = self._features(xyz, cells.context_channels.take(rows, axis=0), matrix)
+            features = self._features(xyz, take(cells.context_channels, rows), matrix)
             levels = self._levels(xyz, range(pyramid.context_level or 0, len(pyramid.cells)))
             context[rows[own]] = plan.run_wide(features, own, Pass(levels, 1)).take(own, axis=0)
-            release(context, cells.context_xyz, cells.context_channels)
+            release(context)
 
         boxes = plan_tiles(buckets, np.ones(len(buckets), bool), CONTEXT_CELLS_IN_A_TILE)
         list(in_parallel(run, boxes, _MOST_THREADS))
@@ -76,7 +76,7 @@ class FusedTiles(Tiles):
     ) -> tuple[np.ndarray, np.ndarray]:
         rows, xyz, is_own = self.within(cells.buckets, cells.xyz, box, self.near)
         xyz, own = _turned(xyz, matrix), np.flatnonzero(is_own)
-        features = self._features(xyz, cells.channels.take(rows, axis=0), matrix)
+        features = self._features(xyz, take(cells.channels, rows), matrix)
         levels = self._levels(xyz, range(self.settings.pyramid.context_level or 0))
 
         reach = self.near + _CONTEXT_REACH * self.settings.bucket_size
@@ -84,8 +84,7 @@ class FusedTiles(Tiles):
         last = levels[max(levels)]
         nearest = nearest_neighbors(last.xyz, _turned(far_xyz, matrix), threads=1)
         levels[max(levels)] = last._replace(parents=nearest.ravel())
-        this = Pass(levels, 1, context.take(far_rows, axis=0))
-        release(cells.xyz, cells.channels, cells.context_xyz, context)
+        this = Pass(levels, 1, take(context, far_rows))
         return rows.take(own), finish(plan.run_near(features, own, this))
 
     def _features(self, xyz: np.ndarray, channels: np.ndarray, matrix: np.ndarray) -> np.ndarray:

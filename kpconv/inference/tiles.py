@@ -21,12 +21,12 @@ from kpconv.geometry.arguments import times
 from kpconv.geometry.pyramid import pyramid_for
 from kpconv.inference.cutting import Cutting, Piece
 from kpconv.inference.voting import Voting
-from kpconv.io.disk import release
+from kpconv.io.disk import take
 
 _log = logging.getLogger(__name__)
 
 # Without the halo. On a CPU, plain torch needs thirty times the memory for a cell that a plan does.
-_CELLS_IN_A_TILE = {"cpu": 30_000, "cuda": 400_000}
+_CELLS_IN_A_TILE = {"cpu": 30_000, "cuda": 120_000}
 _WIDEST_TILE = 256  # buckets; float32 then places a point to a 4,000th of a cell
 _SLACK = 0.1  # of a tile. Cuts fall between buckets, and a slightly fuller tile is not halved.
 
@@ -104,10 +104,10 @@ class Tiles(Cutting):
         is_inside = ((near[:, :2] >= box[0]) & (near[:, :2] < box[1])).all(axis=1)
         rows, is_own = rows_of(near), is_inside.repeat(near[:, 3] - near[:, 2])
         outer = np.flatnonzero(~is_own)
-        x, y, _ = xyz.take(rows.take(outer), axis=0).T
+        x, y, _ = take(xyz, rows.take(outer)).T
         is_kept = is_own.copy()
         is_kept[outer] = (x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])
-        return rows[is_kept], xyz.take(rows[is_kept], axis=0), is_own[is_kept]
+        return rows[is_kept], take(xyz, rows[is_kept]), is_own[is_kept]
 
     def jobs(self, name: str, cells: Cells) -> Iterator[Callable[[], Piece]]:
         most_cells = _CELLS_IN_A_TILE.get(self.device.type, _CELLS_IN_A_TILE["cpu"])
@@ -120,9 +120,7 @@ class Tiles(Cutting):
         settings, matrix = self.settings, self.matrix_of(vote)
         rows, xyz, is_own = self.within(cells.buckets, cells.xyz, box, self.near)
         far_rows, far_xyz, _ = self.within(cells.context_buckets, cells.context_xyz, box, self.far)
-        channels = cells.channels.take(rows, axis=0)
-        far_channels = cells.context_channels.take(far_rows, axis=0)
-        release(cells.xyz, cells.channels, cells.context_xyz, cells.context_channels)
+        channels, far_channels = take(cells.channels, rows), take(cells.context_channels, far_rows)
         if vote:
             xyz, far_xyz = times(xyz, matrix), times(far_xyz, matrix)
         context = far_xyz, np.array([len(far_xyz)])

@@ -88,6 +88,13 @@ def release(*arrays: np.ndarray) -> None:
             array.base.madvise(mmap.MADV_DONTNEED)
 
 
+def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A copy of some rows. The system maps whole megabytes around each, so they go back at once."""
+    values = array.take(rows, axis=0)
+    release(array)
+    return values
+
+
 def row_slices(rows: int) -> Iterator[slice]:
     """At least one slice, and together all rows."""
     for first in range(0, max(rows, 1), _ROWS_AT_ONCE):

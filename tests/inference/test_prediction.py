@@ -162,8 +162,8 @@ def test_a_bad_checkpoint_is_refused_and_runs_no_code(trained, tmp_path):
         with pytest.raises(ModelError, match="is not a checkpoint"):
             Predictor(path)
     assert not (tmp_path / "ran").exists()
-    torch.save({"format_version": 3, "model_state_dict": {}}, path)
-    with pytest.raises(ModelError, match="format version 3"):
+    torch.save({"format_version": 99, "model_state_dict": {}}, path)
+    with pytest.raises(ModelError, match="format version 99"):
         Predictor(path)
 
 

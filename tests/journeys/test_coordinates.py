@@ -237,7 +237,8 @@ def test_a_cloud_on_its_side_is_refused_until_up_is_given(cli, tile, tmp_path):
     write_cloud(tmp_path / "a.ply", replace(tile, xyz=tile.xyz[:, [1, 2, 0]]))
     command = ["predict", "aerial", tmp_path / "a.ply", "--out", tmp_path / "b.ply"]
     assert "--set up=y" in cli(*command, status=2).err and not (tmp_path / "b.ply").exists()
-    cli(*command, "--set", "up=z")
+    assert "airborne" in cli(*command, "--set", "up=z", status=2).err  # Its ground is then a wall.
+    cli(*command, "--set", "up=z", "--set", "check_airborne=false")
     cli(*command, "--set", "up=y")
     upright = Predictor("aerial").predict(tile).labels
     assert np.array_equal(read_cloud(tmp_path / "b.ply").fields["preds"], upright)

@@ -93,7 +93,7 @@ def test_a_run_folder_has_the_originals_files(trained, survey):
     assert load_checkpoint(trained / "checkpoints/chkp_0003.tar").epoch == 3
     assert (
         torch.load(trained / "checkpoints/current_chkp.tar", weights_only=True)["format_version"]
-        == 2
+        == 3
     )
 
     predictions, tile = read_cloud(trained / "val_preds_3/c.ply"), read_cloud(survey / "val/c.laz")
