@@ -53,16 +53,16 @@ def test_a_variable_that_is_no_number_is_named(monkeypatch):
 
 @pytest.mark.slow
 def test_one_bad_file_does_not_stop_the_other_ranks(tile, tmp_path):
-    for name in "bd":
+    for name in "cd":
         write_cloud(tmp_path / f"in/{name}.laz", tile)
         tile.xyz[:, 0] += 5000
-    for name in "ac":
+    for name in "ab":
         (tmp_path / f"in/{name}.laz").write_bytes(b"LASF")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command = ["-m", "kpconv", "predict", "aerial", "in", "--out", "out", "--votes", "12"]
     done = subprocess.run([*launcher, *command], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode and "2 of the files failed" in done.stderr
-    assert files_in(tmp_path / "out")[1:] == ["b.laz", "d.laz"]
+    assert files_in(tmp_path / "out")[1:] == ["c.laz", "d.laz"]
 
 
 @pytest.mark.slow

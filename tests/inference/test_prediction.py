@@ -100,10 +100,10 @@ def test_votes_add_other_passes_and_repeat_exactly(predictor, tile):
 def test_another_process_gives_the_same_labels(predictor, trained, survey, tmp_path):
     checkpoint = tmp_path / "alone.tar"
     checkpoint.write_bytes((trained / "checkpoints/best_chkp.tar").read_bytes())
-    python("-m", "kpconv", "predict", checkpoint, survey / "val/c.laz", "--out", tmp_path / "c.laz")
+    python("-m", "kpconv", "predict", checkpoint, survey / "val/c.laz", "--out", tmp_path / "c.ply")
     here = predictor.predict(read_cloud(survey / "val/c.laz"))
     np.testing.assert_array_equal(
-        read_cloud(tmp_path / "c.laz").fields["confidence"], here.confidence
+        read_cloud(tmp_path / "c.ply").fields["confidence"], here.confidence
     )
 
 

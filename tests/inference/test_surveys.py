@@ -14,6 +14,7 @@ import pytest
 from helpers import CLASS_OPTIONS, ROOT, TINY_OPTIONS, files_in, prepare_tiny, python
 
 from kpconv import Predictor, read_cloud, write_cloud
+from kpconv.cloud import join_clouds
 from kpconv.datasets.simulator import simulate_survey
 from kpconv.io import disk
 from kpconv.io.ownership import MANIFEST
@@ -60,10 +61,9 @@ def test_chunks_and_blocks_do_not_change_the_output(cli, trained, survey, tmp_pa
 def test_adjoining_tiles_leave_no_seam(cli, trained, quarters, tmp_path):
     whole, folder = quarters
     expected = Predictor(trained).predict(whole)
-    cli("predict", trained, folder, "--out", tmp_path)
-    joined = np.concatenate(
-        [read_cloud(tmp_path / f"{n}.laz").fields["confidence"] for n in range(4)]
-    )
+    cli("predict", trained, folder, "--out", tmp_path, "--extra", "probabilities")
+    outputs = join_clouds([read_cloud(tmp_path / f"{n}.laz") for n in range(4)]).fields
+    joined = np.max([values for name, values in outputs.items() if "prob_" in name], axis=0)
     np.testing.assert_allclose(joined, expected.confidence, atol=1e-3)
 
     alone = Predictor(trained).predict(read_cloud(folder / "0.laz")).confidence

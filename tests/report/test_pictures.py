@@ -76,7 +76,7 @@ def test_a_report_compares_runs_and_keeps_their_names_as_text(cli, trained, tmp_
     page = (tmp_path / "r.html").read_text()
     assert html.escape(HOSTILE) in page and HOSTILE not in page
     assert f"mIoU {cli('test', trained, '--json').json['miou']:.3f}" in page
-    assert page.count("<img") == 2 + 1 + 3
+    assert page.count("<img") == 2 + 1 + len(find_mistakes(trained, [], "cpu")[1])
     assert "holds no trained model" in said.err
 
 
