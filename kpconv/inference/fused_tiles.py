@@ -22,7 +22,7 @@ from kpconv.nn.steps import Pass, native_layers
 from kpconv.runtime import in_parallel, keep_freed_memory, thread_count
 
 # Without the halo. A core holds about 800 bytes for each cell, and 3,000 for each context cell.
-CELLS_IN_A_TILE, CONTEXT_CELLS_IN_A_TILE = 150_000, 30_000
+CELLS_IN_A_TILE, CONTEXT_CELLS_IN_A_TILE = 135_000, 30_000
 _FEWEST_CELLS = 30_000  # A small cloud is shared out among the cores, until it would be all halo.
 _MOST_THREADS = 16
 _CONTEXT_REACH = 3  # buckets, within which a cell has its nearest context cell

@@ -45,7 +45,7 @@ class CellResults(NamedTuple):
 
         def decide(rows: slice) -> None:
             classes[rows] = chosen = task.decide(votes[rows], cells.labels[rows])
-            confidence[rows] = _of_each_row(votes[rows], chosen) / _totals(votes[rows])
+            confidence[rows] = _share_of(chosen, votes[rows])
             release(votes, classes, confidence, cells.labels)
 
         list(in_parallel(decide, task.scored_together(len(votes))))
@@ -55,11 +55,11 @@ class CellResults(NamedTuple):
 def best_classes(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's likeliest class, and its probability."""
     classes = probabilities.argmax(axis=1)
-    return classes, _of_each_row(probabilities, classes)
+    return classes, _share_of(classes, probabilities)
 
 
-def _of_each_row(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    return values.take(np.arange(len(values)) * values.shape[1] + columns)
+def _share_of(classes: np.ndarray, votes: np.ndarray) -> np.ndarray:
+    return votes.take(np.arange(len(votes)) * votes.shape[1] + classes) / _totals(votes)
 
 
 def _totals(votes: np.ndarray) -> np.ndarray:
