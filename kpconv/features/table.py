@@ -106,8 +106,9 @@ def _terrain(crop: CropView, heights: np.ndarray) -> np.ndarray:
 def _ground_and_gaps(crop: CropView, channels: np.ndarray) -> np.ndarray:
     stretch = float(np.linalg.norm(crop.matrix[2]))
     heights, shares = np.split(channels, [ground_and_gaps.HEIGHTS], axis=1)
-    heights = np.arcsinh(heights * np.float32(stretch / crop.cell_size)) / 2
-    return np.hstack([heights, 2 * np.sqrt(shares)])
+    sizes = np.abs(heights * np.float32(stretch / crop.cell_size))
+    arcsinh = np.copysign(np.log(sizes + np.sqrt(sizes**2 + 1)), heights)  # NumPy's is far slower.
+    return np.hstack([arcsinh / 2, 2 * np.sqrt(shares)])
 
 
 # Stored models depend on these values. To change a feature, add one under a new name.

@@ -27,15 +27,20 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def move(self, learning_rate: float) -> None:
-        moving, directions = [], []
-        for weight in self.weights:
-            if weight.grad is not None:
-                average = self.state[weight].setdefault("average", torch.zeros_like(weight))
-                average.mul_(self._momentum).add_(weight.grad)
-                moving.append(weight)
-                directions.append(weight.grad.add(average, alpha=self._momentum))
-        for weight, step in zip(moving, orthogonalize(directions), strict=True):
-            weight.mul_(1 - learning_rate * self._weight_decay).sub_(step, alpha=learning_rate)
+        # Each call does all the weights, since a GPU's time goes to launching kernels.
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        moving: list[Tensor] = [weight for weight in self.weights if weight.grad is not None]
+        if not moving:
+            return
+        for weight in moving:
+            if "average" not in self.state[weight]:
+                self.state[weight]["average"] = torch.zeros_like(weight)
+        averages = [self.state[weight]["average"] for weight in moving]
+        torch._foreach_mul_(averages, self._momentum)
+        torch._foreach_add_(averages, gradients)
+        steps = orthogonalize(torch._foreach_add(gradients, averages, alpha=self._momentum))
+        torch._foreach_mul_(moving, 1 - learning_rate * self._weight_decay)
+        torch._foreach_sub_(moving, [step.contiguous() for step in steps], alpha=learning_rate)
 
 
 def orthogonalize(matrices: Sequence[Tensor]) -> list[Tensor]:
