@@ -13,6 +13,7 @@ Link = Literal["balls", "cells", "samples"]
 SHAPE_TASKS = ("classification", "part_segmentation")
 # Seen from above, cells are stored in squares of this side. Context cells are cubes of it.
 BUCKET_IN_CELLS = 16
+OBJECT_REACH = 32  # in buckets: how far the land around a cell has a say in its object's class
 METRES_IN_UNIT = {
     "metre": 1.0,
     "foot": 0.3048,

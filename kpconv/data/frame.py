@@ -69,6 +69,11 @@ def units_for(cloud: Cloud, reading: Reading) -> Units:
     return (*stated[:2], METRES_IN_UNIT[reading.z_unit]) if reading.z_unit else stated
 
 
+def lacks_unit(cloud: Cloud, reading: Reading) -> bool:
+    is_stated = cloud.units or units_of(cloud.crs) or cloud._height_unit
+    return not (is_stated or reading.force_unit or reading.z_unit) and reading.unit == "metre"
+
+
 def crs_for(cloud: Cloud, reading: Reading) -> str | None:
     """The one system that all products of a cloud state: its own, in the units that are read."""
     return in_units(cloud.crs, units_for(cloud, reading))

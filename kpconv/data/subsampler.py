@@ -15,7 +15,7 @@ from kpconv.cloud import Cloud, join_clouds
 from kpconv.data.batch_fields import FieldReader
 from kpconv.data.blocks import group, subsample_blocks
 from kpconv.data.cells import CellCounts, Cells, Role
-from kpconv.data.frame import frame_of, in_metres
+from kpconv.data.frame import frame_of, in_metres, lacks_unit
 from kpconv.data.labels import (
     allowed_classes,
     classes_of,
@@ -57,6 +57,7 @@ class Part:
     class_points: np.ndarray | int = 0
     unlisted: Counter[int] = field(default_factory=Counter)
     is_predicted: bool = False
+    lacks_unit: bool = False  # whether it is read in metres only because nothing says otherwise
     las_codes: set[int] = field(default_factory=set)
 
     def checked(self) -> "Part":
@@ -148,6 +149,7 @@ class Subsampler:
         settings, usable = self._settings, points.indices - self._truth.rows
         labels = np.full(len(cloud), IGNORED, np.int16)
         part.usable += len(usable)
+        part.lacks_unit = lacks_unit(cloud, settings)
         if self._labelled:
             labels[usable], is_ignored = points.labels, points.labels == IGNORED
             codes = read_meant_codes(cloud, settings)[usable]

@@ -12,6 +12,7 @@ from kpconv.data.cells import Cells
 from kpconv.features.table import frames_of
 from kpconv.features.terrain import WIDE_REACH
 from kpconv.inference.voting import Voting
+from kpconv.specs import OBJECT_REACH
 
 
 class Piece(NamedTuple):
@@ -41,10 +42,12 @@ class Cutting(ABC):
     def halo(self) -> float:
         """How many metres of the adjoining files a file is labelled with.
 
-        That is the reach of its pieces, and then that of the terrain under their farthest cells.
+        That is the reach of its objects, then that of its pieces, and then that of the terrain
+        under their farthest cells.
         """
         settings = self.settings
         if settings.task != "cloud_segmentation" or settings.crop_shape == "whole":
             return 0
-        has_terrain = "world" in frames_of(settings.features)
-        return self.reach + (WIDE_REACH + 1 if has_terrain else 0) * settings.bucket_size
+        objects = OBJECT_REACH + 1 if settings.judge_objects else 0
+        terrain = WIDE_REACH + 1 if "world" in frames_of(settings.features) else 0
+        return self.reach + (objects + terrain) * settings.bucket_size

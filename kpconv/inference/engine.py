@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kpconv.batch import Batch
+from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.batches import prefetch
 from kpconv.data.cells import CellCounts, Cells, Role
@@ -19,9 +20,11 @@ from kpconv.errors import DataError, ModelError
 from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.airborne import check_airborne
 from kpconv.inference.cutting import Cutting
+from kpconv.inference.feet import check_unit
 from kpconv.inference.fused_tiles import FusedTiles
 from kpconv.inference.labelling import CellResults, Labelling, Mosaic, best_classes
 from kpconv.inference.mosaics import plan_mosaics
+from kpconv.inference.objects import judge_objects, with_surroundings
 from kpconv.inference.tiles import Tiles
 from kpconv.inference.voting import plan_voting
 from kpconv.inference.windows import Windows
@@ -92,7 +95,13 @@ class Engine:
         for part, own in zip(parts, counts, strict=True):
             self._check_density(part.source.name, own.density)
 
-        results = self._decide(name, cells, cutting, with_probabilities)
+        if self.config.judge_objects:
+            results = self._decide(name, with_surroundings(cells), cutting, with_probabilities)
+            judge_objects(cells, results, self.config)
+        else:
+            results = self._decide(name, cells, cutting, with_probabilities)
+        if self.config.check_airborne and all(part.lacks_unit for part in parts):
+            check_unit(name, cells, results, self._mean_confidence)
 
         def labelling(part: Part, own: CellCounts) -> tuple[Source, Labelling]:
             return part.source, Labelling(self.task, cells.for_points(part.points), own, results)
@@ -109,6 +118,11 @@ class Engine:
         # One tile decides a cell, so the votes need not wait on disk for others.
         classes, confidence = self._add_up(name, cells, cutting, "best").T
         return CellResults(classes, confidence, votes=None)
+
+    def _mean_confidence(self, xyz: np.ndarray) -> float:
+        upright = self.config.replace(up="z", swap_up=False)
+        cells, _ = subsample_source(Source.of_cloud(Cloud(xyz)), upright, labelled=False)
+        return float(self._decide("A sample", cells, self.cutting(1), False).confidence.mean())
 
     def average(self, source: Source, result: Literal["outputs", "embedding"]) -> np.ndarray:
         """(points, C), from one pass. A point at NaN has NaN."""

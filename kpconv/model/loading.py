@@ -31,7 +31,8 @@ def load_checkpoint(model: PathLike, last: bool = False) -> Checkpoint:
         entry = BUILT_IN[str(model)]
         stored = _read(entry.weights)
         classes = {"classes": entry.classes, "subclasses": entry.subclasses}
-        config = stored.config.replace(**classes, class_weights="none", check_airborne=True)
+        checks = {"check_airborne": True, "judge_objects": True}
+        config = stored.config.replace(**classes, **checks, class_weights="none")
         return replace(stored, config=config, card=entry.card)
     if not path.exists():
         raise ModelError(

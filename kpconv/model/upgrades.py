@@ -41,6 +41,7 @@ _NEW_IN_2: Settings = {
     "swap_up": False,
     "val_classes": [],
 }
+_NEW_IN_3: Settings = {"check_airborne": False, "judge_objects": False}
 
 
 def _from_1(settings: Settings) -> Settings:
@@ -56,7 +57,7 @@ def _from_1(settings: Settings) -> Settings:
 
 
 def _from_2(settings: Settings) -> Settings:
-    return {"check_airborne": False} | settings if _is_whole(settings) else settings
+    return _NEW_IN_3 | settings if _is_whole(settings) else settings
 
 
 def _is_whole(settings: Settings) -> bool:

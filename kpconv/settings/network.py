@@ -138,6 +138,7 @@ class Batching(Architecture, CellSettings):
     )
     crops_per_batch: Annotated[Few, TRAINING] = 5
     batch_points: Annotated[int, Field(ge=1, le=10**8), TRAINING | PREDICTION] = 20_000
+    judge_objects: Annotated[bool, PREDICTION | RUN] = False
     test_protocol: Annotated[Literal["single", "original", "whole"], PREDICTION | RUN] = "single"
     augment_rotation: Annotated[Literal["vertical", "all", "none"], TRAINING] = "vertical"
     augment_scale: Annotated[Range, TRAINING] = (0.9, 1.1)

@@ -1,0 +1,189 @@
+"""Decides for a whole object where its cells hesitate: a pond, a deck, a patch on a roof.
+
+An object is a connected surface of one class, and its rim votes on it. Where the surface runs on
+into another class, the rim votes for that class; where ground ends in a sheer drop, for building;
+and elsewhere for the object as it is. The rim wins if it is surer than the model.
+
+A rare class stays only where the model is sure of it, and otherwise gives way to its parent.
+Classes are known by their LAS codes.
+"""
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kpconv.data.cells import Cells, buckets_within, rows_of
+from kpconv.data.labels import class_codes
+from kpconv.geometry import nearest_neighbors, radius_neighbors
+from kpconv.geometry.extension import extension
+from kpconv.inference.labelling import CellResults
+from kpconv.inference.tiles import plan_tiles
+from kpconv.io.disk import GrowingArray, release, row_slices, take, zeros
+from kpconv.runtime import in_parallel
+from kpconv.settings import CellSettings
+from kpconv.specs import OBJECT_REACH
+
+_GROUND, _WATER, _BUILDING, _BRIDGE = range(4)
+_SURFACE_CODES = (2, 9, 6, 17)
+_PARENT_CODES = {9: 2, 17: 6, 14: 1, 15: 1, 7: 1, 18: 1}
+_SURE = 0.6  # the confidence that a rare class needs
+_WHOLE_RIM = 0.9  # the confidence that a rim of one voice is worth
+_STEP, _DROP = 2, 7  # in cells: the most that a surface runs on over, and the least sheer drop
+_PIXELS = 2  # along a bucket
+_WIDEST = _PIXELS * (OBJECT_REACH - 3)  # in pixels. A wider object stays as the model gave it.
+_CELLS_AT_ONCE, _PIECES_AT_ONCE = 200_000, 100_000
+
+
+class _Pieces(NamedTuple):
+    """A piece is the cells of one surface class in one pixel, seen from above."""
+
+    places: np.ndarray  # (P, 3) int32: the pixel, and the class's place in _SURFACE_CODES
+    means: np.ndarray  # (P, 3): their mean z, their mean confidence, and their number
+    buckets: np.ndarray  # as those of cells
+
+
+def with_surroundings(cells: Cells) -> Cells:
+    """Have the land labelled that an object may reach into, so that no cut changes its class."""
+    owned = np.array(cells.bucket_owned)
+    if owned.all() or not owned.any():
+        return cells
+    places = np.pad(cells.buckets[:, :2], [(0, 0), (0, 1)]).astype(float)
+    own, others = places[owned], places[~owned]
+    distances = np.linalg.norm(own[nearest_neighbors(others, own)[:, 0]] - others, axis=1)
+    owned[~owned] = distances <= OBJECT_REACH
+    return replace(cells, bucket_owned=owned)
+
+
+def judge_objects(cells: Cells, results: CellResults, settings: CellSettings) -> None:
+    """Change the results in place. A cell's old class and its new one swap their probabilities."""
+    place_of = {code: place for place, code in enumerate(class_codes(settings).tolist())}
+    surfaces = np.array([place_of.get(code, -1) for code in _SURFACE_CODES])
+    parents = np.arange(len(settings.classes))
+    for code, parent in _PARENT_CODES.items():
+        if code in place_of and parent in place_of:
+            parents[place_of[code]] = place_of[parent]
+
+    pieces, piece_of_cell = _cut_into_pieces(cells, results, surfaces, settings.bucket_size)
+    verdicts = zeros((len(pieces.places),), np.int16)
+
+    def judge(box: np.ndarray) -> None:
+        near = buckets_within(pieces.buckets, box[0] - OBJECT_REACH, box[1] + OBJECT_REACH)
+        rows = rows_of(pieces.buckets[near])
+        places, means = take(pieces.places, rows), take(pieces.means, rows)
+        kinds, confidence = _vote(places, means, settings.cell_size)
+        classes = np.where(surfaces[kinds] < 0, surfaces[places[:, 2]], surfaces[kinds])
+        buckets = places[:, :2] // _PIXELS
+        is_own = ((buckets >= box[0]) & (buckets < box[1])).all(axis=1)
+        verdicts[rows[is_own]] = np.where(confidence < _SURE, parents[classes], classes)[is_own]
+
+    def rewrite(rows: slice) -> None:
+        old, piece = results.classes[rows].astype(np.intp), piece_of_cell[rows]
+        new = np.where(results.confidence[rows] < _SURE, parents.take(old), old)
+        new[piece >= 0] = verdicts.take(piece[piece >= 0])
+        changed = np.flatnonzero(new != old)
+        old, new, changed = old[changed], new[changed], rows.start + changed
+        results.classes[changed] = new
+        if (votes := results.votes) is not None:
+            votes[changed, old], votes[changed, new] = votes[changed, new], votes[changed, old]
+            release(votes)
+        release(results.classes, results.confidence, piece_of_cell, verdicts)
+
+    boxes = plan_tiles(pieces.buckets, np.ones(len(pieces.buckets), bool), _PIECES_AT_ONCE)
+    list(in_parallel(judge, boxes))
+    list(in_parallel(rewrite, row_slices(len(cells))))
+
+
+def _cut_into_pieces(
+    cells: Cells, results: CellResults, surfaces: np.ndarray, bucket_size: float
+) -> tuple[_Pieces, np.ndarray]:
+    """The pieces, and each cell's piece or -1. `surfaces` are the classes that they are of."""
+    side, kind_of_class = bucket_size / _PIXELS, np.full(surfaces.max() + 2, -1)
+    kind_of_class[surfaces[surfaces >= 0]] = np.flatnonzero(surfaces >= 0)
+
+    def pool(bounds: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, _Pieces]:
+        rows = slice(*bounds)
+        kinds = kind_of_class.take(results.classes[rows].astype(np.intp), mode="clip")
+        chosen = np.flatnonzero((kinds >= 0) & (results.confidence[rows] > 0))
+        xyz = cells.xyz[rows].take(chosen, axis=0)
+        values = np.stack([xyz[:, 2], results.confidence[rows][chosen]], axis=1, dtype=np.float32)
+        xyz[:, 2] = (kinds.take(chosen) + 0.5) * side  # so that each class has cubes of its own
+        _, means, _, members, buckets = extension().cells_by_square(
+            xyz, values, None, side, _PIXELS, 0
+        )
+        release(cells.xyz, results.classes, results.confidence)
+        one_of_each = np.zeros(len(means), np.intp)
+        one_of_each[members] = np.arange(len(members))
+        places = np.floor(xyz.take(one_of_each, axis=0) / side).astype(np.int32)
+        means = np.column_stack([means, np.bincount(members, minlength=len(means))])
+        return rows.start + chosen, members, _Pieces(places, means.astype(np.float32), buckets)
+
+    starts = np.sort(cells.buckets[:, 2])  # A bucket's cells must be pooled together.
+    edges = [0, *starts[1 + np.flatnonzero(np.diff(starts // _CELLS_AT_ONCE))], len(cells)]
+    piece_of_cell, columns = zeros((len(cells),), np.int32), [GrowingArray() for _ in range(3)]
+    spans = list(itertools.pairwise(edges))
+    for span, (rows, members, pieces) in zip(spans, in_parallel(pool, spans), strict=True):
+        piece_of_cell[slice(*span)] = -1
+        piece_of_cell[rows] = columns[0].rows + members
+        pieces.buckets[:, 2:] += columns[0].rows
+        for column, values in zip(columns, pieces, strict=True):
+            column.append(values)
+        release(piece_of_cell)
+    places, means, buckets = (column.finish() for column in columns)
+    return _Pieces(places, means, buckets[np.lexsort(buckets.T[1::-1])]), piece_of_cell
+
+
+def _vote(places: np.ndarray, means: np.ndarray, cell_size: float) -> tuple[np.ndarray, np.ndarray]:
+    """For each piece, the kind that its object is found to be, and how surely."""
+    pixels, kinds = places * [1.0, 1.0, 0.0], places[:, 2]
+    heights, confidence, cells = means.T
+    table = radius_neighbors(pixels, pixels, 1.5, threads=1)
+    own, column = np.nonzero(table < len(table))
+    other = table[own, column]
+    fall = (heights.take(own) - heights.take(other)) / cell_size
+    is_joined = (kinds.take(own) == kinds.take(other)) & (np.abs(fall) < _DROP)
+    objects = _components(len(places), own[is_joined], other[is_joined])
+    count = objects.max() + 1
+
+    on_rim = objects.take(own) != objects.take(other)
+    inner, outer, fall = own[on_rim], other[on_rim], fall[on_rim]
+    is_sheer = (fall > _DROP) & (kinds[inner] <= _WATER)
+    choices = np.select([np.abs(fall) < _STEP, is_sheer], [kinds[outer], _BUILDING], kinds[inner])
+    ballots = (4 * objects[inner] + choices)[choices != kinds[inner]]
+    votes = np.bincount(ballots, minlength=4 * count).reshape(count, 4)
+    # Where nothing is beside it, the rim is a gap or the survey's edge, and speaks for no change.
+    is_first = np.r_[True, (places[1:, :2] != places[:-1, :2]).any(axis=1)]
+    empty_sides = 9 - np.bincount(own, is_first.take(other))
+    rims = np.bincount(objects, empty_sides) + np.bincount(objects[inner], minlength=count)
+    shares = votes / np.maximum(rims, 1)[:, None]
+
+    sureness = np.bincount(objects, confidence * cells) / np.bincount(objects, cells)
+    is_wide = _widths(objects, places, count) > _WIDEST
+    is_outvoted = ((_WHOLE_RIM * shares.max(axis=1) > sureness) & ~is_wide)[objects]
+    kinds = np.where(is_outvoted, shares.argmax(axis=1)[objects], kinds)
+    return kinds, np.where(is_wide[objects] | is_outvoted, 1, sureness[objects])
+
+
+def _widths(objects: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
+    """The diagonal of each object's box."""
+    sides = []
+    for column in places.T[:2].astype(float):
+        low, high = np.full(count, np.inf), np.full(count, -np.inf)
+        np.minimum.at(low, objects, column)
+        np.maximum.at(high, objects, column)
+        sides.append(high - low)
+    return np.hypot(*sides)
+
+
+def _components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Number the connected parts of a graph. Importing SciPy's would take longer than this does."""
+    roots = np.arange(count)
+    while (is_open := first > second).any():
+        first, second = first[is_open], second[is_open]
+        np.minimum.at(roots, first, second)
+        while ((higher := roots.take(roots)) != roots).any():
+            roots = higher
+        ends = roots.take(first), roots.take(second)
+        first, second = np.maximum(*ends), np.minimum(*ends)
+    return np.unique(roots, return_inverse=True)[1]

@@ -1,0 +1,132 @@
+"""Whole objects are judged by their rims. The model's answers are made up here."""
+
+import numpy as np
+import pytest
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
+
+from kpconv import Cloud, read_cloud, write_cloud
+from kpconv.data.cells import rows_of
+from kpconv.data.labels import class_codes, classes_of
+from kpconv.data.source import Source
+from kpconv.data.subsampler import subsample_source
+from kpconv.inference import objects
+from kpconv.inference.engine import Engine
+from kpconv.inference.labelling import CellResults
+from kpconv.model.loading import load_checkpoint
+
+XY = np.stack(np.meshgrid(*[np.arange(0.45, 300, 0.9)] * 2), axis=2).reshape(-1, 2)
+
+
+def square(side, middle=(150, 150)):
+    return (np.abs(XY - middle) < side / 2).all(axis=1)
+
+
+def judged(z, codes, confidence, kept=slice(None), model="asprs"):
+    """The codes afterwards, and the cells' results."""
+    config = load_checkpoint(model).config.replace(features=["one"], check_up=False)
+    xyz = np.c_[XY, z + 0 * XY[:, 0]][kept]
+    cells, _ = subsample_source(Source.of_cloud(Cloud(xyz)), config, labelled=False)
+    classes, sureness = np.zeros(len(cells), np.int16), np.zeros(len(cells), np.float32)
+    classes[cells.point_cells] = classes_of(codes[kept], config)
+    sureness[cells.point_cells] = np.broadcast_to(confidence, len(XY))[kept]
+    is_chosen = np.arange(len(config.classes)) == classes[:, None]
+    rest = (1 - sureness[:, None]) / (len(config.classes) - 1)
+    results = CellResults(classes, sureness, np.where(is_chosen, sureness[:, None], rest))
+    objects.judge_objects(cells, results, config)
+    np.testing.assert_array_equal(results.votes.argmax(axis=1), results.classes)
+    return class_codes(config)[results.classes][cells.point_cells]
+
+
+@pytest.mark.parametrize("model", ["asprs", "aerial"])
+def test_an_island_of_ground_on_a_roof_joins_the_roof(model):
+    roof, island = square(100), square(30)
+    codes = np.where(roof & ~island, 6, 2)
+    found = judged(8 * roof, codes, np.where(island, 0.8, 0.95), model=model)
+    np.testing.assert_array_equal(found, np.where(roof, 6, 2))
+
+
+def test_a_courtyard_stays_ground():
+    roof = square(100) & ~square(30)
+    codes = np.where(roof, 6, 2)
+    np.testing.assert_array_equal(judged(8 * roof, codes, 0.6), codes)
+
+
+@pytest.mark.parametrize(("confidence", "code"), [(0.6, 6), (0.99, 2)])
+def test_ground_with_a_sheer_drop_all_round_is_a_roof_unless_the_model_is_sure(confidence, code):
+    top = square(28.8, (144, 144))
+    found = judged(8 * top, np.full(len(XY), 2), np.where(top, confidence, 0.99))
+    assert set(found[top]) == {code} and set(found[~top]) == {2}
+
+
+def test_a_blot_of_water_in_a_level_field_is_ground():
+    found = judged(0, np.where(square(40), 9, 2), np.where(square(40), 0.8, 0.95))
+    assert set(found) == {2}
+
+
+@pytest.mark.parametrize(("confidence", "code"), [(0.55, 2), (0.9, 9)])
+def test_a_pond_below_its_banks_is_water_only_if_that_is_likely(confidence, code):
+    pond = square(40)
+    found = judged(-1.0 * pond, np.where(pond, 9, 2), np.where(pond, confidence, 0.95))
+    np.testing.assert_array_equal(found, np.where(pond, code, 2))
+
+
+def test_a_patch_of_ground_in_a_lake_is_water():
+    lake, patch = square(200), square(20)
+    found = judged(-1.0 * lake, np.where(lake & ~patch, 9, 2), np.where(patch, 0.6, 0.9))
+    np.testing.assert_array_equal(found, np.where(lake, 9, 2))
+
+
+def test_a_field_is_not_outvoted_by_the_puddle_in_it():
+    field, puddle = square(60), square(4)
+    found = judged(0, np.where(puddle, 9, 2), np.where(puddle, 0.99, 0.8), kept=field)
+    assert set(found[~puddle[field]]) == {2}
+
+
+@pytest.mark.parametrize("code", [14, 15, 7, 18])
+def test_a_doubtful_rare_class_gives_way_to_its_parent(code):
+    doubtful, sure = square(3, (50, 50)), square(3)
+    found = judged(0, np.where(doubtful | sure, code, 2), np.where(doubtful, 0.45, 0.95))
+    assert set(found[doubtful]) == {1} and set(found[sure]) == {code}
+
+
+def test_the_size_of_the_batches_changes_nothing(monkeypatch):
+    rng = np.random.default_rng(0)
+    blocks = (XY // 11).astype(int).T
+    z, confidence = rng.choice([0, 0, 0, 5], (30, 30))[*blocks], rng.uniform(0.4, 1, len(XY))
+    codes = rng.choice([2, 2, 9, 6, 17, 5], (30, 30))[*blocks]
+    whole = judged(z, codes, confidence)
+    monkeypatch.setattr(objects, "_CELLS_AT_ONCE", 5_000)
+    monkeypatch.setattr(objects, "_PIECES_AT_ONCE", 5_000)
+    np.testing.assert_array_equal(judged(z, codes, confidence), whole)
+    assert (whole != codes).mean() > 0.02
+
+
+def test_a_file_labelled_apart_from_its_neighbour_judges_the_whole_object(
+    cli, tmp_path, monkeypatch
+):
+    def with_a_blot(self, name, cells, *_):
+        confidence, rows = np.zeros(len(cells)), rows_of(cells.buckets[cells.bucket_owned])
+        is_blot = (np.abs(cells.xyz[:, :2] - 150) < 30).all(axis=1)
+        confidence[rows] = np.where(is_blot, 0.8, 0.99)[rows]
+        return CellResults(is_blot.astype(np.int16), confidence, None)
+
+    monkeypatch.setattr(Engine, "_decide", with_a_blot)
+    land, west = Cloud(np.c_[XY, 0 * XY[:, 0]]), XY[:, 0] < 135
+    write_cloud(tmp_path / "in/a.laz", land[west])
+    write_cloud(tmp_path / "in/b.laz", land[~west])
+    for setting, codes in (("true", {2}), ("false", {2, 9})):
+        options = ["--shard", "0/2", "--set", f"judge_objects={setting}"]
+        cli("predict", "asprs", tmp_path / "in", "--out", tmp_path / setting, *options)
+        (written,) = (tmp_path / setting).glob("*.laz")
+        assert set(read_cloud(written).fields["preds"]) == codes
+
+
+@pytest.mark.parametrize("edges", [0, 300, 700, 3000])
+def test_the_components_are_scipys(edges):
+    first, second = np.random.default_rng(edges).integers(1000, size=(2, edges))
+    count, expected = connected_components(
+        coo_matrix((np.ones(edges), (first, second)), [1000] * 2)
+    )
+    found = objects._components(1000, np.r_[first, second], np.r_[second, first])
+    assert found.max() + 1 == count == len(set(zip(found, expected, strict=True)))
