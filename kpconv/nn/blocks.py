@@ -9,7 +9,7 @@ from kpconv.errors import SettingsError
 from kpconv.features.table import input_width
 from kpconv.geometry.kernels import shell_points
 from kpconv.nn.convolutions import KPConv, KPConvD, KPConvX
-from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled
+from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled, normalize
 from kpconv.ops.depthwise import Assignment
 from kpconv.ops.reference import add_and_activate
 from kpconv.settings import Architecture
@@ -47,7 +47,7 @@ class Simple(Block):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         table = (batch.pools if self.spec.step else batch.neighbors)[self.level]
         queries, supports = batch.points[self.level + self.spec.step], batch.points[self.level]
-        return self.norm(self.conv(x, queries, supports, table), None, SLOPE)
+        return normalize(self.norm, self.conv(x, queries, supports, table), None, SLOPE)
 
 
 class ShellStem(Simple):
@@ -114,9 +114,8 @@ class Inverted(Block):
         """The blocks of a level have the same kernel points, so they can share one `assign`."""
         assignment = assignment or self.assign(batch)
         lengths = batch.lengths[self.level]
-        wide = self.widen(
-            self.norm(self.conv._convolve(x, assignment, lengths), None, SLOPE), batch
-        )
+        convolved = self.conv._convolve(x, assignment, lengths)
+        wide = self.widen(normalize(self.norm, convolved, None, SLOPE), batch)
         x = self.shortcut(x, None, NO_ACTIVATION) if self.shortcut else x
         if not (self.training and self.skip_chance):
             return self.narrow(wide, x, SLOPE)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from kpconv import ops
 from kpconv.ops import dense
@@ -35,8 +35,10 @@ class Linear(nn.Linear):
         return out if self.bias is None else out.add_(self.bias)
 
 
-class _BatchNorm(nn.BatchNorm1d):
-    def forward(self, x: Tensor, shortcut: Tensor | None, slope: float) -> Tensor:  # type: ignore[override]
+class BatchNorm(nn.BatchNorm1d):
+    def forward(
+        self, x: Tensor, shortcut: Tensor | None = None, slope: float = NO_ACTIVATION
+    ) -> Tensor:
         return dense.normalize(x, self, shortcut, slope)
 
     def folded(self) -> tuple[Tensor, Tensor]:
@@ -51,7 +53,9 @@ class _Bias(nn.Module):
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(channels))
 
-    def forward(self, x: Tensor, shortcut: Tensor | None, slope: float) -> Tensor:
+    def forward(
+        self, x: Tensor, shortcut: Tensor | None = None, slope: float = NO_ACTIVATION
+    ) -> Tensor:
         return add_and_activate(x + self.bias, shortcut, slope)
 
     def folded(self) -> tuple[Tensor, Tensor]:
@@ -64,8 +68,22 @@ class Norms(NamedTuple):
     batch_norm: bool  # or else only a bias
     momentum: float
 
-    def __call__(self, channels: int) -> _BatchNorm | _Bias:
-        return _BatchNorm(channels, momentum=self.momentum) if self.batch_norm else _Bias(channels)
+    def __call__(self, channels: int) -> BatchNorm | _Bias:
+        return BatchNorm(channels, momentum=self.momentum) if self.batch_norm else _Bias(channels)
+
+
+def normalize(norm: nn.Module, x: Tensor, shortcut: Tensor | None, slope: float) -> Tensor:
+    """Through a layer from `Norms`, or whatever has taken its place, such as a SyncBatchNorm."""
+    if isinstance(norm, BatchNorm | _Bias):
+        return norm(x, shortcut, slope)
+    if isinstance(norm, nn.SyncBatchNorm) and not (norm.training and _has_other_ranks()):
+        return dense.normalize(x, norm, shortcut, slope)  # torch's refuses a level of one point.
+    return add_and_activate(norm(x), shortcut, slope)
+
+
+def _has_other_ranks() -> bool:
+    is_joined = distributed.is_available() and distributed.is_initialized()
+    return is_joined and distributed.get_world_size() > 1
 
 
 class Projection(nn.Module):
@@ -79,13 +97,23 @@ class Projection(nn.Module):
     def forward(
         self, x: Tensor | Upsampled, shortcut: Tensor | None = None, slope: float = NO_ACTIVATION
     ) -> Tensor:
-        return self.norm(self.linear(x), shortcut, slope)
+        return normalize(self.norm, self.linear(x), shortcut, slope)
 
 
 class Block(nn.Module):
-    """One entry of an architecture. It maps features and their `Batch` to new features.
+    """One entry of an architecture: `forward(x, batch)` maps a level's features to new ones.
 
-    A subclass makes its layers in `build`, and sets `out_channels` if that is not `width`.
+    A subclass makes its layers in `build`. The network constructs it, with these arguments.
+
+    Args:
+        spec: Its place in the pyramid.
+        in_channels: C, of the features (N, C) that it gets.
+        width: The channels that a block at its level has.
+        settings: The network's.
+
+    Attributes:
+        level: The index of its input's level in the lists of a `Batch`.
+        out_channels: Of the features that it returns: `width`, unless `build` sets another.
     """
 
     takes_upsampled = False  # whether `forward` accepts an `Upsampled` as it is
@@ -99,5 +127,11 @@ class Block(nn.Module):
         self.build(in_channels, width, settings)
 
     def build(self, in_channels: int, width: int, settings: Architecture) -> None:
-        """The default is for a block with no weights, which keeps its channels."""
+        """Make the layers. The default is for a block with no weights, which keeps its channels.
+
+        Args:
+            in_channels: As for the class.
+            width: As for the class.
+            settings: As for the class. `settings.cell_at(self.level)` is the size of its cells.
+        """
         self.out_channels = in_channels

@@ -21,7 +21,9 @@ def upsampled_linear(coarse: Tensor, upsamples: Tensor, skip: Tensor, weight: Te
     return UPSAMPLED_LINEAR(coarse, nearest, skip, weight, features=[coarse, skip, weight])
 
 
-def normalize(x: Tensor, norm: nn.BatchNorm1d, shortcut: Tensor | None, slope: float) -> Tensor:
+def normalize(
+    x: Tensor, norm: nn.BatchNorm1d | nn.SyncBatchNorm, shortcut: Tensor | None, slope: float
+) -> Tensor:
     """Batch norm, plus the shortcut, through a leaky ReLU; a slope of 1 means none.
 
     Without gradients, `x` may be overwritten.
@@ -29,7 +31,9 @@ def normalize(x: Tensor, norm: nn.BatchNorm1d, shortcut: Tensor | None, slope: f
     check_shape("features", x, "N", norm.num_features)
     if shortcut is not None:
         check_shape("shortcut", shortcut, *x.shape)
-    training = norm.training and x.shape[0] > 1  # One point has no spread of its own.
+    training = norm.training
+    if x.shape[0] <= 1:  # One point has no spread. A branch, so that torch.compile sees a constant.
+        training = False
     features = [x, norm.weight, x if shortcut is None else shortcut]
     return NORMALIZE(x, norm.weight, norm.bias, norm, training, shortcut, slope, features=features)
 
