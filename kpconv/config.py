@@ -1,10 +1,11 @@
 """Every setting of a run, validated before any work starts."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import pydantic
 
 from kpconv.settings import Batching, Splitting, Training
+from kpconv.settings.stored import from_stored
 from kpconv.settings.training import Facts
 
 __all__ = ["Config"]
@@ -17,14 +18,16 @@ class Config(Facts, Training, Batching, Splitting):
 
     Args:
         **settings: Any of those in docs/settings.md. Lengths are metres unless it says cells.
+            The content of a run's settings.yaml serves as it is.
 
     Raises:
         SettingsError: A name is unknown, or a value cannot work, alone or with the others.
     """
 
-    if TYPE_CHECKING:  # Any setting may be left out, or given as text.
-
-        def __init__(self, /, **settings: Any) -> None: ...
+    def __init__(self, /, **settings: Any) -> None:
+        if "format_version" in settings:
+            settings = from_stored(settings, "The settings file")
+        super().__init__(**settings)
 
     @pydantic.model_validator(mode="after")
     def _check_class_weights(self) -> Self:

@@ -217,17 +217,32 @@ NETWORKS = {
     "pointnet2": _pointnet("abstraction"),
     "pointnet2_msg": _pointnet("abstraction_msg"),
 }
-_DEFAULT = "kpconvd_context"
+DEFAULT_NETWORK = "kpconvd_context"
+
+
+class Registered(NamedTuple):
+    """A block or a network from a user's module."""
+
+    cls: type
+    like: str  # the one of ours whose pyramid it gets
+    module: str  # that registers it
+    settings: dict[str, Any]  # the defaults of a network, where they differ from that one's
+
+
+OWN_BLOCKS: dict[str, Registered] = {}
+OWN_NETWORKS: dict[str, Registered] = {}
 
 
 def _network_of(settings: dict[str, Any]) -> Any:
     """An architecture of one's own starts from the classic network's sizes."""
-    return settings.get("network", "kpconv" if "architecture" in settings else _DEFAULT)
+    return settings.get("network", "kpconv" if "architecture" in settings else DEFAULT_NETWORK)
 
 
 def network_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """Empty for an unknown name, which the settings then refuse."""
     network, labels_shapes = _network_of(given), given.get("task") == "classification"
+    if isinstance(network, str) and (own := OWN_NETWORKS.get(network)):
+        return network_defaults(given | {"network": own.like}) | own.settings | {"network": network}
     if not isinstance(network, str) or network not in NETWORKS:
         return {}
     settings = {"network": network, **asdict(NETWORKS[network])}

@@ -14,8 +14,8 @@ from torch import Tensor
 from kpconv.config import Config
 from kpconv.errors import ModelError, SettingsError
 from kpconv.io.files import write_atomically
-from kpconv.model.upgrades import FORMAT_VERSION, upgrade
 from kpconv.settings.data import PATHS
+from kpconv.settings.upgrades import FORMAT_VERSION, upgrade
 
 CHECKPOINTS, CURRENT, BEST = "checkpoints", "current_chkp.tar", "best_chkp.tar"
 START = "start_chkp.tar"  # the model that a fine-tuning is held to
@@ -50,7 +50,7 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         content = self.description()
-        content |= {"model_state_dict": self.weights, "progress": _pack(self.progress)}
+        content |= {"model_state_dict": self.weights, "progress": pack(self.progress)}
         # Through memory, because torch turns a full disk into an error that does not say so.
         buffer = io.BytesIO()
         torch.save(content, buffer)
@@ -94,12 +94,15 @@ def read_content(path: Path) -> dict[str, Any]:
     return dict(content)
 
 
-def _pack(value: Any) -> Any:
+def pack(value: Any) -> Any:
+    """NumPy's values become what `read_content` accepts."""
+    if isinstance(value, np.generic):
+        return value.item()
     if isinstance(value, np.ndarray):
         return {_ARRAY: torch.from_numpy(value)}
     if isinstance(value, dict):
-        return {key: _pack(item) for key, item in value.items()}
-    return type(value)(map(_pack, value)) if isinstance(value, list | tuple) else value
+        return {key: pack(item) for key, item in value.items()}
+    return type(value)(map(pack, value)) if isinstance(value, list | tuple) else value
 
 
 def _unpack(value: Any) -> Any:

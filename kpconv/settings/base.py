@@ -54,9 +54,10 @@ class Settings(pydantic.BaseModel):
 
     def __init__(self, /, **settings: Any) -> None:
         names = type(self).model_fields
-        # A list that is left blank is an empty one.
+        # A list or a mapping that is left blank is an empty one.
         blank = [name for name, value in settings.items() if value is None and name in names]
-        settings |= {name: [] for name in blank if get_origin(names[name].annotation) is list}
+        kinds = {name: get_origin(names[name].annotation) for name in blank}
+        settings |= {name: kind() for name, kind in kinds.items() if kind in (list, dict)}
         defaults = network_defaults(settings) if "network" in names else {}
         try:
             super().__init__(**defaults | _trusting_up(settings))
@@ -95,7 +96,7 @@ def _explain(error: pydantic.ValidationError, names: list[str]) -> str:
         name = str(problem["loc"][0]) if problem["loc"] else ""
         reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "missing" and len(problem["loc"]) == 1:
-            continue  # It follows from an unknown network, which is reported.
+            continue  # It follows from a network that is no name, which is reported.
         if problem["type"] == "missing":
             message = f"The setting {name} needs two numbers, as in {name}=0.9,1.1."
         elif name == "<<":

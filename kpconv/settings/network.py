@@ -1,7 +1,9 @@
 """Settings of a network, and of the batches that it is given."""
 
 import math
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -19,24 +21,35 @@ from kpconv.settings.base import (
     Positive,
     Range,
     Share,
+    as_list,
 )
 from kpconv.settings.data import CellSettings, ClassScheme, Inputs
-from kpconv.specs import BLOCKS, NETWORKS, BlockSpec, PyramidSpec, links_of, parse_blocks
+from kpconv.specs import (
+    BLOCKS,
+    NETWORKS,
+    OWN_BLOCKS,
+    OWN_NETWORKS,
+    BlockSpec,
+    PyramidSpec,
+    links_of,
+    network_defaults,
+    parse_blocks,
+)
 
 _MOST_CHANNELS = 16_384  # at any level
 _Cells = Annotated[float, Field(gt=0, le=100)]
-if TYPE_CHECKING:
-    _Block = str
-    _Network = str
-else:
-    _Block, _Network = Literal[*BLOCKS], Literal[*NETWORKS]
+_Width = Annotated[int, Field(ge=1, le=_MOST_CHANNELS)]
+LOGITS = "logits"  # the key of the class scores, among several outputs
+# A head's name is also that of a module, of a word of --extra and of a field in a file.
+_HEAD_NAME = re.compile(r"[a-z][a-z0-9_]{0,19}")
+_TAKEN = (LOGITS, "preds", "confidence", "probabilities", "none", "x", "y", "z")
 
 
 class Architecture(Inputs, ClassScheme):
     """All that a network is built from."""
 
-    network: Annotated[_Network, NETWORK]  # It gives the next nine their defaults.
-    architecture: Annotated[list[_Block], Listed, Field(min_length=1, max_length=500), NETWORK]
+    network: Annotated[str, NETWORK]  # It gives the next nine their defaults.
+    architecture: Annotated[list[str], Listed, Field(min_length=1, max_length=500), NETWORK]
     width: Annotated[int, Field(ge=4, le=4096), NETWORK]
     width_growth: Annotated[float, Field(ge=1, le=4), NETWORK]
     cell_growth: Annotated[float, Field(ge=1, le=16), NETWORK]
@@ -46,7 +59,11 @@ class Architecture(Inputs, ClassScheme):
     neighbor_search: Annotated[Literal["radius", "nearest"], NETWORK]
     head_norm: Annotated[bool, NETWORK]
     neighbor_limits: Annotated[list[Few], Listed, TRAINING | PREDICTION] = []
-    outputs: Annotated[Annotated[int, Field(ge=1, le=_MOST_CHANNELS)] | None, NETWORK] = None
+    outputs: Annotated[_Width | None, NETWORK] = None
+    heads: Annotated[dict[str, _Width], NETWORK] = {}
+    # With these two, a model can be described and batched without the user's code.
+    own_blocks: Annotated[dict[str, str], NETWORK] = {}
+    imports: Annotated[dict[str, str], RUN] = {}
     subclasses: Annotated[dict[str, Annotated[int, Field(ge=1, le=100)]], NETWORK] = {}
     kernel_size: Annotated[int, Field(ge=3, le=256), NETWORK] = 15
     fixed_kernel_points: Annotated[Literal["center", "verticals", "none"], NETWORK] = "center"
@@ -60,7 +77,7 @@ class Architecture(Inputs, ClassScheme):
 
     @property
     def blocks(self) -> tuple[BlockSpec, ...]:
-        return parse_blocks(*self.architecture)
+        return parse_blocks(*(self.own_blocks.get(name, name) for name in self.architecture))
 
     @property
     def has_context(self) -> bool:
@@ -105,6 +122,45 @@ class Architecture(Inputs, ClassScheme):
         step = math.gcd(self.width, 16)
         return step * math.ceil(self.width * self.width_growth**level / step)
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _note_own_code(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """A name is one of ours, a registered one, or one that stored settings vouch for."""
+        imports, likes = (settings.get(name, {}) for name in ("imports", "own_blocks"))
+        if not (isinstance(imports, dict) and isinstance(likes, dict)):
+            return settings  # Their own checks will refuse them.
+        network, blocks = str(settings.get("network")), as_list(settings.get("architecture", []))
+        needed, own_blocks = {}, {}
+        if network not in NETWORKS:
+            _check_name("network", network, [*NETWORKS, *OWN_NETWORKS, *imports.keys() - likes])
+            own = OWN_NETWORKS.get(network)
+            needed[network] = own.module if own else imports[network]
+            if own is None and network_defaults({}).keys() - settings.keys():
+                raise ValueError(how_to_import(network, needed[network]))
+        for name in map(str, blocks if isinstance(blocks, list | tuple) else ()):
+            if name not in BLOCKS:
+                _check_name("architecture", name, [*BLOCKS, *OWN_BLOCKS, *imports.keys() & likes])
+                own = OWN_BLOCKS.get(name)
+                needed[name] = own.module if own else imports[name]
+                own_blocks[name] = likes[name] if name in likes else OWN_BLOCKS[name].like
+                _check_name("own_blocks", str(own_blocks[name]), BLOCKS)
+        if not (needed or imports or likes):
+            return settings
+        return settings | {"imports": needed, "own_blocks": own_blocks}
+
+    @pydantic.model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if wrong := [n for n in self.heads if n in _TAKEN or not _HEAD_NAME.fullmatch(n)]:
+            raise ValueError(
+                f"A head cannot be named {wrong[0]!r}. Use up to 20 small letters, digits and "
+                f"underscores, and none of: {', '.join(_TAKEN)}."
+            )
+        if self.heads and self.outputs:
+            raise ValueError(
+                "heads stand beside class scores, and outputs in their place. Give one of the two."
+            )
+        return self
+
     @pydantic.model_validator(mode="after")
     def _check_blocks(self) -> Self:
         if self.neighbor_limits and len(self.neighbor_limits) != self.levels:
@@ -129,6 +185,22 @@ class Architecture(Inputs, ClassScheme):
         return self
 
 
+def how_to_import(name: str, module: str) -> str:
+    return (
+        f"The model needs {name!r}, which the module {module} registers. If you trust that module, "
+        f"run kpconv --import {module} COMMAND ...; in Python, import it first."
+    )
+
+
+def _check_name(setting: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise ValueError(
+            f"The setting {setting} cannot be {name[:60]!r}. There are: "
+            f"{', '.join(dict.fromkeys(known))}. For one of your own, import the module that "
+            "registers it, as in kpconv --import MODULE COMMAND."
+        )
+
+
 class Batching(Architecture, CellSettings):
     """How cells are cut into crops, augmented, and stacked for a network."""
 
@@ -148,9 +220,28 @@ class Batching(Architecture, CellSettings):
     augment_color_drop: Annotated[Share, TRAINING] = 0.2
     augment_density: Annotated[float, Field(gt=0, le=1), TRAINING] = 1.0
     augment_slope: Annotated[NonNegative, TRAINING] = 0.0
+    vector_fields: Annotated[list[str], Listed, TRAINING] = []
+    length_fields: Annotated[list[str], Listed, TRAINING] = []
+
+    @property
+    def field_kinds(self) -> dict[str, str]:
+        """The fields that follow the augmentation, each as a "vector" or a "length"."""
+        vectors = dict.fromkeys(self.vector_fields, "vector")
+        return vectors | dict.fromkeys(self.length_fields, "length")
 
     @pydantic.model_validator(mode="after")
     def _check_scale(self) -> Self:
         if self.augment_scale[0] > self.augment_scale[1]:
             raise ValueError("augment_scale must give the smallest scale first.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_fields(self) -> Self:
+        if both := set(self.vector_fields) & set(self.length_fields):
+            raise ValueError(f"{min(both)!r} is in both vector_fields and length_fields.")
+        if self.vector_fields and self.up != "z":
+            raise ValueError(
+                f"vector_fields would not be turned upright with the points, from up={self.up}. "
+                "Turn the clouds and their vectors yourself, so that z is up."
+            )
         return self

@@ -34,6 +34,8 @@ class Training(Settings):
     tenfold_decay_epochs: Annotated[Positive | None, TRAINING] = None
     steady_epochs: Annotated[int, Field(ge=0), TRAINING] = 0
     gradient_clip: Annotated[Positive, TRAINING] = 100.0
+    average_weights: Annotated[float, Field(ge=0, lt=1), TRAINING] = 0.0
+    best_by: Annotated[str | None, TRAINING] = None
     class_weights: Annotated[
         Literal["none", "inverse_sqrt"] | Annotated[list[NonNegative], Listed], TRAINING
     ] = "inverse_sqrt"
@@ -50,6 +52,7 @@ class Training(Settings):
     report_memory: Annotated[bool, TRAINING] = False
     tensorboard: Annotated[bool, RUN] = False
     seed: Annotated[int, Field(ge=0, lt=2**63), TRAINING] = 0
+    tag: Annotated[Annotated[str, Field(coerce_numbers_to_str=True)] | None, TRAINING] = None
 
 
 class Facts(Settings):
@@ -58,4 +61,6 @@ class Facts(Settings):
     trained_density: Annotated[Range | None, TRAINING] = None
     val_classes: Annotated[list[str], Listed, RUN] = []
     own_loss: Annotated[str | None, RUN] = None
+    own_transform: Annotated[str | None, RUN] = None
+    own_optimizer: Annotated[str | None, RUN] = None
     check_airborne: Annotated[bool, PREDICTION | RUN] = False

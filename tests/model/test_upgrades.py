@@ -9,7 +9,7 @@ from helpers import ROOT, files_in
 
 from kpconv import Config, Predictor, read_cloud
 from kpconv.model.settings_file import read_settings
-from kpconv.model.upgrades import FORMAT_VERSION, upgrade
+from kpconv.settings.upgrades import FORMAT_VERSION, upgrade
 
 STORED = ROOT / "tests/stored"
 VERSIONS = ["version_1_first", *(f"version_{n}" for n in range(1, FORMAT_VERSION + 1))]

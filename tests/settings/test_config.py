@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import yaml
+from helpers import ROOT
 
 from kpconv import (
     Cloud,
@@ -24,6 +26,10 @@ from kpconv.settings.base import Shapes
         ({"classes": {"a": [1, 2], "b": [2]}}, "code 2 is in more than one class"),
         ({"classes": list(range(1001))}, "the limit is 1000"),
         ({"neighbor_limits": [9, 9]}, "the architecture has 5 levels"),
+        ({"network": "mine"}, "network cannot be 'mine'.*--import"),
+        ({"heads": {"preds": 1}}, "head cannot be named 'preds'"),
+        ({"heads": {"offset": 3}, "outputs": 2}, "Give one of the two"),
+        ({"vector_fields": "flow", "up": "y"}, "would not be turned upright"),
         ({"task": "classification", "crop_shape": "sphere"}, "crop_shape=whole"),
     ],
 )
@@ -36,6 +42,17 @@ def test_settings_survive_their_file(tmp_path):
     config = Config(classes={"no": [3, 1], "é: [x]": 2}, features="one,color", minutes="1e-3")
     write_settings(tmp_path / "settings.yaml", config)
     assert Config(**read_settings(tmp_path / "settings.yaml")).model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize("version", ["version_1_first", "version_2", "version_3"])
+def test_a_runs_own_file_is_taken_as_it_is(version):
+    file = ROOT / "tests/stored" / version / "run/settings.yaml"
+    content = yaml.safe_load(file.read_text())
+    assert Config(**content) == Config(**read_settings(file))
+    with pytest.raises(SettingsError, match="format version 99"):
+        Config(**content | {"format_version": 99})
+    with pytest.raises(SettingsError, match="--set network=pointnet2"):
+        Config(**content | {"network": "pointnet2"})
 
 
 @pytest.mark.parametrize(

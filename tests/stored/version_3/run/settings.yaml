@@ -45,6 +45,9 @@ neighbor_search: radius
 head_norm: false
 neighbor_limits: [9, 23, 24, 19, 8]
 outputs: null
+heads: {}
+own_blocks: {}
+imports: {}
 subclasses: {}
 kernel_size: 15
 fixed_kernel_points: center
@@ -69,6 +72,8 @@ turn_grids: false
 augment_color_drop: 0.2
 augment_density: 1.0
 augment_slope: 0.0
+vector_fields: []
+length_fields: []
 minutes: null
 epochs: 1
 steps_per_epoch: 30
@@ -84,6 +89,8 @@ warmup_curve: linear
 tenfold_decay_epochs: null
 steady_epochs: 0
 gradient_clip: 100.0
+average_weights: 0.0
+best_by: null
 class_weights: inverse_sqrt
 label_smoothing: 0.0
 focal_gamma: 0.0
@@ -98,7 +105,10 @@ save_kernel_points: false
 report_memory: false
 tensorboard: false
 seed: 0
+tag: null
 trained_density: [2.0, 2.0]
 val_classes: [unclassified, ground, high_vegetation]
 own_loss: null
+own_transform: null
+own_optimizer: null
 check_airborne: false

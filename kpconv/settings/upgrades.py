@@ -41,6 +41,19 @@ _NEW_IN_2: Settings = {
     "swap_up": False,
     "val_classes": [],
 }
+_NEW_IN_3: Settings = {
+    "check_airborne": False,
+    "vector_fields": [],
+    "length_fields": [],
+    "heads": {},
+    "own_blocks": {},
+    "imports": {},
+    "average_weights": 0.0,
+    "best_by": None,
+    "tag": None,
+    "own_transform": None,
+    "own_optimizer": None,
+}
 
 
 def _from_1(settings: Settings) -> Settings:
@@ -56,7 +69,7 @@ def _from_1(settings: Settings) -> Settings:
 
 
 def _from_2(settings: Settings) -> Settings:
-    return {"check_airborne": False} | settings if _is_whole(settings) else settings
+    return _NEW_IN_3 | settings if _is_whole(settings) else settings
 
 
 def _is_whole(settings: Settings) -> bool:
