@@ -20,8 +20,10 @@ from kpconv.nn.networks import KPCNN, KPFCNN
 from kpconv.nn.steps import VECTOR, Kernel, Layer, Pass, Step, native_layers, padded, run_steps
 from kpconv.ops.checks import check_table
 from kpconv.ops.depthwise import DEPTHWISE
+from kpconv.settings.network import LOGITS
 
-_TORCH_PARTS = (nn.ModuleList, nn.Sequential, nn.LeakyReLU)  # that our networks have
+_TORCH_PARTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.LeakyReLU)  # that our networks have
+_HEAD_PARTS = [Linear, nn.LeakyReLU, Linear]
 
 
 def can_fuse(net: nn.Module) -> bool:
@@ -38,7 +40,8 @@ def can_fuse(net: nn.Module) -> bool:
         and DEPTHWISE.is_fused([weights])  # as the back end and the type allow
         and native_layers() is not None
         and all(map(_is_untouched, net.modules()))
-        and list(map(type, net.head)) == [Linear, nn.LeakyReLU, Linear]
+        and all(list(map(type, head)) == _HEAD_PARTS for head in _heads_of(net))
+        and len({head[1].negative_slope for head in _heads_of(net)}) == 1
         and all(itertools.starmap(_has_a_step, itertools.pairwise([*net.blocks, None])))
     )
 
@@ -46,6 +49,10 @@ def can_fuse(net: nn.Module) -> bool:
 def plan_for(net: nn.Module) -> nn.Module:
     """What gives the results of `net` in evaluation soonest. It may be `net` itself."""
     return Plan(net) if isinstance(net, KPFCNN | KPCNN) and can_fuse(net) else net
+
+
+def _heads_of(net: KPFCNN | KPCNN) -> list[Any]:
+    return [net.head, *net.other_heads.values()]
 
 
 def _is_untouched(part: nn.Module) -> bool:
@@ -84,10 +91,8 @@ class Plan(nn.Module):
         self.width = self._add_blocks()  # of what the near steps give, without its padding
         self._has_head = with_head and isinstance(net, KPFCNN)
         if self._has_head:
-            first, activation, last = list[Any](net.head)
-            _append(self._near, 0, _linear(first.weight, first.bias, activation.negative_slope))
-            _append(self._near, 0, _linear(last.weight, last.bias, NO_ACTIVATION))
-            self.width = len(last.bias)
+            self._head_widths = self._add_heads()
+            self.width = sum(self._head_widths)
 
     @property
     def context_width(self) -> int:
@@ -108,14 +113,20 @@ class Plan(nn.Module):
         return native_layers().softmax(outputs, self.net._head_rows)
 
     def logits(self, outputs: np.ndarray) -> np.ndarray:
-        """As the network gives them, from what `run_near` gives."""
-        return self.net._merge_subclasses(torch.from_numpy(outputs)).numpy()
+        """As the network gives them, with any other heads' values after them."""
+        return torch.cat(self._of_each_head(torch.from_numpy(outputs)), dim=1).numpy()
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> Any:
         x = self._run_batch(batch)
-        if self._has_head:
-            return self.net._merge_subclasses(x).contiguous()
-        return self.net._merge_subclasses(self.net.head(self.net.blocks[-1](x, batch)))
+        if not self._has_head:
+            return self.net._run_heads(self.net.blocks[-1](x, batch))
+        values = [part.contiguous() for part in self._of_each_head(x)]
+        names = [LOGITS, *self.net.other_heads]
+        return dict(zip(names, values, strict=True)) if self.net.other_heads else values[0]
+
+    def _of_each_head(self, outputs: Tensor) -> list[Tensor]:
+        logits, *others = outputs.split(self._head_widths, dim=1)
+        return [self.net._merge_subclasses(logits), *others]
 
     def embed(self, batch: Batch) -> Tensor:
         if isinstance(self.net, KPFCNN):
@@ -138,6 +149,16 @@ class Plan(nn.Module):
         last = self._near[-1]
         rows = np.arange(len(levels[last.level + isinstance(last, steps.Pool)].xyz))
         return torch.from_numpy(self.run_near(batch.features.numpy(), rows, this))
+
+    def _add_heads(self) -> list[int]:
+        """They run side by side as one head, the classes first. Returns the width of each."""
+        firsts, activations, lasts = zip(*_heads_of(self.net), strict=True)
+        weight, bias = torch.cat([f.weight for f in firsts]), torch.cat([f.bias for f in firsts])
+        _append(self._near, 0, _linear(weight, bias, activations[0].negative_slope))
+        weight = torch.block_diag(*(last.weight for last in lasts))
+        bias = torch.cat([last.bias for last in lasts])
+        _append(self._near, 0, _linear(weight, bias, NO_ACTIVATION))
+        return [len(last.bias) for last in lasts]
 
     def _add_blocks(self) -> int:
         """Returns the width of the last block."""
