@@ -33,7 +33,10 @@ class Batch:
         context: For a network with a `context` block, (N_l, F) features of the level that it
             starts. That level and the coarser ones cover more land than the crops do.
         fields: For each name in the setting `batch_fields`, (N, ...) that field of the cells: the
-            mean of floats as float32, or the commonest of integers as int64. None is augmented.
+            mean of floats as float32, or the commonest of integers as int64. Those in
+            `vector_fields` and `length_fields` follow the augmentation. A transform may add more.
+        inverse: From `make_batch`: for each point of its clouds, end to end, the row of its cell.
+            It is -1 for a point at NaN.
     """
 
     features: Tensor
@@ -47,6 +50,7 @@ class Batch:
     cells: Tensor | None = None
     context: Tensor | None = None
     fields: dict[str, Tensor] = field(default_factory=dict)
+    inverse: Tensor | None = None
 
     def members(self, level: int) -> Tensor:
         """Say which crop each point of a level belongs to.

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from kpconv.data.crops import Context, Crop
-from kpconv.features.table import with_channels
+from kpconv.cloud import Cloud
+from kpconv.data.crops import Crop
+from kpconv.data.transforms import CropCloud, CropsAsClouds, field_name
+from kpconv.features.table import find_feature
 from kpconv.geometry.arguments import times
 from kpconv.settings import Batching
 
@@ -38,22 +41,50 @@ class Augmentation:
 
 
 def distort(crop: Crop, rng: np.random.Generator, settings: Batching) -> Crop:
-    """For training only: make the crop sparser or hillier, or take features from it."""
-    if settings.augment_density < 1 and rng.random() < _SHARE_DISTORTED:
-        kept = math.ceil(len(crop) * settings.augment_density ** rng.random())
-        crop = crop[np.sort(rng.choice(len(crop), kept, replace=False))]
-    # The context bends with the crop, and loses the same features.
-    context = crop.context or Context(crop.points[:0], crop.channels[:0])
-    points, channels = map(np.concatenate, zip((crop.points, crop.channels), context, strict=True))
-    if settings.augment_slope and rng.random() < _SHARE_DISTORTED:
-        rise = _hillside(points, rng, settings)
-        points[:, 2] += rise - rise[: len(crop)].mean()
-    for feature, own in with_channels(settings.features):
-        if feature.drop_setting:
-            chance = getattr(settings, feature.drop_setting)
-            channels[:, own] = feature.distort(channels[:, own], rng, chance)
-    around = crop.context and Context(points[len(crop) :], channels[len(crop) :])
-    return replace(crop, points=points[: len(crop)], channels=channels[: len(crop)], context=around)
+    """For training only: our own transforms, which make the crop sparser, hillier or poorer."""
+    crops = CropsAsClouds(settings)
+    cloud = given = crops.as_cloud(crop)
+    for transform in (_thin, _bend, _drop_features):
+        cloud = transform(cloud, rng, settings)
+    return crop if cloud is given else crops.as_crop(cloud)
+
+
+def _thin(crop: Any, rng: np.random.Generator, settings: Batching) -> CropCloud:
+    if settings.augment_density == 1 or rng.random() >= _SHARE_DISTORTED:
+        return crop
+    kept = math.ceil(len(crop) * settings.augment_density ** rng.random())
+    return crop[np.sort(rng.choice(len(crop), kept, replace=False))]
+
+
+def _bend(crop: CropCloud, rng: np.random.Generator, settings: Batching) -> CropCloud:
+    if not settings.augment_slope or rng.random() >= _SHARE_DISTORTED:
+        return crop
+    xyz = np.concatenate([part.xyz for part in _with_context(crop)])
+    rise = _hillside(xyz, rng, settings)
+    xyz[:, 2] += rise - rise[: len(crop)].mean()
+    context = crop.context and replace(crop.context, xyz=xyz[len(crop) :])
+    return replace(crop, xyz=xyz[: len(crop)], context=context)
+
+
+def _drop_features(crop: CropCloud, rng: np.random.Generator, settings: Batching) -> CropCloud:
+    for feature in filter(lambda f: f.drop_setting, map(find_feature, settings.features)):
+        name, chance = (
+            field_name(feature.name, settings),
+            getattr(settings, feature.drop_setting or ""),
+        )
+        before = np.concatenate([part.fields[name] for part in _with_context(crop)])
+        if (after := feature.distort(before, rng, chance)) is not before:
+            own, around = np.split(np.broadcast_to(after, before.shape), [len(crop)])
+            context = crop.context and replace(
+                crop.context, fields=crop.context.fields | {name: around}
+            )
+            crop = replace(crop, fields=crop.fields | {name: own}, context=context)
+    return crop
+
+
+def _with_context(crop: CropCloud) -> list[Cloud]:
+    """The context bends with the crop, and loses the same features."""
+    return [crop] if crop.context is None else [crop, crop.context]
 
 
 def _hillside(points: np.ndarray, rng: np.random.Generator, settings: Batching) -> np.ndarray:

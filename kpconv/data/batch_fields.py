@@ -1,11 +1,12 @@
-"""The fields that travel to `Batch.fields`: from each point, to each cell."""
+"""The fields that travel to `Batch.fields`: from each point, to each cell, to a batch."""
 
 import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.errors import DataError
+from kpconv.geometry.arguments import times
 
-_TYPES: dict[str, type] = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}
+TYPES: dict[str, type] = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}
 
 
 class FieldReader:
@@ -18,9 +19,9 @@ class FieldReader:
     def read(self, cloud: Cloud) -> np.ndarray:
         """(N,) records, with a member for each field."""
         found = {name: values for name in self._names if (values := cloud.find(name)) is not None}
-        if wrong := [name for name, values in found.items() if values.dtype.kind not in _TYPES]:
+        if wrong := [name for name, values in found.items() if values.dtype.kind not in TYPES]:
             raise DataError(f"{cloud.name}: the field {wrong[0]!r} does not hold numbers.")
-        layout = np.dtype([(name, _TYPES[v.dtype.kind], v.shape[1:]) for name, v in found.items()])
+        layout = np.dtype([(name, TYPES[v.dtype.kind], v.shape[1:]) for name, v in found.items()])
         if self._layout is None:
             self._layout = layout
         elif layout != self._layout:
@@ -57,6 +58,20 @@ def _commonest(values: np.ndarray, cell_of_point: np.ndarray, cells: int) -> np.
     pairs, counts = np.unique(cell_of_point.astype(np.int64) * base + ranks, return_counts=True)
     ordered = pairs[np.lexsort((-counts, pairs // base))]
     return distinct[ordered[np.searchsorted(ordered // base, np.arange(cells))] % base]
+
+
+def follow(name: str, kind: str, values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """A "vector", a "normal" or a "length", once its points have been multiplied by `matrix`."""
+    if values.dtype.kind != "f" or (kind != "length" and values.shape[1:][-1:] != (3,)):
+        wanted = "floats" if kind == "length" else "floats, three along the last axis"
+        raise DataError(
+            f"The field {name!r} holds {values.dtype} in rows of shape {values.shape[1:]}, but "
+            f"one in {kind}_fields must hold {wanted}."
+        )
+    if kind == "length":
+        return values * float(abs(np.linalg.det(matrix)) ** (1 / 3))
+    turn = np.linalg.pinv(matrix).T if kind == "normal" else matrix
+    return times(values.reshape(-1, 3), turn).reshape(values.shape).astype(values.dtype)
 
 
 def join_field(name: str, parts: list[np.ndarray]) -> np.ndarray:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kpconv.batch import IGNORED, Batch
 from kpconv.data.augmentation import Augmentation
-from kpconv.data.batch_fields import join_field
+from kpconv.data.batch_fields import follow, join_field
 from kpconv.data.crops import Crop
 from kpconv.features.table import CropView, crop_features
 from kpconv.geometry.arguments import times, to_numpy
@@ -54,7 +54,7 @@ def stack_crops(
     back = [None if grid is None else grid.T for grid in grids]
     pyramid.points[:] = map(_turn, pyramid.points, pyramid.lengths, [back] * settings.levels)
     labels = np.concatenate([crop.labels for crop in crops], dtype=np.int64)
-    shared = [name for name in settings.batch_fields if all(name in crop.fields for crop in crops)]
+    shared = [name for name in crops[0].fields if all(name in crop.fields for crop in crops)]
     batch = as_batch(
         pyramid,
         features=np.concatenate(features),
@@ -64,7 +64,11 @@ def stack_crops(
         cells=np.concatenate([crop.rows for crop in crops]),
     )
     for name in shared:
-        batch.fields[name] = torch.from_numpy(join_field(name, [c.fields[name] for c in crops]))
+        parts = [crop.fields[name] for crop in crops]
+        if kind := settings.field_kinds.get(name):
+            pairs = zip(parts, augmentations, strict=True)
+            parts = [follow(name, kind, part, augmentation.matrix) for part, augmentation in pairs]
+        batch.fields[name] = torch.from_numpy(join_field(name, parts))
     return batch
 
 
