@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kpconv.inference.predictor import Predictor
     from kpconv.io import read_cloud, write_cloud
     from kpconv.metrics import Scores
-    from kpconv.model.loading import save_model
+    from kpconv.model.loading import load_model, save_model
     from kpconv.scoring.tester import ModelTester
     from kpconv.training.prepare import prepare
     from kpconv.training.trainer import ModelTrainer
@@ -33,6 +33,7 @@ _HOMES = {
     "Prediction": "inference.labelling",
     "Predictor": "inference.predictor",
     "Scores": "metrics",
+    "load_model": "model.loading",
     "make_batch": "data.loader",
     "prepare": "training.prepare",
     "read_cloud": "io",

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kpconv.cli.console import new_app, run
+from kpconv.cli.imports import Imports
 from kpconv.cli.predict import apply, deliver, export, predict, test
 from kpconv.cli.show import cache, doctor, inspect, report, view
 from kpconv.cli.train import demo, train
@@ -25,6 +26,7 @@ def _kpconv(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
+    imports: Imports = None,
 ) -> None:
     """Point-cloud segmentation with kernel point convolution."""
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from kpconv.cli import options
 from kpconv.cli.console import print_json, run_alone
+from kpconv.cli.imports import Imports
 from kpconv.cli.show import inspect, view
 from kpconv.cli.train import run_training
 from kpconv.errors import SettingsError
@@ -47,6 +48,7 @@ def train_benchmark(name: str, arguments: Sequence[str] | None = None) -> None:
         demo: Annotated[
             bool, Option("--demo", help="Train a small network on a simulated copy.")
         ] = False,
+        imports: Imports = None,
     ) -> None:
         settings = options.given(train_data=data, minutes=minutes, epochs=epochs, seed=seed)
         settings |= options.parse_overrides(overrides)
@@ -91,6 +93,7 @@ def _score_models(
     device: options.Device = None,
     overrides: options.Overrides = None,
     json: options.Json = False,
+    imports: Imports = None,
 ) -> None:
     """Score models on their held-out data. Runs that differ only in their seed are averaged."""
     from kpconv.report.tables import format_scores
@@ -183,6 +186,7 @@ def visualize_deformations(arguments: Sequence[str] | None = None) -> None:
         ] = None,
         layer: Annotated[int, Option(metavar="N", help="Of the deformable ones, from 0.")] = 0,
         out: _Picture = Path("deformation.png"),
+        imports: Imports = None,
     ) -> None:
         """Draw a deformable kernel's rigid points against its shifted ones."""
         from kpconv.report.deformations import save_deformation

@@ -32,6 +32,12 @@ def train(
     minutes: options.Minutes = None,
     epochs: options.Epochs = None,
     seed: options.Seed = None,
+    tag: Annotated[
+        str | None,
+        Option(
+            metavar="TEXT", help="Names the run's code. Runs with other tags are never averaged."
+        ),
+    ] = None,
     device: options.Device = None,
     recipe: Annotated[
         str | None,
@@ -64,6 +70,7 @@ def train(
         minutes=minutes,
         epochs=epochs,
         seed=seed,
+        tag=tag,
     )
     settings = overlay(settings, options.parse_overrides(overrides))
     run_training(settings, out, device, recipe, finetune, resume)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from kpconv.batch import Batch
 from kpconv.data.augmentation import Augmentation
@@ -40,17 +41,25 @@ def export_model(model: PathLike, out: Path, int8: bool, data: Sequence[Path]) -
     checkpoint = load_checkpoint(model)
     if onnx.GRAPH in checkpoint.weights:
         raise ModelError(f"{model} is already exported. Give the run or the checkpoint instead.")
-    config = checkpoint.config
-    try:
-        net = load_weights(build_network(config), checkpoint).eval()
-    except ModelError:
+    if checkpoint.own_network:
         raise ModelError(
-            f"{model} holds a network of your own, and only kpconv's can be exported."
-        ) from None
+            f"{model} holds a network of your own, and only kpconv's or a registered one can be "
+            "exported. See kpconv.nn.register_network."
+        )
+    net = load_weights(build_network(checkpoint.config), checkpoint).eval()
     batches = _calibration_batches(checkpoint, data) if int8 else []
 
     _log.info("Tracing the network.")
-    write_exported(out, net, checkpoint, batches)
+    try:
+        write_exported(out, net, checkpoint, batches)
+    except torch.onnx.OnnxExporterError as error:
+        if not checkpoint.config.imports:
+            raise
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ModelError(
+            f"{model} cannot be traced with your {', '.join(checkpoint.config.imports)}: {reason} "
+            "Your code must pass torch.export, so its path must not depend on a tensor's values."
+        ) from None
 
 
 def _calibration_sources(checkpoint: Checkpoint, data: Sequence[Path]) -> list[Source]:

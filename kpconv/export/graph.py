@@ -19,9 +19,11 @@ from kpconv.features.table import input_width
 from kpconv.geometry.pyramid import pyramid_for
 from kpconv.io.ownership import write_output
 from kpconv.model.checkpoint import Checkpoint
-from kpconv.model.onnx import LEVEL_PARTS, METADATA_KEY, import_extra, named_inputs
+from kpconv.model.onnx import LEVEL_PARTS, METADATA_KEY, OTHER_OUTPUT, import_extra, named_inputs
+from kpconv.nn.outputs import by_name
 from kpconv.ops import use_backend
 from kpconv.settings import Architecture
+from kpconv.settings.network import LOGITS
 
 _OPSET = 18
 _PRODUCTS = ["MatMul", "Gemm"]
@@ -45,29 +47,32 @@ def write_exported(
 
 
 class _FlatInputs(nn.Module):
-    def __init__(self, net: nn.Module, names: list[str]) -> None:
+    def __init__(self, net: nn.Module, names: list[str], outputs: list[str]) -> None:
         super().__init__()
-        self.net, self.names = net, names
+        self.net, self.names, self.outputs = net, names, outputs
 
-    def forward(self, features: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(self, features: Tensor, *tensors: Tensor) -> Any:
         parts: dict[str, Any] = {part: [] for part in LEVEL_PARTS}
         for name, tensor in zip(self.names[1:], tensors, strict=True):
             if name == "context":
                 parts[name] = tensor
             else:
                 parts[name.rpartition("_")[0]].append(tensor)
-        return self.net(Batch(features, **parts))
+        result = self.net(Batch(features, **parts))
+        return tuple(result[name] for name in self.outputs) if isinstance(result, dict) else result
 
 
 def _trace(net: nn.Module, config: Architecture) -> Any:
-    inputs = named_inputs(_example(config))
+    inputs = named_inputs(example := _example(config))
     first, *rest = (_free_axes(tensor) for tensor in inputs.values())
     with use_backend("reference"), torch.no_grad():
+        rows = example.lengths[0] if config.task == "classification" else example.features
+        outputs = list(by_name(net(example), len(rows)))
         program = torch.onnx.export(
-            _FlatInputs(net, list(inputs)).eval(),
+            _FlatInputs(net, list(inputs), outputs).eval(),
             tuple(inputs.values()),
             input_names=list(inputs),
-            output_names=["logits"],
+            output_names=[LOGITS if n in ("", LOGITS) else OTHER_OUTPUT + n for n in outputs],
             dynamic_shapes=(first, tuple(rest)),
             opset_version=_OPSET,
             external_data=False,
@@ -118,7 +123,9 @@ def _isolate_products(graph: Any) -> list[str]:
         place
         for place, node in enumerate(graph.node)
         if node.op_type in _PRODUCTS and node.input[1] in weights and node.input[0] != "context"
-    ][1:-1]  # Those on raw features are spared, and the last, which gives the logits.
+    ]
+    # Those on raw features are spared, and the last: the logits', and two for each other head.
+    places = places[1 : 1 - 2 * len(graph.output)]
     names = [graph.node[place].name for place in places]
     for place in reversed(places):
         product = graph.node[place]

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data.batches import prefetch
-from kpconv.data.cells import CellCounts, Cells, Role
+from kpconv.data.cells import CellCounts, Cells
 from kpconv.data.source import Source
 from kpconv.data.subsampler import Margins, Part, Subsampler, subsample_source
 from kpconv.errors import DataError, ModelError
 from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.airborne import check_airborne
+from kpconv.inference.cell_outputs import CellOutputs, Shapes
 from kpconv.inference.cutting import Cutting
 from kpconv.inference.fused_tiles import FusedTiles
 from kpconv.inference.labelling import CellResults, Labelling, Mosaic, best_classes
@@ -27,10 +28,14 @@ from kpconv.inference.voting import plan_voting
 from kpconv.inference.windows import Windows
 from kpconv.io.disk import release, zeros
 from kpconv.model.onnx import OnnxNetwork
-from kpconv.nn import KPFCNN
+from kpconv.nn import KPCNN, KPFCNN
+from kpconv.nn.networks import with_outputs_of
+from kpconv.nn.outputs import by_name, logits_of
 from kpconv.nn.plan import Plan, can_fuse, plan_for
 from kpconv.progress import progress
 from kpconv.runtime import autocast, evaluating
+from kpconv.settings.network import LOGITS
+from kpconv.specs import NETWORKS
 from kpconv.tasks import task_for
 
 _log = logging.getLogger(__name__)
@@ -40,6 +45,7 @@ _LONG_RUN = 200  # rows
 
 # "best" is the likeliest class and its probability.
 Result = Literal["probabilities", "best", "outputs", "embedding"]
+Averaged = Literal["outputs", "embedding"]
 # For each piece: the rows of its cells, their weighted results, and the share that is done.
 Pieces = Iterator[tuple[np.ndarray, np.ndarray, float]]
 
@@ -50,9 +56,10 @@ class Engine:
         self.task = task_for(config)
 
     def cutting(self, votes: int | None) -> Cutting:
-        """A user's own network may look at its whole crop, so it gets what it was trained on."""
+        """A user's network or block may look at its whole crop, so it gets what it trained on."""
         voting = plan_voting(votes, self.config)
-        if type(self.net) in (KPFCNN, OnnxNetwork) and Tiles.suit(voting):
+        is_ours = type(self.net) in (KPFCNN, OnnxNetwork) and not self.config.imports
+        if is_ours and Tiles.suit(voting):
             return (FusedTiles if can_fuse(self.net) else Tiles)(voting, self.device)
         return Windows(voting, self.device)
 
@@ -110,15 +117,34 @@ class Engine:
         classes, confidence = self._add_up(name, cells, cutting, "best").T
         return CellResults(classes, confidence, votes=None)
 
-    def average(self, source: Source, result: Literal["outputs", "embedding"]) -> np.ndarray:
-        """(points, C), from one pass. A point at NaN has NaN."""
+    def average(self, source: Source, result: Averaged) -> dict[str, np.ndarray]:
+        """Each point's values, by name. A lone tensor has the name ""."""
         cells, _ = subsample_source(source, self.config, labelled=False)
         if len(cells) == 0:
             raise DataError(f"{source.name} has no point that the network could run on.")
-        sums = self._add_up(source.name, cells, self.cutting(1), result)
-        means = (sums[:, :-1] / sums[:, -1:])[cells.point_cells]
-        means[cells.point_roles == Role.UNPLACED] = np.nan
-        return means
+        return self.cell_outputs(source.name, cells, result).at(cells, slice(None))
+
+    def cell_outputs(self, name: str, cells: Cells, result: Averaged) -> CellOutputs:
+        """From one plain pass, whatever the votes: a vector would turn with each of them."""
+        sums = self._add_up(name, cells, cutting := self.cutting(1), result)
+        if result == "embedding":
+            return CellOutputs(sums, {"": (sums.shape[1] - 1,)})
+        if (shapes := self.known_outputs()) is None:
+            with evaluating(self.net):
+                values = self._values(self.net, next(cutting.jobs(name, cells))().batch, result)
+            shapes = {key: tuple(part.shape[1:]) for key, part in values.items()}
+        return CellOutputs(sums, shapes)
+
+    def known_outputs(self) -> Shapes | None:
+        """What one of our networks gives. A user's must be run to find that out."""
+        config = self.config
+        if type(self.net) not in (KPFCNN, KPCNN, OnnxNetwork) or config.network not in NETWORKS:
+            return None
+        config = with_outputs_of(self.net, config)
+        widths = {
+            LOGITS if config.heads else "": config.outputs or len(config.classes)
+        } | config.heads
+        return {name: (width,) for name, width in widths.items()}
 
     def _add_up(self, name: str, cells: Cells, cutting: Cutting, result: Result) -> np.ndarray:
         """(cells, C): the weighted sum of each cell's results, over the pieces that hold it.
@@ -162,21 +188,27 @@ class Engine:
             if result == "probabilities":
                 values = self.probabilities(net, batch)
             else:
-                with autocast(self.config.precision, self.device):
-                    values = net(batch) if result == "outputs" else net.embed(batch)
-                values = self.task.for_each_point(values, batch).float()
-                values = nn.functional.pad(values.reshape(len(weights), -1), (0, 1), value=1)
+                parts = self._values(net, batch, result).values()
+                values = torch.cat([part.reshape(len(weights), -1) for part in parts], dim=1)
+                values = nn.functional.pad(values, (0, 1), value=1)
             assert batch.cells is not None
             yield to_numpy(batch.cells), to_numpy(values) * weights[:, None], done
             del batch, values  # Or they would outlive the building of the next.
 
+    def _values(self, net: Any, batch: Batch, result: Result) -> dict[str, Tensor]:
+        with autocast(self.config.precision, self.device):
+            outputs = net(batch) if result == "outputs" else net.embed(batch)
+        named = by_name(outputs, self.task.count_rows(batch))
+        return {name: self.task.for_each_point(part, batch).float() for name, part in named.items()}
+
     def probabilities(self, net: nn.Module, batch: Batch) -> Tensor:
         """(N, classes). `net` is this engine's or its plan, and the batch is on the device."""
         with autocast(self.config.precision, self.device):
-            logits = net(batch)
-        if getattr(logits, "shape", ())[1:] != (len(self.config.classes),):
-            given = tuple(logits.shape) if torch.is_tensor(logits) else type(logits).__name__
-            raise ModelError(f"The network gave {given}, and not a logit for each class.")
+            logits = logits_of(net(batch))
+        if logits.shape[1:] != (len(self.config.classes),):
+            raise ModelError(
+                f"The network gave {tuple(logits.shape)}, and not a logit for each class."
+            )
         return self.task.point_probabilities(logits, batch)
 
     def _check_density(self, name: str, density: float) -> None:

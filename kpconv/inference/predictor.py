@@ -14,7 +14,7 @@ from kpconv.errors import ModelError
 from kpconv.inference.driver import Run, label_files
 from kpconv.inference.engine import Engine
 from kpconv.inference.labelling import Prediction
-from kpconv.inference.output import Output
+from kpconv.inference.output_fields import output_for
 from kpconv.io.formats import PathLike
 from kpconv.model.loading import (
     change_for_use,
@@ -32,7 +32,7 @@ class Predictor:
     Args:
         model: A run folder, a checkpoint, an exported file or the name of a built-in model.
         device: Such as "cpu" or "cuda:1". By default, a GPU if there is one.
-        net: The network to load the weights into, if it is one of your own.
+        net: The network to load the weights into, if it is your own and is not registered.
         settings: Changes to how data is read, as in {"unit": "foot"}.
 
     Attributes:
@@ -86,21 +86,23 @@ class Predictor:
         """
         if not callable(getattr(self._engine.net, "embed", None)):
             raise ModelError(f"{type(self._engine.net).__name__} has no embed(batch) method.")
-        return self._engine.average(Source.of_cloud(cloud), "embedding")
+        return self._engine.average(Source.of_cloud(cloud), "embedding")[""]
 
-    def outputs(self, cloud: Cloud) -> np.ndarray:
+    def outputs(self, cloud: Cloud) -> Any:
         """Give each point the network's own outputs, such as the values of a regression.
 
         Args:
             cloud: As for `predict`.
 
         Returns:
-            (N, outputs) float32, in the cloud's order.
+            (N, outputs) float32, in the cloud's order. If the network returns a dict, so does this,
+            with each of its tensors that has a row for each point.
 
         Raises:
             DataError: As for `predict`, or the cloud is empty.
         """
-        return self._engine.average(Source.of_cloud(cloud), "outputs")
+        outputs = self._engine.average(Source.of_cloud(cloud), "outputs")
+        return outputs[""].reshape(len(cloud), -1) if "" in outputs else outputs
 
     def predict_file(
         self,
@@ -118,7 +120,8 @@ class Predictor:
             path: The cloud to label. It is never changed.
             out: The file to write; its extension chooses the format.
             votes: As in `predict`.
-            extra: The fields to add, of "preds", "confidence" and "probabilities".
+            extra: The fields to add, of "preds", "confidence", "probabilities", and the names of
+                the network's other outputs. One of three columns becomes name_0, name_1 and name_2.
             into: A field that takes the classes too, such as "classification".
             keep: The old codes that `into` leaves alone. By default, those that the model does
                 not cover, except 0 and 1. Noise is left alone too, unless this is empty.
@@ -127,7 +130,7 @@ class Predictor:
             DataError: The input cannot be labelled, or `out` exists and is not as kpconv wrote it.
             SettingsError: The options are not valid.
         """
-        output = Output([extra] if isinstance(extra, str) else extra, into, keep)
+        output = output_for(self._engine, [extra] if isinstance(extra, str) else extra, into, keep)
         label_files(Run(self._engine, {Path(path): Path(out)}, output, votes))
 
 

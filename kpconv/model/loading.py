@@ -13,9 +13,12 @@ from kpconv.io.formats import PathLike
 from kpconv.model import kpconvx, onnx, original
 from kpconv.model.catalogue import BUILT_IN
 from kpconv.model.checkpoint import BEST, CHECKPOINTS, CURRENT, START, Checkpoint, read_content
+from kpconv.nn.layers import BatchNorm
 from kpconv.nn.networks import KPCNN, KPFCNN, with_outputs_of
+from kpconv.nn.registry import registered
 from kpconv.settings.base import NETWORK, PREDICTION, RUN
 from kpconv.settings.data import PATHS
+from kpconv.specs import NETWORKS, OWN_BLOCKS, OWN_NETWORKS
 from kpconv.tasks import task_for
 
 
@@ -138,7 +141,40 @@ def build_network(config: Config) -> nn.Module:
     """The task's network, with the initial weights that the seed gives."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        return task_for(config).network_type(config)
+        return network_type(config)(config)
+
+
+def network_type(config: Config) -> Any:
+    """Its class. A part of the user's must have been registered."""
+    for name in config.own_blocks:
+        registered(name, OWN_BLOCKS, config)
+    if config.network in NETWORKS:
+        return task_for(config).network_type
+    return registered(config.network, OWN_NETWORKS, config)
+
+
+def load_model(path: PathLike, *, net: nn.Module | None = None) -> tuple[nn.Module, Config]:
+    """Open a model as a network, for a program of your own.
+
+    Args:
+        path: A run folder, a checkpoint, an exported file or the name of a built-in model.
+        net: The network to load the weights into, if it is one of your own and is not registered.
+
+    Returns:
+        The network, in evaluation mode, and its settings. A new one is on the CPU.
+
+    Raises:
+        ModelError: The model is missing or damaged, needs a module that is not imported, or does
+            not fit `net`.
+    """
+    checkpoint = load_checkpoint(path)
+    net = load_weights(network_for(checkpoint) if net is None else net, checkpoint)
+    return net.eval(), checkpoint.config
+
+
+def uncompiled(net: nn.Module) -> nn.Module:
+    """torch.compile wraps a network, and renames its weights."""
+    return getattr(net, "_orig_mod", net)
 
 
 def save_model(net: nn.Module, config: Config, path: PathLike) -> None:
@@ -152,15 +188,13 @@ def save_model(net: nn.Module, config: Config, path: PathLike) -> None:
     Raises:
         ModelError: The network is one of kpconv's, and was built from other settings.
     """
-    net = getattr(net, "_orig_mod", net)  # from torch.compile
-    net = (
-        net.module
-        if isinstance(net, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        else net
-    )
+    net = uncompiled(net)
+    if isinstance(net, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        net = uncompiled(net.module)
+    config = with_outputs_of(net, config)
     weights = {name: tensor.cpu() for name, tensor in net.state_dict().items()}
     checkpoint = Checkpoint(
-        with_outputs_of(net, config), weights, path=Path(path), own_network=own_network(net)
+        config, weights, path=Path(path), own_network=own_network(net, config)
     ).without_paths()
     if isinstance(net, KPFCNN | KPCNN):
         built = replace(checkpoint, config=net._config, path=Path("The network"))
@@ -174,28 +208,38 @@ def network_for(checkpoint: Checkpoint) -> nn.Module:
     return build_network(checkpoint.config) if graph is None else onnx.OnnxNetwork(graph)
 
 
-def own_network(net: nn.Module) -> str | None:
+def own_network(net: nn.Module, config: Config) -> str | None:
     """Words for a network that its settings alone would not build; None for one that they would."""
-    name = type(net).__name__
-    if not isinstance(net, KPFCNN | KPCNN) or type(net) not in (KPFCNN, KPCNN):
-        return f"the class {type(net).__module__}.{name}"
+    own, kind = OWN_NETWORKS.get(config.network), type(net)
+    named = (KPFCNN, KPCNN) if config.network in NETWORKS else (own and own.cls,)
+    if kind not in named:
+        return f"the class {kind.__module__}.{kind.__name__}"
 
     def layers(module: nn.Module) -> list[tuple]:
-        return [(type(part), "forward" in vars(part)) for part in module.modules()]
+        same: dict[type, type] = {nn.SyncBatchNorm: BatchNorm}  # Only their training differs.
+        return [(same.get(type(p), type(p)), "forward" in vars(p)) for p in module.modules()]
 
     with torch.random.fork_rng(devices=[]):
-        stock = type(net)(net._config)
-    return None if layers(net) == layers(stock) else f"a {name} with layers of your own"
+        stock = kind(net._config if kind in (KPFCNN, KPCNN) else config)
+    return None if layers(net) == layers(stock) else f"a {kind.__name__} with layers of your own"
 
 
 def load_weights(net: nn.Module, checkpoint: Checkpoint) -> nn.Module:
     # The weights may well fit, and still give other results.
-    if checkpoint.own_network and not own_network(net):
+    config, kind = checkpoint.config, type(uncompiled(net))
+    is_registered = config.network not in NETWORKS and not checkpoint.own_network
+    if is_registered and kind in (KPFCNN, KPCNN) and kind is not network_type(config):
+        raise ModelError(
+            f"{checkpoint.path} is of your network {config.network!r}, not of a {kind.__name__}. "
+            "Open it with kpconv.load_model."
+        )
+    if checkpoint.own_network and not own_network(uncompiled(net), config):
         raise ModelError(
             f"{checkpoint.path} is of a network of your own: {checkpoint.own_network}. Give that "
-            "network in Python, as in Predictor(model, net=...), ModelTester or ModelTrainer."
+            "network in Python, as in Predictor(model, net=...), ModelTester or ModelTrainer. "
+            "Commands can open only a run whose settings name a registered network."
         )
-    wanted = net.state_dict()
+    wanted = uncompiled(net).state_dict()
     if misfits := sorted(
         (set(wanted) | set(checkpoint.weights)) - fitting_weights(net, checkpoint)
     ):
@@ -204,13 +248,13 @@ def load_weights(net: nn.Module, checkpoint: Checkpoint) -> nn.Module:
             f"tensors differ, such as {misfits[0]}. A network of your own goes to ModelTester or "
             "to Predictor(net=...); to train for other classes or features, fine-tune."
         )
-    net.load_state_dict(checkpoint.weights)
+    uncompiled(net).load_state_dict(checkpoint.weights)
     return net
 
 
 def fitting_weights(net: nn.Module, checkpoint: Checkpoint) -> set[str]:
     return {
         name
-        for name, tensor in net.state_dict().items()
+        for name, tensor in uncompiled(net).state_dict().items()
         if getattr(checkpoint.weights.get(name), "shape", None) == tensor.shape
     }

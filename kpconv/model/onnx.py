@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from kpconv.batch import Batch
 from kpconv.errors import ModelError
 from kpconv.model.checkpoint import Checkpoint
+from kpconv.settings.network import LOGITS
 
 SUFFIX = ".onnx"
 METADATA_KEY = "kpconv"
 GRAPH = "onnx_graph"  # As a checkpoint, the file has this one tensor: its own bytes.
+OTHER_OUTPUT = "output_"  # before each name but that of the logits, so that none is an input's
 LEVEL_PARTS = ("points", "lengths", "neighbors", "pools", "upsamples")
 
 
@@ -64,14 +66,18 @@ def read_exported(path: Path) -> Checkpoint:
 
 
 class OnnxNetwork(nn.Module):
-    """Maps a `Batch` to logits through ONNX Runtime, on the CPU."""
+    """Maps a `Batch` to logits, or to a dict of outputs, through ONNX Runtime, on the CPU."""
 
     def __init__(self, graph: Tensor) -> None:
         super().__init__()
         self.register_buffer(GRAPH, graph)
         self._session = open_session(graph.numpy().tobytes())
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor | dict[str, Tensor]:
         inputs = named_inputs(batch)
         feed = {arg.name: inputs[arg.name].cpu().numpy() for arg in self._session.get_inputs()}
-        return torch.from_numpy(self._session.run(None, feed)[0]).to(batch.features.device)
+        names = [output.name.removeprefix(OTHER_OUTPUT) for output in self._session.get_outputs()]
+        values = [
+            torch.from_numpy(v).to(batch.features.device) for v in self._session.run(None, feed)
+        ]
+        return values[0] if names == [LOGITS] else dict(zip(names, values, strict=True))

@@ -11,8 +11,11 @@ from kpconv import ops
 from kpconv.batch import IGNORED, Batch
 from kpconv.errors import DataError, ModelError
 from kpconv.nn.convolutions import Deformation, KPConv
+from kpconv.nn.outputs import as_float32, logits_of
 
 _REPULSION_EXTENTS = 1.2
+
+Terms = dict[str, Tensor]  # the named parts of a loss
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,13 @@ class CrossEntropy:
         right = (allowed.amax(dim=0) == every.amax(dim=0)) & counted
         return torch.stack([(losses * (self.weights[labels] * counted)).sum(), right.sum()])
 
+    def sums_and_terms(self, outputs: Any, batch: Batch) -> tuple[Tensor, Terms]:
+        return self.sums(logits_of(outputs), batch), {}
+
+    def mean(self, outputs: Any, batch: Batch) -> Tensor:
+        """Over one batch."""
+        return self.sums(logits_of(outputs), batch)[0] / self.totals(batch)[0].clamp(min=1e-12)
+
 
 def _lovasz(probabilities: Tensor, labels: Tensor) -> Tensor:
     """A smooth 1 - IoU (Berman et al., 2018), as a mean over the classes that the batch has.
@@ -82,20 +92,32 @@ def _lovasz(probabilities: Tensor, labels: Tensor) -> Tensor:
 class OwnLoss:
     """A user's function, behind the methods of `CrossEntropy`. Each batch counts alike."""
 
-    function: Callable[[Any, Batch], Tensor]
+    function: Callable[[Any, Batch], Tensor | Terms]
     scores: CrossEntropy | None  # gives the accuracy; None if there are no class scores
 
     def totals(self, batch: Batch) -> Tensor:
         one = batch.features.new_ones(())
         return torch.stack([one, self.scores.totals(batch)[1] if self.scores else one])
 
-    def sums(self, outputs: Any, batch: Batch) -> Tensor:
-        loss = self.function(outputs.float() if torch.is_tensor(outputs) else outputs, batch)
-        if not torch.is_tensor(loss) or loss.numel() != 1:
-            given = tuple(loss.shape) if torch.is_tensor(loss) else type(loss).__name__
-            raise ModelError(f"The loss must return a tensor of one number, but gave {given}.")
-        right = self.scores.sums(outputs.detach(), batch)[1] if self.scores else loss.new_zeros(())
-        return torch.stack([loss.reshape(()).float(), right.float()])
+    def sums_and_terms(self, outputs: Any, batch: Batch) -> tuple[Tensor, Terms]:
+        given = self.function(as_float32(outputs), batch)
+        # Sorted, since the ranks add theirs up by place.
+        named = sorted(given.items()) if isinstance(given, dict) else []
+        terms = {name: _one_number(value) for name, value in named}
+        loss = torch.stack(list(terms.values())).sum() if terms else _one_number(given)
+        right = loss.new_zeros(())
+        if self.scores:
+            right = self.scores.sums(logits_of(outputs).detach(), batch)[1]
+        return torch.stack([loss, right.float()]), terms
+
+
+def _one_number(loss: Any) -> Tensor:
+    if not torch.is_tensor(loss) or loss.numel() != 1:
+        given = tuple(loss.shape) if torch.is_tensor(loss) else type(loss).__name__
+        raise ModelError(
+            f"The loss must return a tensor of one number, or a dict of such, but gave {given}."
+        )
+    return loss.reshape(()).float()
 
 
 def deformation_regularizer(net: nn.Module) -> Tensor:

@@ -49,6 +49,9 @@ class Classification(_ShapeTask):
     def target_counts(self, clouds: CloudSet) -> np.ndarray:
         return np.count_nonzero(clouds.class_cells, axis=0)
 
+    def count_rows(self, batch: Batch) -> int:
+        return len(batch.lengths[0])
+
     def for_each_point(self, values: Tensor, batch: Batch) -> Tensor:
         return values.repeat_interleave(batch.lengths[0], dim=0)
 

@@ -139,6 +139,10 @@ class Task:
     def target_counts(self, clouds: CloudSet) -> np.ndarray:
         return clouds.class_points
 
+    def count_rows(self, batch: Batch) -> int:
+        """How many the network gives."""
+        return len(batch.features)
+
     def for_each_point(self, values: Tensor, batch: Batch) -> Tensor:
         """From the rows that the network gives."""
         return values

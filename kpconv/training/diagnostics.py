@@ -1,9 +1,8 @@
-"""What helps to understand a run: why it diverged, its kernels, its memory and TensorBoard."""
+"""What helps to understand a run: why it diverged, its kernels and its memory."""
 
-import contextlib
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from kpconv.batch import Batch
 from kpconv.cloud import Cloud
-from kpconv.errors import ModelError, SettingsError
+from kpconv.errors import ModelError
 from kpconv.io import write_cloud
 from kpconv.io.files import write_atomically
 from kpconv.nn import KPConv
@@ -104,26 +103,3 @@ def report_memory(net: nn.Module, batch: Batch) -> None:
         for level, points in enumerate(sizes)
     ]
     _log.info("Memory of the first batch:\n%s", "\n".join(lines))
-
-
-Record = Callable[[int, Mapping[str, float | None]], None]
-
-
-@contextlib.contextmanager
-def recording(folder: Path | None, first_step: int) -> Iterator[Record]:
-    """Without a folder, nothing is recorded. What lies beyond `first_step` is being done again."""
-    if folder is None:
-        yield lambda step, values: None
-        return
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise SettingsError("tensorboard=true needs TensorBoard: pip install tensorboard") from None
-    with SummaryWriter(folder, purge_step=first_step + 1) as writer:
-
-        def record(step: int, values: Mapping[str, float | None]) -> None:
-            for name, value in values.items():
-                if value is not None:
-                    writer.add_scalar(name, value, step)
-
-        yield record

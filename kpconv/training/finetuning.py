@@ -2,7 +2,9 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,9 +21,10 @@ from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import fitting_weights
 from kpconv.nn.layers import Block
 from kpconv.nn.networks import KPFCNN, LAST_LAYER
+from kpconv.nn.stack import BlockStack
 from kpconv.runtime import evaluating
 from kpconv.settings.base import INPUT, NETWORK
-from kpconv.specs import overlay
+from kpconv.specs import NETWORKS, overlay
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +50,8 @@ def inherited_settings(
     If the old classes live on too, the run is gentle, and is held to the old answers.
     """
     old = start.config
-    layers = old.model_dump(include=Config.that_shape(NETWORK) - {"architecture", "outputs"})
+    kept = Config.that_shape(NETWORK) - {"architecture", "outputs", "heads"} | {"imports"}
+    layers = old.model_dump(include=kept)
     defaults = overlay({"task": old.task, **recipe}, layers)
     if (defaults | given)["task"] != old.task:
         return defaults
@@ -65,7 +69,7 @@ def inherited_settings(
         return defaults
     defaults = old.model_dump(include=Config.that_shape(INPUT)) | defaults
     final = Config(**overlay(defaults, given)).replace(classes=new.classes)
-    if recipe or not can_remember(old, final):
+    if recipe or start.own_network or not can_remember(old, final):
         return defaults
     limits = {"neighbor_limits": old.neighbor_limits, "rehearse": start.card is not None}
     known = {"trained_density": old.trained_density} if start.card else {}
@@ -91,13 +95,22 @@ def match_classes(old: Config, new: Config) -> dict[str, str]:
 
 def can_remember(old: Config, new: Config) -> bool:
     """Whether the old model can run on the new one's batches, and shares classes with it."""
-    shared = Config.that_shape(NETWORK) - {"subclasses"} | {"task", "features", "cell_size"}
+    shared = Config.that_shape(NETWORK) - {"subclasses", "heads"} | {
+        "task",
+        "features",
+        "cell_size",
+    }
     is_same = old.model_dump(include=shared) == new.model_dump(include=shared)
+    is_same &= not old.heads and old.network in NETWORKS  # Its answers must be logits alone.
     return is_same and old.task == "cloud_segmentation" and len(match_classes(old, new)) >= 2
 
 
 def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> None:
     """Weights with no counterpart in the checkpoint keep their initial values, and are listed."""
+    ours = {f"{n}." if n else "": m for n, m in net.named_modules() if isinstance(m, BlockStack)}
+    for prefix, stack in ours.items():
+        found = {prefix + name: w for name, w in _weights_for(stack, prefix, checkpoint).items()}
+        checkpoint = replace(checkpoint, weights=checkpoint.weights | found)
     fitting, old = fitting_weights(net, checkpoint), checkpoint.config
     if not fitting & dict(net.named_parameters()).keys():
         raise ModelError(f"No weight of {checkpoint.path} fits this network.")
@@ -107,7 +120,8 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
     stretch = (config.cell_size * config.conv_radius) / (old.cell_size * old.conv_radius)
     weights |= {n: w * stretch for n, w in weights.items() if n.endswith("kernel_points")}
     new = net.load_state_dict(weights, strict=False).missing_keys
-    net.load_state_dict(_head_by_class(fresh, config, checkpoint), strict=False)
+    for prefix in ours:
+        net.load_state_dict(_head_by_class(prefix, fresh, config, checkpoint), strict=False)
     named = ", ".join(new[:6]) + (", ..." if len(new) > 6 else "")
     _log.info(
         "Fine-tuning %s: %d tensors loaded, %d new%s.",
@@ -118,8 +132,27 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
     )
 
 
+def _weights_for(stack: BlockStack, prefix: str, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Either network may have one of ours inside a wrapper. `prefix` leads to it in the new one.
+
+    Of several in the checkpoint, that of the same name is taken, or else the first that fits best.
+    """
+    stored = checkpoint.weights
+    found = (re.match(r"(.*?\.|)blocks\.\d+\.", name) for name in stored)
+    prefixes = dict.fromkeys(match[1] for match in found if match)
+    options = [
+        {name.removeprefix(start): w for name, w in stored.items() if name.startswith(start)}
+        for start in ([prefix] if prefix in prefixes else prefixes)
+    ]
+
+    def fit(weights: dict[str, Tensor]) -> int:
+        return len(fitting_weights(stack, replace(checkpoint, weights=weights)))
+
+    return max(options, key=fit, default={})
+
+
 def _head_by_class(
-    fresh: dict[str, Tensor], config: Config, checkpoint: Checkpoint
+    prefix: str, fresh: dict[str, Tensor], config: Config, checkpoint: Checkpoint
 ) -> dict[str, Tensor]:
     """Each class keeps the outputs that it had, wherever it now stands."""
     old = checkpoint.config
@@ -133,7 +166,7 @@ def _head_by_class(
     head: dict[str, Tensor] = {}
     if config.outputs or old.outputs:  # The rows are not classes.
         return head
-    for name in LAST_LAYER:
+    for name in (prefix + name for name in LAST_LAYER):
         new, stored = fresh.get(name), checkpoint.weights.get(name)
         if new is None or stored is None or new.shape[1:] != stored.shape[1:]:
             return {}

@@ -1,5 +1,6 @@
 """From settings that name the data to complete settings and loaders."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +11,13 @@ from kpconv.data.cache import CloudSet, report_unlisted
 from kpconv.data.labels import allowed_classes, class_of_the_rest, label_names
 from kpconv.data.loader import Loader
 from kpconv.data.proposal import calibrate
+from kpconv.data.transforms import Transform
+from kpconv.datasets.dataset import Dataset
 from kpconv.datasets.registry import dataset_for, dataset_of_clouds
 from kpconv.datasets.user import refuse_shared_files
 from kpconv.errors import DataError, SettingsError
 from kpconv.tasks import task_for
+from kpconv.training.own_code import name_of
 from kpconv.training.rehearsal import rehearsal
 
 _log = logging.getLogger(__name__)
@@ -23,7 +27,12 @@ _MOST_LEFT_OVER = 0.1  # the share of code 1 that cars and clutter explain, in a
 
 
 def prepare(
-    config: Config, train: Sequence[Cloud] | None = None, val: Sequence[Cloud] | None = None
+    config: Config,
+    train: Sequence[Cloud] | None = None,
+    val: Sequence[Cloud] | None = None,
+    *,
+    transform: Transform | None = None,
+    val_transform: Transform | None = None,
 ) -> tuple[Config, Loader, Loader]:
     """Read the training data, and propose from it the settings that were not given.
 
@@ -32,10 +41,15 @@ def prepare(
         train: Anything with a length that gives a `Cloud` for each index. They are read one at a
             time, and their cells are cached on disk by their content.
         val: The same, to validate on. By default, `val_data`, or a part of the training data.
+        transform: Called as `transform(crop, rng)` with each training crop as a `Cloud`, before
+            kpconv's augmentation and the pyramid. It returns a `Cloud`, or a list of views. It
+            runs on several threads, and must take all its randomness from `rng`.
+        val_transform: The same for validation crops, in a run that is judged by its loss.
 
     Returns:
         The complete settings, the training loader and the validation loader. Iterating over a
-        loader gives an epoch of `Batch`es.
+        loader gives an epoch of `Batch`es. Each is also a data set for torch's `DataLoader`, with
+        `batch_size=None`.
 
     Raises:
         DataError: A file cannot be read, has too few labels, or is in both splits.
@@ -43,8 +57,10 @@ def prepare(
     """
     if not (config.train_data or config.dataset) and train is None:
         raise SettingsError("There is no training data. Name its files or folders in train_data.")
-    are_files = train is None and val is None
-    dataset = dataset_for(config) if are_files else dataset_of_clouds(config, train, val)
+    for name, given in (("transform", transform), ("val_transform", val_transform)):
+        if given is not None and not callable(given):
+            raise SettingsError(f"{name} must be a function of (crop, rng), not {given!r}.")
+    dataset = _dataset(config, train, val)
     config = dataset.propose(config)
     sources = dataset.sources(config, "train"), dataset.sources(config, "val")
     if config.val_data or config.has_val_folders:
@@ -53,7 +69,8 @@ def prepare(
     is_enough = validation.class_points.any() and training.class_cells.sum() >= _FEWEST_CELLS
     if config.holdout_shape == "squares" and config.holdout and not (config.val_data or is_enough):
         _log.warning("The labels are too few to hold any out.")
-        return prepare(config.replace(holdout=0), train, val)
+        config = config.replace(holdout=0)
+        return prepare(config, train, val, transform=transform, val_transform=val_transform)
     _check_labels(training, validation, config)
     counts = zip(config.classes, validation.class_points, strict=False)
     config = calibrate(training, config.replace(val_classes=[name for name, n in counts if n]))
@@ -64,14 +81,37 @@ def prepare(
         train_data=[Path(path).absolute() for path in config.train_data],
         val_data=[Path(path).absolute() for path in config.val_data],
         edits=[Path(path).absolute() for path in config.edits],
+        own_transform=name_of(transform),
     )
     return (
         config,
-        Loader(
-            training.sources, config, True, training, rehearsal(config) if config.rehearse else None
-        ),
-        Loader(validation.sources, task_for(config).validation_config(), False, validation),
+        _loader(config, train, val, True, transform, training),
+        _loader(config, train, val, False, val_transform, validation),
     )
+
+
+def _dataset(config: Config, train: Sequence[Cloud] | None, val: Sequence[Cloud] | None) -> Dataset:
+    are_files = train is None and val is None
+    return dataset_for(config) if are_files else dataset_of_clouds(config, train, val)
+
+
+def _loader(
+    config: Config,
+    train: Sequence[Cloud] | None,
+    val: Sequence[Cloud] | None,
+    is_training: bool,
+    transform: Transform | None,
+    clouds: CloudSet | None = None,
+) -> Loader:
+    """From complete settings. Unpickling a loader calls this again, without the `clouds`."""
+    if clouds is None:
+        sources = _dataset(config, train, val).sources(config, "train" if is_training else "val")
+        clouds = CloudSet(sources, config)
+    settings = config if is_training else task_for(config).validation_config()
+    towns = rehearsal(config) if is_training and config.rehearse else None
+    loader = Loader(clouds.sources, settings, is_training, clouds, towns, transform)
+    loader.remake = functools.partial(_loader, config, train, val, is_training, transform)
+    return loader
 
 
 def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> None:

@@ -15,10 +15,12 @@ from kpconv.model.checkpoint import CHECKPOINTS, CURRENT
 from kpconv.model.settings_file import read_settings
 
 SETTINGS, TRAINING_LOG, VALIDATION_LOSS = "settings.yaml", "training.txt", "val_loss.txt"
+LOSS_TERMS = "loss_terms.jsonl"
 TRAINING_HEADER = "epochs steps out_loss offset_loss train_accuracy time"
 _LOGS = (
     TRAINING_LOG,
     VALIDATION_LOSS,
+    LOSS_TERMS,
     "val_IoUs.txt",
     "vote_IoUs.txt",
     "subpart_IoUs.txt",
@@ -132,6 +134,9 @@ class RunFolder:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+    def ask_to_stop(self) -> None:
+        self._signalled = True
 
     @property
     def asked_to_stop(self) -> bool:

@@ -5,14 +5,15 @@ from typing import Any
 
 from kpconv.config import Config
 from kpconv.datasets.registry import check_still_there, recipe_settings
-from kpconv.errors import SettingsError
-from kpconv.model.loading import build_network, load_checkpoint
+from kpconv.model.loading import build_network, load_checkpoint, network_type
 from kpconv.runtime import choose_device
 from kpconv.specs import overlay
 from kpconv.training.finetuning import inherited_settings
+from kpconv.training.own_code import check_same_part, refuse_own_parts
 from kpconv.training.prepare import prepare
+from kpconv.training.resuming import check_resumable
 from kpconv.training.run_folder import check_unused
-from kpconv.training.trainer import ModelTrainer, check_resumable
+from kpconv.training.trainer import ModelTrainer
 
 
 def start_run(
@@ -24,16 +25,15 @@ def start_run(
 ) -> Path:
     if out is not None:
         check_unused(out)
-    if settings.get("own_loss"):
-        raise SettingsError(
-            f"These settings name a loss of your own, {settings['own_loss']}, which only Python "
-            "can give. To train with kpconv's, add --set own_loss=null."
-        )
     chosen_device = choose_device(device)
     defaults = recipe_settings(recipe) if recipe else {}
     if finetune is not None:
         defaults = inherited_settings(load_checkpoint(finetune), defaults, settings)
-    config, training, validation = prepare(Config(**overlay(defaults, settings)))
+    config = Config(**overlay(defaults, settings))
+    # A registered network brings its own loss with it.
+    has_loss = hasattr(network_type(config), "loss")
+    refuse_own_parts(settings | {"own_loss": None} if has_loss else settings)
+    config, training, validation = prepare(config)
     net = build_network(config)
     trainer = ModelTrainer(net, config, finetune, finetune is not None, chosen_device, out=out)
     trainer.train(training, validation)
@@ -43,7 +43,8 @@ def start_run(
 def resume_run(run: Path, changes: dict[str, Any], device: str | None, out: Path | None) -> Path:
     checkpoint = load_checkpoint(run, last=True)
     config = checkpoint.config.replace(**changes)
-    check_resumable(checkpoint, config.replace(own_loss=None), out)
+    check_resumable(checkpoint, config, out)
+    check_same_part("own_transform", checkpoint.config, None)
     trainer = ModelTrainer(build_network(config), config, run, device=device, out=out)
     remedy = f"Name it again: kpconv train PATH... [--val PATH] --resume {run}"
     for part in (config, config.replace(val_data=[])):

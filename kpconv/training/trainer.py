@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import logging
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,15 @@ from kpconv.inference.engine import Engine
 from kpconv.io.formats import PathLike
 from kpconv.metrics import Scores
 from kpconv.model.checkpoint import BEST, CURRENT, START, Checkpoint
-from kpconv.model.loading import load_checkpoint, load_weights, own_network
+from kpconv.model.loading import load_checkpoint, load_weights, own_network, uncompiled
 from kpconv.model.settings_file import write_settings
-from kpconv.nn.losses import OwnLoss
 from kpconv.progress import Report, duration, progress
 from kpconv.runtime import choose_device
-from kpconv.settings.base import RUN
 from kpconv.tasks import task_for
+from kpconv.training.average import WeightAverage
+from kpconv.training.callbacks import TERM, Callbacks, Logs, TensorBoard, TermsLog
 from kpconv.training.diagnostics import (
     explain_divergence,
-    recording,
     report_memory,
     save_kernel_points,
 )
@@ -41,25 +41,25 @@ from kpconv.training.finetuning import (
 )
 from kpconv.training.objective import (
     LossFunction,
-    check_same_kind_of_loss,
     choose_loss,
-    loss_of_network,
+    choose_objective,
     settings_with_loss,
 )
-from kpconv.training.optimizer import Optimizer
+from kpconv.training.optimizer import Optimizer, StepResult, check_own_optimizer
+from kpconv.training.own_code import check_same_part, how_to_continue, name_of
 from kpconv.training.ranks import Ranks
+from kpconv.training.resuming import check_resumable
 from kpconv.training.retention import Retention
 from kpconv.training.run_folder import (
     SETTINGS,
     TRAINING_HEADER,
     TRAINING_LOG,
     RunFolder,
-    check_is_run,
     new_folder_name,
     run_of,
 )
 from kpconv.training.schedule import Schedule
-from kpconv.training.validation import LossValidationPass, ValidationPass
+from kpconv.training.validation import LossValidationPass, logs_of, validation_for
 
 _log = logging.getLogger(__name__)
 
@@ -78,17 +78,25 @@ class ModelTrainer:
         finetune: Instead, take only the weights of `chkp_path` that fit, and start a new run.
         device: Such as "cpu" or "cuda:1". By default, a GPU if there is one.
         out: The run folder, which must be new or empty. By default, a dated one in `results/`.
-        loss: A function of the network's outputs and their `Batch` that returns a scalar, in place
-            of the cross-entropy. Outputs that are not a logit for each class are judged by this
-            loss on the validation crops, where lower is better. By default, the network's own
-            `loss(outputs, labels)` if it has one.
+        loss: A function of the network's outputs and their `Batch`, in place of the cross-entropy.
+            It returns a scalar, or a dict of named terms that are added up. Outputs without a
+            logit for each class are judged by this loss on the validation crops, where lower is
+            better. By default, the network's own `loss(outputs, labels)` if it has one.
+        extra_loss: Instead, such a function whose result is added to the cross-entropy.
+        optimizer: One of torch's, made for `net`. The schedule scales the rate of each group.
+        callbacks: Objects with any of `on_start(trainer)`, `on_step(trainer, logs)`,
+            `on_epoch(trainer, logs)` and `on_end(trainer)`. docs/research.md lists the logs.
 
     Attributes:
+        net: The network.
+        config: The settings, as the run stores them.
         out: The run folder.
+        rank: Of this process, under torchrun; otherwise 0.
 
     Raises:
         ModelError: The checkpoint cannot be opened, or continued with these settings.
-        SettingsError: The device cannot be used, or the network needs a `loss`.
+        SettingsError: The device cannot be used, the network needs a `loss`, or a part of your own
+            is not of its kind.
     """
 
     def __init__(
@@ -101,13 +109,22 @@ class ModelTrainer:
         *,
         out: PathLike | None = None,
         loss: LossFunction | None = None,
+        extra_loss: LossFunction | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        callbacks: Sequence[object] = (),
     ) -> None:
+        self._stepped_net, net = net, uncompiled(net)
         is_resumed = chkp_path is not None and not finetune
         self._resumed = load_checkpoint(chkp_path, last=True) if chkp_path and is_resumed else None
-        if loss is None and (self._resumed is None or self._resumed.config.own_loss):
-            loss = loss_of_network(net, task_for(config))
-        config, self._own_loss = settings_with_loss(net, config, loss), loss
-        self._own_network = own_network(net)
+        old = self._resumed.config if self._resumed else None
+        self._objective = choose_objective(net, config, loss, extra_loss, old)
+        if optimizer is not None:
+            check_own_optimizer(optimizer, net)
+        if old is not None:
+            check_same_part("own_optimizer", old, name_of(optimizer))
+        config = settings_with_loss(net, config, self._objective)
+        config, self._own_optimizer = config.replace(own_optimizer=name_of(optimizer)), optimizer
+        self._own_network = own_network(net, config)
         self._old: Checkpoint | None = None  # the model whose answers are to be remembered
         if chkp_path is not None and finetune:
             load_what_fits(net, config, start := load_checkpoint(chkp_path))
@@ -130,15 +147,38 @@ class ModelTrainer:
             )
         if config.freeze_encoder:
             freeze_encoder(net)
-        self._config, self._task = config, task_for(config)
+        self.config, self._task = config, task_for(config)
         self._device = choose_device(device)
         self._ranks = Ranks(self._device)
         self.out = self._ranks.from_first(Path(out or new_folder_name(config.dataset or "run")))
-        self._net = net.to(self._device)
+        self.net = net.to(self._device)
         self._run = RunFolder(self.out, writes=self._ranks.is_first)
         self._schedule = Schedule(config)
         self._score: float | None = None
         self._best_score: float | None = None
+        self.rank = self._ranks.rank
+        self._average = (
+            WeightAverage(net, config.average_weights) if config.average_weights else None
+        )
+        board = TensorBoard() if config.tensorboard and self._ranks.is_first else None
+        given = callbacks if isinstance(callbacks, Iterable) else [callbacks]
+        # The logs come last, so that they get what the user's callbacks add.
+        every = [self._average, *given, TermsLog(self._run), board]
+        self._callbacks = Callbacks([callback for callback in every if callback is not None])
+
+    @property
+    def step(self) -> int:
+        """How many steps the run has taken, those before it was resumed included."""
+        return self._schedule.steps
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs the run has finished."""
+        return self._schedule.epoch
+
+    def stop(self) -> None:
+        """From a callback: save and stop before the next step, as Ctrl-C does."""
+        self._run.ask_to_stop()
 
     def train(self, training_loader: Loader, val_loader: Loader) -> Scores | None:
         """Train to the end of the schedule, or until asked to stop.
@@ -153,49 +193,63 @@ class ModelTrainer:
 
         Raises:
             ModelError: The run folder is in use, or a loss or a gradient is not finite.
-            SettingsError: A loader has an `__iter__` of your own, which would not be called.
+            SettingsError: A loader has an `__iter__` of your own, which would not be called; or
+                `best_by` names nothing that is logged.
         """
         check_loaders(training_loader, val_loader)
+        self.config = self.config.replace(own_transform=name_of(training_loader.transform))
+        if self._resumed is not None:
+            check_same_part("own_transform", self._resumed.config, self.config.own_transform)
         self._training = training_loader
-        engine = Engine(self._net, self._config, self._device)
-        loss = choose_loss(self._net, self._task, training_loader, self._own_loss, self._device)
-        validating = engine, val_loader, self._ranks, self.out
-        self._validation = (
-            LossValidationPass(*validating, loss)
-            if isinstance(loss, OwnLoss) and loss.scores is None
-            else ValidationPass(*validating)
-        )
+        engine = Engine(self.net, self.config, self._device)
+        loss = choose_loss(self.net, self._task, training_loader, self._objective, self._device)
+        self._validation = validation_for(engine, val_loader, self._ranks, self.out, loss)
         if self._old and self._resumed is None:
             batches = (training_loader.sample(seed).to(self._device) for seed in itertools.count())
-            seed_new_classes(self._net, self._old.config, self._config, batches)
-        retention = Retention(self._old, self._config, self._device) if self._old else None
+            seed_new_classes(self.net, self._old.config, self.config, batches)
+        retention = Retention(self._old, self.config, self._device) if self._old else None
         self._optimizer = Optimizer(
-            self._net, self._config, loss, self._device, self._ranks, retention
+            self._stepped_net,
+            self.config,
+            loss,
+            self._device,
+            self._ranks,
+            retention,
+            self._own_optimizer,
         )
-        scores = None
         with self._run.held(is_new=self._resumed is None), self._run.catching_signals():
             self._start()
-            wanted = self._config.tensorboard and self._ranks.is_first
-            board = recording(self.out / "tensorboard" if wanted else None, self._schedule.steps)
-            with board as self._record, progress("Training") as report:
-                while self._schedule.done < 1 or self._schedule.step > 0:
-                    potentials = self._training.copy_potentials()
-                    if not self._train_epoch(report):
-                        self._save_progress(potentials)
-                        _log.info("Stopped. Continue with: kpconv train --resume %s", self.out)
-                        break
-                    scores = self._end_epoch()
+            self._callbacks.tell("on_start", self)
+            try:
+                self._callbacks.state()  # One that cannot be saved is refused before any step.
+                with progress("Training") as report:
+                    scores = self._train_epochs(report)
+            finally:
+                self._callbacks.tell("on_end", self)
         if retention and scores and self._schedule.done >= 1 and self._ranks.is_first:
-            retention.report(self._net, self._config, val_loader.sources)
+            retention.report(self.net, self.config, val_loader.sources)
+        return scores
+
+    def _train_epochs(self, report: Report) -> Scores | None:
+        scores = None
+        while self._schedule.done < 1 or self._schedule.step > 0:
+            potentials = self._training.copy_potentials()
+            with self._average.set_aside() if self._average else contextlib.nullcontext():
+                is_whole = self._train_epoch(report)
+            if not is_whole:
+                self._save_progress(potentials)
+                _log.info("Stopped. %s", how_to_continue(self.config, self._own_network, self.out))
+                break
+            scores = self._end_epoch()
         return scores
 
     def _train_epoch(self, report: Report) -> bool:
         """False if asked to stop first."""
-        config, schedule = self._config, self._schedule
-        self._net.train()
+        config, schedule = self.config, self._schedule
+        self.net.train()
         # A few crops are a poor sample of a survey. So a run can end with its norms fixed, and the
         # weights then settle on the very statistics that prediction will use.
-        norms = [part for part in self._net.modules() if isinstance(part, nn.BatchNorm1d)]
+        norms = [p for p in self.net.modules() if isinstance(p, nn.BatchNorm1d | nn.SyncBatchNorm)]
         self._epoch_start, self._seconds_waiting = time.monotonic(), 0.0
         epoch = self._training.epoch(
             schedule.epoch, schedule.step * config.accumulate, self._ranks.rank, self._device
@@ -205,24 +259,30 @@ class ModelTrainer:
                 if self._ranks.largest(self._run.asked_to_stop):
                     return False
                 if config.report_memory and schedule.epoch == schedule.step == 0:
-                    report_memory(self._net, batches[0])
+                    report_memory(self.net, batches[0])
                 for norm in norms if schedule.done >= 1 - config.frozen_norms else ():
                     norm.eval()
-                result = self._optimizer.step(batches, schedule.learning_rate())
+                result = self._optimizer.step(batches, rate := schedule.learning_rate())
                 if result.failed:
                     when = f"step {schedule.step} of epoch {schedule.epoch}"
-                    raise explain_divergence(self._net, batches, self.out, self._ranks, when)
+                    raise explain_divergence(self.net, batches, self.out, self._ranks, when)
                 self._tick()
                 values = " ".join(f"{value:.3f}" for value in (*result[:3], schedule.seconds))
                 self._run.append(TRAINING_LOG, f"{schedule.epoch} {schedule.step} {values}")
                 schedule.step += 1
-                self._record(schedule.steps, {"loss": result.loss, "accuracy": result.accuracy})
+                self._callbacks.tell("on_step", self, self._step_logs(result, rate))
                 report(schedule.done, f"loss {result.loss:.3f}")
         return True
 
+    def _step_logs(self, result: StepResult, rate: float) -> Logs:
+        logs = {"loss": result.loss, "regularizer": result.regularizer, "learning_rate": rate}
+        if not isinstance(self._validation, LossValidationPass):
+            logs["accuracy"] = result.accuracy
+        return logs | {TERM + name: value for name, value in result.terms.items()}
+
     def _next_batches(self, epoch: Iterator[Batch]) -> list[Batch]:
         start = time.monotonic()
-        batches = list(itertools.islice(epoch, self._config.accumulate))
+        batches = list(itertools.islice(epoch, self.config.accumulate))
         self._seconds_waiting += time.monotonic() - start
         return batches
 
@@ -234,24 +294,24 @@ class ModelTrainer:
         for log, line in lines.items():
             self._run.append(log, line)
         schedule = self._schedule
-        named = scores.totals | {f"iou/{name}": iou for name, iou in scores.iou.items()}
-        self._record(schedule.steps, {f"validation/{name}": value for name, value in named.items()})
         schedule.epoch, schedule.step = schedule.epoch + 1, 0
+        self._callbacks.tell("on_epoch", self, logs := logs_of(scores))
         self._tick()
 
-        name, score = self._validation.headline(scores)
-        is_best = self._best_score is None or self._validation.is_better(score, self._best_score)
-        self._score = score
-        if not self._config.val_data:
+        headline = self._validation.headline(scores, self._ranks.from_first(logs))
+        name, score, is_best = headline.name, headline.score, headline.matches(self._best_score)
+        self._score = score if math.isfinite(score) else None
+        if not self.config.val_data:
             # A few held-out labels cannot tell a better model from a luckier one, and a test set
             # must not choose the model that it scores.
-            is_best |= self._config.holdout_shape == "squares" or self._config.val_folders == "test"
+            are_few = self.config.holdout_shape == "squares" and not self.config.best_by
+            is_best |= are_few or self.config.val_folders == "test"
         if is_best:
             self._best_score = score
             if schedule.epoch == 1:  # A run must never have weights and no way to continue.
                 self._save_progress(self._training.copy_potentials())
             self._save_weights(BEST)
-        if schedule.epoch % self._config.checkpoint_every == 0 and self._ranks.is_first:
+        if schedule.epoch % self.config.checkpoint_every == 0 and self._ranks.is_first:
             self._save_weights(f"chkp_{schedule.epoch:04d}.tar")
             self._validation.memory.write_snapshot(schedule.epoch)
         self._save_progress(self._training.copy_potentials())
@@ -273,7 +333,7 @@ class ModelTrainer:
 
     def _start(self) -> None:
         if self._resumed is None or self._resumed.progress is None:
-            torch.manual_seed(self._config.seed + self._ranks.rank)
+            torch.manual_seed(self.config.seed + self._ranks.rank)
             self._run.append(TRAINING_LOG, TRAINING_HEADER)
         else:
             try:
@@ -288,18 +348,19 @@ class ModelTrainer:
                     "%s has finished. Give more --epochs or --minutes to extend it.", self.out
                 )
         if self._ranks.is_first:
-            write_settings(self.out / SETTINGS, self._config)
-            if self._config.save_kernel_points:
-                save_kernel_points(self._net, self.out / "kernel_points")
+            write_settings(self.out / SETTINGS, self.config)
+            if self.config.save_kernel_points:
+                save_kernel_points(self.net, self.out / "kernel_points")
 
     def _restore(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
-        self._schedule = Schedule(self._config, checkpoint.epoch, *saved["step_and_seconds"])
+        self._schedule = Schedule(self.config, checkpoint.epoch, *saved["step_and_seconds"])
         self._score, self._best_score = checkpoint.score, saved["best_score"]
         self._optimizer.restore(saved["optimizer"])
         self._validation.memory.restore(saved["validation"])
         own = saved["ranks"][self._ranks.rank % len(saved["ranks"])]
         self._training.sampler.potentials = own["training_potentials"]
         self._validation.loader.sampler.potentials = own["validation_potentials"]
+        self._callbacks.restore(own.get("callbacks", []))
         torch.set_rng_state(own["random_state"])
         self._run.rewind_logs(saved["log_sizes"])
 
@@ -308,6 +369,7 @@ class ModelTrainer:
             "training_potentials": potentials_at_epoch_start,
             "validation_potentials": self._validation.loader.sampler.potentials,
             "random_state": torch.get_rng_state(),
+            "callbacks": self._callbacks.state(),
         }
         state = {
             "step_and_seconds": [self._schedule.step, self._schedule.seconds],
@@ -323,31 +385,8 @@ class ModelTrainer:
 
     def _save_weights(self, name: str, state: dict[str, Any] | None = None) -> None:
         if self._ranks.is_first:
-            weights, epoch = self._net.state_dict(), self._schedule.epoch
+            weights, epoch = self.net.state_dict(), self._schedule.epoch
             checkpoint = Checkpoint(
-                self._config, weights, epoch, self._score, state, own_network=self._own_network
+                self.config, weights, epoch, self._score, state, own_network=self._own_network
             )
             (checkpoint if state else checkpoint.without_paths()).save(self._run.checkpoint(name))
-
-
-def check_resumable(checkpoint: Checkpoint, config: Config, out: PathLike | None) -> None:
-    if checkpoint.progress is None:
-        is_foreign = checkpoint.path.name == CURRENT
-        raise ModelError(
-            f"{checkpoint.path} was not written by a run of kpconv, so it cannot be resumed. "
-            f"Start from its weights with --finetune {run_of(checkpoint.path)}."
-            if is_foreign
-            else f"{checkpoint.path} holds weights but not the state of a run. "
-            f"Resume from a run's {CURRENT}, or fine-tune from this one."
-        )
-    check_is_run(checkpoint.path)
-    if out is not None and Path(out).resolve() != run_of(checkpoint.path).resolve():
-        raise ModelError(f"A run continues in its own folder, not in {out}.")
-    check_same_kind_of_loss(checkpoint.config, config)
-    free = Config.that_shape(RUN)
-    for name, value in config:
-        if name not in free and value != (old := getattr(checkpoint.config, name)):
-            raise ModelError(
-                f"The run has {name}={old!r}, so it cannot continue with {value!r}. "
-                "Fine-tune from it instead."
-            )

@@ -1,9 +1,11 @@
 """The pass over validation crops that follows each epoch."""
 
 import contextlib
+import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
@@ -11,16 +13,38 @@ from torch import nn
 from kpconv.batch import Batch
 from kpconv.data.batches import split_by_crop
 from kpconv.data.loader import Loader
+from kpconv.errors import SettingsError
 from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.engine import Engine
 from kpconv.metrics import Scores
-from kpconv.nn.losses import OwnLoss
+from kpconv.nn.losses import CrossEntropy, OwnLoss
 from kpconv.nn.plan import plan_for
 from kpconv.runtime import autocast, evaluating
 from kpconv.tasks.task import CropResult, Task, Validation
 from kpconv.training.diagnostics import explain_divergence
 from kpconv.training.ranks import Ranks
 from kpconv.training.run_folder import VALIDATION_LOSS
+
+VALIDATION = "validation/"  # before the name of each score in the logs
+
+
+class Headline(NamedTuple):
+    """The score that makes a checkpoint the best."""
+
+    name: str
+    score: float
+    is_cost: bool  # whether lower is better
+
+    def matches(self, best: float | None) -> bool:
+        """Whether it is at least as good as the best so far."""
+        if best is None or math.isnan(best):
+            return True
+        return self.score <= best if self.is_cost else self.score >= best
+
+
+def logs_of(scores: Scores) -> dict[str, float]:
+    named = scores.totals | {f"iou/{name}": iou for name, iou in scores.iou.items()}
+    return {VALIDATION + name: value for name, value in named.items() if value is not None}
 
 
 class ValidationPass:
@@ -34,13 +58,20 @@ class ValidationPass:
     def _memory_type(self) -> type[Validation]:
         return self._engine.task.validation_type
 
-    def headline(self, scores: Scores) -> tuple[str, float]:
-        """The score that makes a checkpoint the best, and its name."""
-        name, score = self._engine.task.headline(scores)
-        return name, score or 0
+    def headline(self, scores: Scores, logs: Mapping[str, float]) -> Headline:
+        """What the setting `best_by` names among an epoch's logs, or else the usual score."""
+        if not (chosen := self._engine.config.best_by):
+            return self._usual_headline(scores)
+        if (name := chosen.removeprefix("-")) not in logs:
+            raise SettingsError(
+                f"best_by names {name!r}, which is not among the epoch's logs: {', '.join(logs)}. "
+                "Name one of them, or add it to the logs in a callback's on_epoch."
+            )
+        return Headline(name.removeprefix(VALIDATION), float(logs[name]), name != chosen)
 
-    def is_better(self, score: float, best: float) -> bool:
-        return score >= best
+    def _usual_headline(self, scores: Scores) -> Headline:
+        name, score = self._engine.task.headline(scores)
+        return Headline(name, score or 0, is_cost=False)
 
     def run(self, epoch: int, most_seconds: float) -> tuple[Scores, dict[str, str]]:
         """The scores, and a line for each of the task's logs."""
@@ -96,11 +127,8 @@ class LossValidationPass(ValidationPass):
         self.loader.sampler.potentials = None
         return super().run(0, most_seconds)
 
-    def headline(self, scores: Scores) -> tuple[str, float]:
-        return "loss", scores.details["loss"]
-
-    def is_better(self, score: float, best: float) -> bool:
-        return score <= best
+    def _usual_headline(self, scores: Scores) -> Headline:
+        return Headline("loss", scores.details["loss"], is_cost=True)
 
     def _memory_type(self) -> type[Validation]:
         return _MeanLoss
@@ -108,7 +136,20 @@ class LossValidationPass(ValidationPass):
     def _result(self, net: nn.Module, batch: Batch) -> np.ndarray:
         with autocast(self._engine.config.precision, self._engine.device):
             outputs = net(batch)
-        return to_numpy(self._loss.sums(outputs, batch)[:1])
+        return to_numpy(self._loss.sums_and_terms(outputs, batch)[0][:1])
 
     def _by_crop(self, batch: Batch, result: np.ndarray) -> list[Any]:
         return result.tolist()
+
+
+def validation_for(
+    engine: Engine, loader: Loader, ranks: Ranks, folder: Path, loss: CrossEntropy | OwnLoss
+) -> ValidationPass:
+    if isinstance(loss, OwnLoss) and loss.scores is None:
+        return LossValidationPass(engine, loader, ranks, folder, loss)
+    if loader.transform is not None:
+        raise SettingsError(
+            "Class scores are validated on the data as it is. Leave val_transform out: it is for a "
+            "run that is judged by its loss."
+        )
+    return ValidationPass(engine, loader, ranks, folder)

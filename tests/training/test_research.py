@@ -149,7 +149,7 @@ def test_a_regression_on_lazy_clouds_is_judged_by_its_loss(tmp_path, cli):
     assert "lowest validation loss" in (tmp_path / "r.html").read_text()
 
 
-def test_a_network_of_ones_own_may_return_anything_to_its_loss(survey, tmp_path):
+def test_a_network_of_ones_own_may_return_anything_to_its_loss(survey, tile, tmp_path):
     class TwoHeads(KPFCNN):
         def forward(self, batch):
             return {"embedding": self.embed(batch)}
@@ -161,6 +161,10 @@ def test_a_network_of_ones_own_may_return_anything_to_its_loss(survey, tmp_path)
     config, *loaders = prepare_tiny(survey, batch_fields="return_number")
     trainer = ModelTrainer(TwoHeads(config), config, out=tmp_path, loss=pull_together)
     assert trainer.train(*loaders).details["loss"] > 0
+    predictor = Predictor(tmp_path, net=TwoHeads(config))
+    assert_matches(predictor.outputs(tile)["embedding"], predictor.embed(tile))
+    with pytest.raises(ModelError, match=r"a dict of 'embedding'.*under 'logits'"):
+        predictor.predict(tile)
 
 
 def test_clouds_give_the_batches_of_their_files_and_changes_are_seen(survey):
@@ -212,6 +216,38 @@ def test_a_saved_network_predicts_and_embeds(tile, tmp_path, settings):
         kpconv.save_model(net, config.replace(cell_size=1), tmp_path / "other.tar")
 
 
+def test_a_loaded_model_and_a_batch_give_each_point_its_class(trained, tile):
+    net, config = kpconv.load_model(trained)
+    assert not net.training and config == Predictor(trained).config
+    tile.xyz[0] = np.nan
+    batch = kpconv.make_batch([tile, tile[1:900]], config)
+    first, second = batch.inverse.split([len(tile), 899])
+    assert first[0] == -1 and first.max() < batch.lengths[0][0] == second.min()
+    offsets = batch.points[0][first[1:]].numpy() - tile.xyz[1:]
+    assert np.abs(offsets - offsets.mean(axis=0)).max() < config.cell_size
+    codes = np.ravel(list(CLASSES.values()))[net(batch)[first[1:]].argmax(dim=1)]
+    assert (codes == Predictor(trained).predict(tile).labels[1:]).mean() > 0.95
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.before, self.inner = torch.nn.Linear(1, 1), KPFCNN(config)
+
+    def forward(self, batch):
+        return self.inner(batch)
+
+
+def test_fine_tuning_finds_our_weights_inside_a_wrapper_on_either_side(trained, tmp_path):
+    old, config = kpconv.load_model(trained)
+    turned = config.replace(classes=dict(reversed(config.classes.items())))
+    ModelTrainer(wrapper := Wrapper(turned), turned, trained, finetune=True, out=tmp_path / "a")
+    assert wrapper.inner.head[2].weight.equal(old.head[2].weight.flip(0))
+    kpconv.save_model(wrapper, turned, tmp_path / "wrapped.tar")
+    ModelTrainer(net := KPFCNN(config), config, tmp_path / "wrapped.tar", True, out=tmp_path / "b")
+    assert all(map(torch.equal, net.state_dict().values(), old.state_dict().values()))
+
+
 @pytest.mark.slow
 def test_only_runs_that_differ_in_their_seed_are_averaged(cli, trained, tmp_path):
     def copy(name, **changes):
@@ -221,10 +257,10 @@ def test_only_runs_that_differ_in_their_seed_are_averaged(cli, trained, tmp_path
         write_settings(run / "settings.yaml", new.config)
         return run
 
-    runs = [copy("a"), copy("b", seed=1, tensorboard=True), copy("c", own_loss="<b>dice")]
+    runs = [copy("a"), copy("b", seed=1, tensorboard=True), copy("c", tag="<b>dice")]
     arguments = *runs, "--no-ply", "--out", tmp_path / "test"
     result = cli(*arguments, "--json", program=score_models).json
-    assert result["differences"] == {"seed": [0, 1, 0], "own_loss": [None, None, "<b>dice"]}
+    assert result["differences"] == {"seed": [0, 1, 0], "tag": [None, None, "<b>dice"]}
     assert [group["runs"] for group in result["groups"]] == [["a", "b"], ["c"]]
     assert result["mean"] is None and result["groups"][0]["deviation"]["miou"] == 0
     said = cli(*arguments, program=score_models).out
