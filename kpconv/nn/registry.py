@@ -1,6 +1,7 @@
 """Blocks and networks from a user's module, under names that settings and commands can use."""
 
 import inspect
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,6 @@ def _check(kind: str, name: str, like: str, ours: Collection[str]) -> None:
 
 def _calling_module() -> str:
     """The name by which to import the module that registers. A script's is that of its file."""
-    names = inspect.stack(context=0)[2].frame.f_globals
+    names = sys._getframe(2).f_globals
     module = names.get("__name__", "__main__")
     return Path(names.get("__file__", module)).stem if module == "__main__" else module

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from kpconv.errors import ModelError, SettingsError
@@ -81,7 +82,8 @@ class TensorBoard:
 
     def on_step(self, trainer: Any, logs: Logs) -> None:
         for name, value in logs.items():
-            self._writer.add_scalar(name, value, trainer.step)
+            if isinstance(value, Real) or getattr(value, "ndim", None) == 0:
+                self._writer.add_scalar(name, value, trainer.step)
 
     on_epoch = on_step
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kpconv.batch import IGNORED, Batch
 from kpconv.config import Config
 from kpconv.data.loader import Loader
-from kpconv.errors import SettingsError
+from kpconv.errors import ModelError, SettingsError
 from kpconv.nn.losses import CrossEntropy, OwnLoss, Terms
 from kpconv.nn.networks import with_outputs_of
 from kpconv.nn.outputs import find_logits
@@ -68,6 +68,11 @@ def choose_objective(
         )
     objective = Objective(loss, False) if extra_loss is None else Objective(extra_loss, True)
     if resumed is not None:
+        if (resumed.own_loss or "").startswith(f"{_OURS} + ") != objective.is_extra:
+            raise ModelError(
+                f"The run was trained {'without' if objective.is_extra else 'with'} an extra_loss. "
+                "Continue it from Python with the loss that it had, or fine-tune from it."
+            )
         check_same_part("own_loss", resumed, name_of(objective.own))
     return objective
 

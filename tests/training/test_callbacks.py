@@ -13,6 +13,8 @@ from kpconv import ModelTrainer, load_model
 from kpconv.errors import ModelError, SettingsError
 from kpconv.model.loading import build_network, load_checkpoint
 
+QUICK = {"epochs": 2, "val_steps": 1, "batch_points": 900, "neighbor_limits": [16] * 3}
+
 
 class Listener:
     def __init__(self, stop_at=None):
@@ -37,7 +39,7 @@ class Listener:
 @pytest.fixture
 def train(survey, tmp_path):
     def run(out="run", resume=False, optimizer=None, settings=None, **options):
-        config, *loaders = prepare_tiny(survey, **{"epochs": 2} | (settings or {}))
+        config, *loaders = prepare_tiny(survey, **QUICK | (settings or {}))
         net, out = build_network(config), tmp_path / out
         options |= {"out": out, "optimizer": optimizer and optimizer(net.parameters())}
         trainer = ModelTrainer(net, config, out if resume else None, **options)
@@ -86,6 +88,8 @@ def test_an_extra_loss_is_added_to_ours(train):
     ours = [logs["loss"] for logs in plain.steps]
     assert [logs["loss/classes"] for logs in more.steps] == pytest.approx(ours, rel=1e-3)
     assert [logs["loss"] - 3 for logs in more.steps] == pytest.approx(ours, rel=1e-3)
+    with pytest.raises(ModelError, match="trained with an extra_loss"):
+        train(resume=True, loss=two_terms, settings=sgd)
 
 
 def test_an_own_optimizer_is_scheduled_from_its_own_rate(train):

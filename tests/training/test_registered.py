@@ -89,6 +89,7 @@ def test_a_checkpoint_names_its_module_and_never_imports_it(run, cli, survey):
     assert "my_parts" not in sys.modules
 
 
+@pytest.mark.slow
 def test_every_command_takes_the_module(run, cli, survey):
     def with_module(*command):
         forget()

@@ -38,6 +38,7 @@ SCENES = [scene(seed) for seed in range(3)]
 def prepared(transform=None, val_transform=None, **changes):
     settings = SMALL | {"classes": CLASSES, "features": "one,normals", "epochs": 1}
     settings |= {"batch_fields": "to,girth", "vector_fields": "to", "length_fields": "girth"}
+    settings |= {"batch_points": 2000, "neighbor_limits": [16] * 5, "crop_shape": "cylinder"}
     transforms = {"transform": transform, "val_transform": val_transform}
     return kpconv.prepare(Config(**settings | changes), SCENES[:2], SCENES[2:], **transforms)
 
@@ -162,7 +163,7 @@ def test_a_run_with_a_transform_resumes_exactly_and_only_with_it(cli, tmp_path):
                 trainer.stop()
 
     def train(out, transform, resumed=None, callbacks=()):
-        config, *loaders = prepared(transform, epochs=2)
+        config, *loaders = prepared(transform, epochs=2, val_steps=1, batch_points=1)
         trainer = ModelTrainer(build_network(config), config, resumed, out=out, callbacks=callbacks)
         trainer.train(*loaders)
         return trainer
