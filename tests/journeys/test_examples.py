@@ -1,5 +1,6 @@
 """Runs the manual's examples, on simulated tiles and with the training cut short."""
 
+import importlib
 import re
 import runpy
 import shlex
@@ -7,7 +8,7 @@ import shutil
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python
 
 import kpconv
 
@@ -70,14 +71,29 @@ def test_a_pages_examples_run_in_order(page, cli, survey, trained, tmp_path, mon
         ("own_loss", 0.02, "mIoU"),
         ("regression", 0.02, "mean error"),
         ("own_data_set", 5, "accuracy"),
+        ("mixed_crops", 0.02, "mIoU"),
+        ("pretraining", 3, "pretrained: mIoU"),
     ],
 )
-def test_an_example_runs_on_public_names(
-    name, length, words, survey, tmp_path, monkeypatch, capsys
-):
-    script = ROOT / f"examples/{name}.py"
-    used = set(re.findall(r"kpconv\.(\w+)", script.read_text()))
-    assert used <= {*kpconv.__all__, "nn", "geometry"}
+def test_an_example_runs(name, length, words, survey, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, str(survey), str(tmp_path / "out"), str(length)])
-    runpy.run_path(str(script), run_name="__main__")
+    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
     assert re.search(rf"{words} \d+\.\d+", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_is_short_and_uses_public_names_alone(script):
+    text = script.read_text()
+    assert len(text.splitlines()) < 60
+    assert set(re.findall(r"kpconv\.(\w+)", text)) <= {*kpconv.__all__, "nn", "geometry"}
+    for module, names in re.findall(r"^from (kpconv\S*) import (.*)", text, re.MULTILINE):
+        assert set(names.split(", ")) <= set(importlib.import_module(module).__all__)
+
+
+def test_an_examples_block_is_trained_saved_and_used_in_a_new_process(cli, survey, tmp_path):
+    script, run, out = ROOT / "examples/attention.py", tmp_path / "run", tmp_path / "c.laz"
+    assert "mIoU" in python(script, survey, run, 0.05).stdout
+    command = "predict", run, survey / "val/c.laz", "--out", out
+    assert "kpconv --import attention" in cli(*command, status=2).err
+    python("-m", "kpconv", "--import", "attention", *command, cwd=script.parent)
+    assert len(kpconv.read_cloud(out).fields["preds"]) == len(kpconv.read_cloud(command[2]))
