@@ -196,8 +196,8 @@ def _check_name(setting: str, name: str, known: Collection[str]) -> None:
     if name not in known:
         raise ValueError(
             f"The setting {setting} cannot be {name[:60]!r}. There are: "
-            f"{', '.join(dict.fromkeys(known))}. For one of your own, import the module that "
-            "registers it, as in kpconv --import MODULE COMMAND."
+            f"{', '.join(map(repr, dict.fromkeys(known)))}. For one of your own, import the "
+            "module that registers it, as in kpconv --import MODULE COMMAND."
         )
 
 
