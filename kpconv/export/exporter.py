@@ -41,12 +41,14 @@ def export_model(model: PathLike, out: Path, int8: bool, data: Sequence[Path]) -
     checkpoint = load_checkpoint(model)
     if onnx.GRAPH in checkpoint.weights:
         raise ModelError(f"{model} is already exported. Give the run or the checkpoint instead.")
-    if checkpoint.own_network:
+    net = build_network(checkpoint.config).eval()
+    try:
+        load_weights(net, checkpoint)
+    except ModelError:
         raise ModelError(
             f"{model} holds a network of your own, and only kpconv's or a registered one can be "
             "exported. See kpconv.nn.register_network."
-        )
-    net = load_weights(build_network(checkpoint.config), checkpoint).eval()
+        ) from None
     batches = _calibration_batches(checkpoint, data) if int8 else []
 
     _log.info("Tracing the network.")
