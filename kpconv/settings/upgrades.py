@@ -41,7 +41,20 @@ _NEW_IN_2: Settings = {
     "swap_up": False,
     "val_classes": [],
 }
-_NEW_IN_3: Settings = {"check_airborne": False, "judge_objects": False}
+_NEW_IN_3: Settings = {
+    "check_airborne": False,
+    "judge_objects": False,
+    "vector_fields": [],
+    "length_fields": [],
+    "heads": {},
+    "own_blocks": {},
+    "imports": {},
+    "average_weights": 0.0,
+    "best_by": None,
+    "tag": None,
+    "own_transform": None,
+    "own_optimizer": None,
+}
 
 
 def _from_1(settings: Settings) -> Settings:
