@@ -49,7 +49,11 @@ def predict(
     ] = None,
     keep: Keep = None,
     extra: Annotated[
-        str, Option(metavar="A,B", help="Fields to add: preds, confidence, probabilities; or none.")
+        str,
+        Option(
+            metavar="A,B",
+            help="Fields to add: preds, confidence, probabilities, a head's name; or none.",
+        ),
     ] = "preds,confidence",
     shard: Shard = None,
     device: options.Device = None,
@@ -58,10 +62,10 @@ def predict(
     """Write point clouds again with a class and a confidence for every point."""
     from kpconv.inference.driver import Run, label_files
     from kpconv.inference.folders import FolderRun, names_one_file, pair_outputs
-    from kpconv.inference.output import Output
+    from kpconv.inference.output_fields import output_for
 
-    output = Output(options.listed(extra), into, _codes(keep))
     engine = _load_engine(model, device, overrides)
+    output = output_for(engine, options.listed(extra), into, _codes(keep))
     if names_one_file(paths, out):
         if shard is not None:
             raise SettingsError("--shard divides several files, so --out must be a folder.")
