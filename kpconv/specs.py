@@ -63,7 +63,6 @@ def _variants(name: str, rigid: BlockSpec) -> dict[str, BlockSpec]:
 _ABSTRACTION = BlockSpec("pointnet.SetAbstraction", step=1, link="samples", balls=(Ball(1, 32),))
 BLOCKS = {
     "unary": BlockSpec("blocks.Unary"),
-    "unary_narrow": BlockSpec("blocks.Unary", width_share=0.5),
     **_variants("simple", BlockSpec("blocks.Simple", convolves=True, width_share=0.5)),
     **_variants("resnetb", BlockSpec("blocks.Bottleneck", convolves=True)),
     "stem": BlockSpec("blocks.Simple", convolves=True),

@@ -73,7 +73,7 @@ def inherited_settings(
         return defaults
     limits = {"neighbor_limits": old.neighbor_limits, "rehearse": start.card is not None}
     known = {"trained_density": old.trained_density} if start.card else {}
-    return _GENTLE | limits | known | defaults
+    return _GENTLE | limits | known | {"judge_objects": old.judge_objects} | defaults
 
 
 def _with_new_codes(old: Config, new: Config) -> dict[str, list[int]]:
