@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -17,14 +17,10 @@ if TYPE_CHECKING:
     from kpconv.inference.engine import Engine
 
 Clouds = Annotated[list[Path], Argument(metavar="PATH...", help="Files, or folders of them.")]
-Keep = Annotated[
-    str | None,
-    Option(
-        metavar="CODES",
-        help="The file's own codes to leave alone, or none. Noise stays unless it is none. "
-        "By default, those that the model does not cover.",
-    ),
-]
+_KEEP_HELP = (
+    "The file's own codes to leave alone, or none. Noise stays unless it is none. "
+    "By default, those that the model does not cover."
+)
 Shard = Annotated[
     str | None,
     Option(
@@ -47,7 +43,7 @@ def predict(
             metavar="FIELD", help="Also write the classes to this field, such as classification."
         ),
     ] = None,
-    keep: Keep = None,
+    keep: Annotated[str | None, Option(metavar="CODES", help=_KEEP_HELP)] = None,
     extra: Annotated[
         str, Option(metavar="A,B", help="Fields to add: preds, confidence, probabilities; or none.")
     ] = "preds,confidence",
@@ -70,7 +66,7 @@ def predict(
     else:
         outputs, share = pair_outputs(paths, out), choose_shard(shard, paths)
         label_files(run := FolderRun(engine, outputs, output, votes, out, share))
-        _conclude(run.changes, run.summary("written"), run.failures)
+        _conclude(run.changes, run.outcome.summary("written"), run.failures)
 
 
 @finishing_together()
@@ -84,7 +80,17 @@ def deliver(
     bands: Annotated[
         str, Option(metavar="LOW,HIGH", help="The metres at which low and medium vegetation end.")
     ] = "0.5,2",
-    keep: Keep = None,
+    keep: Annotated[
+        str | None, Option(metavar="CODES", help=f"{_KEEP_HELP} With all, no model is run.")
+    ] = None,
+    ground: Annotated[
+        Literal["model", "supplied"],
+        Option(help="Whose ground to take. With supplied, the model labels only the rest."),
+    ] = "model",
+    edits: Annotated[
+        list[Path] | None,
+        Option(metavar="EDITS.json", help="The viewer's corrections, for the delivered tiles."),
+    ] = None,
     control: Annotated[
         Path | None, Option(metavar="FILE", help="Surveyed points, to check the terrain against.")
     ] = None,
@@ -92,23 +98,40 @@ def deliver(
     device: options.Device = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """From raw tiles, write classified LAZ, terrain, surface and canopy rasters, and a report."""
-    from kpconv.io import read_cloud
-    from kpconv.products import delivery
+    """From raw tiles, write classified LAZ, terrain, surface and canopy rasters, and a report.
+
+    Run it again after a delivered LAZ has been corrected, and the rest follows its classes.
+    """
+    from kpconv.products.control import read_control
+    from kpconv.products.ordering import Order, carry_out
     from kpconv.report.survey import check_report_name, write_report
 
     try:
         heights = [float(height) for height in options.listed(bands)]
     except ValueError:
         heights = []
-    check_report_name(out)
-    engine = _load_engine(model, device, overrides)
-    surveyed = read_cloud(control, engine.config.columns) if control else None
-    run, names = delivery.deliver(
-        engine, paths, out, choose_shard(shard, paths), resolution, heights, _codes(keep), control
+    keeps_all = keep is not None and keep.strip().lower() == "all"
+    if keeps_all and model != "asprs":
+        raise SettingsError("--keep all runs no model. Leave out either it or --model.")
+    order = Order(
+        paths,
+        out,
+        model=None if keeps_all else model,
+        settings=options.parse_overrides(overrides),
+        resolution=resolution,
+        bands=heights,
+        keep=None if keeps_all else _codes(keep, "all, or none"),
+        is_ground_supplied=ground == "supplied",
+        shard=choose_shard(shard, paths),
+        control=control,
+        edits=edits or [],
     )
-    lines = [run.summary("delivered"), *write_report(out, names, surveyed)]
-    _conclude(run.changes, "\n".join(lines), run.failures)
+    check_report_name(out)
+    columns = options.reading_config(None, None, overrides).columns
+    surveyed = read_control(control, columns) if control else None
+    result = carry_out(order, lambda model: _load_engine(model, device, overrides))
+    lines = [result.outcome.summary("delivered"), *write_report(out, result.names, surveyed)]
+    _conclude(result.changes, "\n".join(lines), result.failures)
 
 
 def apply(
@@ -146,11 +169,11 @@ def _conclude(
         raise DataError("\n".join([f"{len(lines)} of the files failed:", *lines]))
 
 
-def _codes(text: str | None) -> list[int] | None:
+def _codes(text: str | None, words: str = "or none") -> list[int] | None:
     try:
         return None if text is None else [int(code) for code in options.listed(text)]
     except ValueError:
-        raise SettingsError(f"--keep needs codes such as 9,17, or none; got {text!r}.") from None
+        raise SettingsError(f"--keep needs codes such as 9,17, {words}; got {text!r}.") from None
 
 
 def test(

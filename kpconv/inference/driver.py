@@ -1,23 +1,28 @@
 """From files to labelled files. `label_files` is the whole of it, for one file or for a survey."""
 
+from __future__ import annotations
+
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from kpconv.config import Config
 from kpconv.data.source import Source, sources_of_files
 from kpconv.data.subsampler import Subsampler
-from kpconv.inference.cutting import Cutting
-from kpconv.inference.engine import Engine
-from kpconv.inference.labelling import Labelling, Mosaic
 from kpconv.inference.mosaics import plan_mosaics, with_footprints
 from kpconv.io.decoded import decoding_once
 from kpconv.io.ownership import Opener, write_output
 from kpconv.settings import CellSettings
 
+if TYPE_CHECKING:  # They load torch, which a run with no model does without.
+    from kpconv.inference.cutting import Cutting
+    from kpconv.inference.engine import Engine
+    from kpconv.inference.labelling import Labelling, Mosaic
+
 CodeChanges = Counter[tuple[int, int]]  # the points that went from each old code to each new one
-Writer = Callable[[Labelling, Path, Path, Opener], CodeChanges]  # takes an input and its output
+Writer = Callable[["Labelling", Path, Path, Opener], CodeChanges]  # takes an input and its output
 
 
 class Product(Protocol):
@@ -35,6 +40,10 @@ class Product(Protocol):
     def needs_probabilities(self) -> bool:
         """Whether it reads more of a point than its class and its confidence."""
 
+    @property
+    def follows_edits(self) -> bool:
+        """Whether it is remade from an output that a user has corrected, with no labelling."""
+
     def takes_up(self, path: Path, out: Path, config: CellSettings) -> bool:
         """Whether what another release made of an input can stand for what this run would."""
 
@@ -48,18 +57,23 @@ class Product(Protocol):
 
 
 class Run:
-    """Files to label, and what came of it. This one does them all, and stops at any failure."""
+    """Files to label, and what came of it. This one does them all, and stops at any failure.
+
+    Files that are classified already need no engine, only the settings that they are read with.
+    """
 
     def __init__(
-        self, engine: Engine, outputs: dict[Path, Path], product: Product, votes: int = 1
+        self, engine: Engine | Config, outputs: dict[Path, Path], product: Product, votes: int = 1
     ) -> None:
-        self.engine, self.outputs, self.product, self.votes = engine, outputs, product, votes
+        self.engine = None if isinstance(engine, Config) else engine
+        self.config = engine if isinstance(engine, Config) else engine.config
+        self.outputs, self.product, self.votes = outputs, product, votes
         self.changes = CodeChanges()
         self.failures: dict[Path, str] = {}
 
     def still_to_do(self, sources: Sequence[Source]) -> Sequence[Source]:
         for path, out in self.outputs.items():
-            self.product.check(path, out, self.engine.config)
+            self.product.check(path, out, self.config)
         return sources
 
     @contextlib.contextmanager
@@ -67,30 +81,38 @@ class Run:
         yield
 
     @contextlib.contextmanager
-    def writing(self, source: Source, mosaic: Mosaic) -> Iterator[Opener]:
+    def writing(self, source: Source, unread: Collection[Path]) -> Iterator[Opener]:
+        """`unread` are the adjoining files that could not be read."""
         yield write_output
 
 
 def label_files(run: Run) -> None:
     """Label each input of a run, and write its product."""
-    engine, product, config = run.engine, run.product, run.engine.config
-    cutting = engine.cutting(run.votes)  # into tiles or windows, which decides the halo
+    assert run.engine is not None
+    cutting = run.engine.cutting(run.votes)  # into tiles or windows, which decides the halo
+    for group in mosaics_to_do(run, cutting.halo):
+        with decoding_mosaic_once(group):
+            _label_mosaic(run, run.engine, group, cutting)
+
+
+def mosaics_to_do(run: Run, halo: float) -> Iterator[list[Source]]:
+    product, config = run.product, run.config
 
     # Each file learns which others lie near enough to change its labels.
     sources = [s.for_labelling(config) for s in sources_of_files(list(run.outputs), config.columns)]
-    sources = with_footprints(
-        sources, config, cutting.halo + product.margin, product.joins_overlaps
-    )
+    sources = with_footprints(sources, config, halo + product.margin, product.joins_overlaps)
 
     # Adjoining files are labelled as one cloud, of a bounded size.
-    for group in plan_mosaics(run.still_to_do(sources)):
-        points = sum(source.footprint.points for source in group if source.footprint)
-        with decoding_once({source.files[0] for source in group}, points):
-            _label_mosaic(run, group, cutting)
+    return plan_mosaics(run.still_to_do(sources))
 
 
-def _label_mosaic(run: Run, group: list[Source], cutting: Cutting) -> None:
-    subsampler, parts = Subsampler(run.engine.config, labelled=False), []
+def decoding_mosaic_once(group: list[Source]) -> contextlib.AbstractContextManager[None]:
+    points = sum(source.footprint.points for source in group if source.footprint)
+    return decoding_once({source.files[0] for source in group}, points)
+
+
+def _label_mosaic(run: Run, engine: Engine, group: list[Source], cutting: Cutting) -> None:
+    subsampler, parts = Subsampler(run.config, labelled=False), []
     for source in group:
         with run.attempting(source):
             parts.append(subsampler.add(source).checked())
@@ -99,7 +121,7 @@ def _label_mosaic(run: Run, group: list[Source], cutting: Cutting) -> None:
     with run.attempting(*(part.source for part in parts)):
         margins = subsampler.borrow(parts, cutting.halo if run.product.margin else None)
         cells, counts = subsampler.finish(parts)
-        mosaic = run.engine.label_cells(
+        mosaic = engine.label_cells(
             cells, parts, counts, cutting, margins, run.product.needs_probabilities
         )
 
@@ -107,5 +129,5 @@ def _label_mosaic(run: Run, group: list[Source], cutting: Cutting) -> None:
         write = run.product.writer(mosaic)
         for source, labelling in mosaic.parts:
             path = source.files[0]
-            with run.attempting(source), run.writing(source, mosaic) as opener:
+            with run.attempting(source), run.writing(source, mosaic.unread) as opener:
                 run.changes += write(labelling, path, run.outputs[path], opener)

@@ -4,20 +4,29 @@ import contextlib
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+from kpconv.config import Config
 from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError
 from kpconv.inference.driver import Product, Run
 from kpconv.inference.engine import Engine
 from kpconv.inference.jobs import Job, options_digest
-from kpconv.inference.labelling import Mosaic
 from kpconv.inference.mosaics import shard_of
+from kpconv.inference.outcome import Outcome
 from kpconv.io.files import remove_remains
 from kpconv.io.finding import find_clouds
 from kpconv.io.formats import is_las, writable_name
-from kpconv.io.ownership import Opener, check_replaceable, is_private, records_of, write_output
+from kpconv.io.ownership import (
+    Opener,
+    State,
+    check_replaceable,
+    is_private,
+    records_of,
+    standing_of,
+    write_output,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -71,7 +80,7 @@ class FolderRun(Run):
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine | Config,
         outputs: dict[Path, Path],
         product: Product,
         votes: int,
@@ -81,18 +90,21 @@ class FolderRun(Run):
         super().__init__(engine, outputs, product, votes)
         self.folder, self._shard, self._jobs = folder, shard, dict[Path, Job]()
         self.inputs = list[Path]()  # that fall to this process
-        self._written = self._skipped = self._kept = 0
+        self.outcome = Outcome(folder)
+        self._options = options_digest(self.engine, self.config, f"{votes} {product}")
 
-    def summary(self, verb: str) -> str:
-        kept = f", {self._kept} left alone, as they may hold edits" if self._kept else ""
-        others = len(self.outputs) - len(self.inputs)
-        left = f"; {others} left to other processes" if others else ""
-        return f"In {self.folder}: {self._written} {verb}, {self._skipped} already done{kept}{left}"
+    def has_labelled(self, out: Path) -> bool:
+        """Whether any process has written that output with these options, or a user has since."""
+        state, record = standing_of(out, trust_time=True)
+        if state is State.UNCHANGED and record and record.job:
+            return str(record.job["options"]).startswith(self._options)
+        return state is not State.ABSENT
 
     def still_to_do(self, sources: Sequence[Source]) -> Sequence[Source]:
         (index, count), wanted = self._shard, []
         own = shard_of(sources, index, count)
         self.inputs = [source.files[0] for source in own]
+        self.outcome.others = len(sources) - len(own)
         if count > 1:  # It may have come from the environment, unasked.
             _log.log(
                 logging.INFO if self.inputs else logging.WARNING,
@@ -100,13 +112,12 @@ class FolderRun(Run):
                 "add --shard 0/1.",
                 *(index, count, len(self.inputs), len(sources)),
             )
-        options = options_digest(self.engine, f"{self.votes} {self.product}")
         for source in own:
             with self.attempting(source):
                 # Only a table reads `columns`, which may be given for the control points alone.
-                columns = [] if is_las(source.files[0]) else self.engine.config.columns
+                columns = [] if is_las(source.files[0]) else self.config.columns
                 job = Job(
-                    source, self._files_of(source), self.folder, " ".join([options, *columns])
+                    source, self._files_of(source), self.folder, " ".join([self._options, *columns])
                 )
                 if self._must_do(source, job):
                     self._jobs[source.files[0]] = job
@@ -114,20 +125,29 @@ class FolderRun(Run):
         return wanted
 
     def _must_do(self, source: Source, job: Job) -> bool:
-        path, out, config = source.files[0], self.outputs[source.files[0]], self.engine.config
+        path, out, config = source.files[0], self.outputs[source.files[0]], self.config
         if job.is_done(config):
-            self._skipped += 1
+            self.outcome.done.add(out)
+        elif self._holds_corrections(path, out, job):
+            if job.has_other_options():
+                _log.warning(
+                    "%s holds corrections, so it keeps its classes under the new model or options. "
+                    "To label it again, move it away.",
+                    out,
+                )
+            self.outcome.done.add(out)
         elif job.edited() and job.was_asked_before():
             names = ", ".join(map(str, job.edited()))
             _log.warning("Edited, so all that was made of %s is left as it is: %s", path, names)
-            self._kept += 1
+            self.outcome.left_alone.add(out)
         elif job.is_from_another_release() and self.product.takes_up(path, out, config):
             _log.warning(
                 "%s is from another release, and may hold edits, so it is left as it is. "
-                "To make it again, remove it and the other files of its name.",
+                "Remove the rasters of its name to have them made from its classes, and itself "
+                "too to have it labelled again.",
                 out,
             )
-            self._kept += 1
+            self.outcome.left_alone.add(out)
         else:
             job.check_same_input()
             if job.has_other_options():
@@ -136,6 +156,14 @@ class FolderRun(Run):
             self._check_replaceable(source)
             return True
         return False
+
+    def _holds_corrections(self, path: Path, out: Path, job: Job) -> bool:
+        """Whether the classes in the output are now the user's, and those of this very input."""
+        if not self.product.follows_edits or job.is_from_another_release():
+            return False
+        if job.state_of(out) is State.UNPROVEN:
+            return self.product.takes_up(path, out, self.config)
+        return job.state_of(out) is State.EDITED and job.had_this_input(out)
 
     @contextlib.contextmanager
     def attempting(self, *sources: Source) -> Iterator[None]:
@@ -146,14 +174,15 @@ class FolderRun(Run):
             self.failures |= {source.files[0]: str(error) for source in sources}
 
     @contextlib.contextmanager
-    def writing(self, source: Source, mosaic: Mosaic) -> Iterator[Opener]:
+    def writing(self, source: Source, unread: Collection[Path]) -> Iterator[Opener]:
         self._check_replaceable(source)
         for file in self._files_of(source):
             remove_remains(file)
-        job = self._jobs[source.files[0]].described(mosaic.unread)
+        job = self._jobs[source.files[0]].described(unread)
         yield functools.partial(write_output, folder=self.folder, job=job)
-        self._written += 1
-        _log.info("File %d of %d: %s", self._written, len(self._jobs), source.files[0])
+        self.outcome.written.add(self.outputs[source.files[0]])
+        count = len(self.outcome.written)
+        _log.info("File %d of %d: %s", count, len(self._jobs), source.files[0])
 
     def _files_of(self, source: Source) -> list[Path]:
         return self.product.files(self.outputs[source.files[0]])

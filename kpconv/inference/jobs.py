@@ -11,18 +11,19 @@ from typing import Any
 from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError
 from kpconv.inference.engine import Engine
+from kpconv.io.files import stamp_of
 from kpconv.io.ownership import State, digest_of, is_private, standing_of
 from kpconv.settings import CellSettings
 from kpconv.settings.data import PATHS
 
 
-def options_digest(engine: Engine, options: str) -> str:
+def options_digest(engine: Engine | None, config: CellSettings, options: str) -> str:
     """Of the model, of the settings that it is run with, and of a command's own `options`."""
     # Without the defaults, so that a release with one more setting does not outdate every output.
     of_no_effect = PATHS | {"columns", "check_airborne"}
-    settings = engine.config.model_dump_json(exclude=of_no_effect, exclude_defaults=True)
+    settings = config.model_dump_json(exclude=of_no_effect, exclude_defaults=True)
     digest = hashlib.sha256(f"{options} {settings}".encode(errors="backslashreplace"))
-    for weights in engine.net.state_dict().values():
+    for weights in engine.net.state_dict().values() if engine else ():
         digest.update(weights.cpu().numpy().tobytes())
     return digest.hexdigest()
 
@@ -34,23 +35,20 @@ class _Input:
     path: Path
     size: int
     written: int
-    touched: int  # Unlike the time of the last write, no program can set it.
+    stamp: str
 
     @classmethod
     def of(cls, path: Path) -> "_Input":
         status = path.stat()
-        return cls(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-    def stamp(self) -> str:
-        return _short(f"{self.path.resolve()} {self.size} {self.written} {self.touched}")
+        return cls(path, status.st_size, status.st_mtime_ns, _short(stamp_of(path)))
 
     def described(self) -> list[str]:
-        return [self.stamp(), _content(self)]
+        return [self.stamp, _content(self)]
 
     def is_in(self, descriptions: list[list[str]]) -> bool:
         """By its stamp, which saves reading it; or, since a copy has another, by its content."""
         known = {word for description in descriptions for word in description}
-        return self.stamp() in known or _content(self) in known
+        return self.stamp in known or _content(self) in known
 
 
 @functools.lru_cache(4096)
@@ -109,8 +107,17 @@ class Job:
         ]
 
     def is_from_another_release(self) -> bool:
-        states = {standing.state for standing in self._standings.values()}
+        public = [file for file in self._standings if not is_private(file, self._folder)]
+        states = {self._standings[file].state for file in public}
         return State.UNPROVEN in states and states <= {State.UNPROVEN, State.FOREIGN}
+
+    def state_of(self, file: Path) -> State:
+        return self._standings[file].state
+
+    def had_this_input(self, file: Path) -> bool:
+        """Whether a file was first made from the input as it is now, with whatever options."""
+        record = self._standings[file].record
+        return bool(record and record.job and self._own.is_in([record.job["input"]]))
 
     def check_same_input(self) -> None:
         """An input may change, or move. One that has done both is another file of the same name."""

@@ -119,8 +119,21 @@ def _extent(source: Source, settings: CellSettings, trust_header: bool) -> _Exte
         return _Extent(np.full((2, 2), np.nan), 0, None)
     xy = frame.in_metres(np.array(list(itertools.product(*corners.T))))[:, :2]
     system = frame, horizontal_system(cloud.crs)
-    is_georeferenced = bool(cloud.crs) or bool(np.abs(xy).max() > _LOCAL_REACH)
-    return _Extent(np.array([xy.min(axis=0), xy.max(axis=0)]), points, system, is_georeferenced)
+    box = np.array([xy.min(axis=0), xy.max(axis=0)])
+    return _Extent(box, points, system, _is_georeferenced(cloud.crs, box))
+
+
+def _is_georeferenced(crs: str | None, box: np.ndarray) -> bool:
+    return bool(crs) or bool(np.abs(box).max() > _LOCAL_REACH)
+
+
+def stand_alone(boxes: np.ndarray, crs: str | None) -> list[bool]:
+    """Of (N, 2, 2) boxes in metres: those that overlap another only for want of map coordinates."""
+    extents = [_Extent(box, 0, (), _is_georeferenced(crs, box)) for box in boxes]
+    if all(extent.is_georeferenced for extent in extents):
+        return [False] * len(extents)
+    pairs = zip(extents, _relations(extents, 1), strict=True)
+    return [not extent.is_georeferenced and bool(others.any()) for extent, (_, others) in pairs]
 
 
 def plan_mosaics(sources: Sequence[Source]) -> Iterator[list[Source]]:

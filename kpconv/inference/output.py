@@ -1,11 +1,14 @@
 """What a prediction writes into a user's file."""
 
+from __future__ import annotations
+
 import difflib
 import re
 from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +16,13 @@ from kpconv.cloud import match_field
 from kpconv.data.labels import LAS_NOISE, class_codes, is_among
 from kpconv.errors import SettingsError
 from kpconv.inference.driver import CodeChanges, Writer
-from kpconv.inference.labelling import Labelling, Mosaic
 from kpconv.io.additions import Additions
 from kpconv.io.formats import check_into, check_output, is_las, read_chunks, write_with_additions
 from kpconv.io.ownership import Opener
 from kpconv.settings import CellSettings
+
+if TYPE_CHECKING:
+    from kpconv.inference.labelling import Labelling, Mosaic
 
 _EXTRAS = ("preds", "confidence", "probabilities")
 _UNCLASSIFIED, _NOISE_CLASSES = (0, 1), ("low_noise", "high_noise")
@@ -31,6 +36,7 @@ class Output:
     keep: Sequence[int] | None = None
     margin = 0
     joins_overlaps = False  # They may be two scans of one place, each to be labelled as it was.
+    follows_edits = False
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.extra if name not in _EXTRAS]:

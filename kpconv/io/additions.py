@@ -27,6 +27,9 @@ class Additions:
     by_hand: bool = False  # whether `into` takes a person's corrections, which do count as truth
     withheld: Callable[[slice], np.ndarray] | None = None  # a mask of the points that gain the flag
     replaces_earlier: bool = True  # whether the fields of an earlier prediction make way
+    # Whether it is a file of ours whose `fields` are renewed, and whose other fields all stay.
+    # Another program may have saved it since, without our marks.
+    renews: bool = False
     fractions: Collection[str] = ()  # fields from 0 to 1, for which two digits are enough
 
     def changes(

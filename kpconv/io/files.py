@@ -61,6 +61,12 @@ def remove_remains(path: Path) -> None:
                 partial.unlink()
 
 
+def stamp_of(path: Path) -> str:
+    """It changes whenever the file does, since no program can set the last of these times."""
+    status = path.stat()
+    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 def write_text(path: Path, text: str) -> None:
     with write_atomically(path) as stream:
         stream.write(text.encode())

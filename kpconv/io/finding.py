@@ -38,7 +38,7 @@ def find_clouds(paths: Iterable[PathLike]) -> list[Path]:
 
 
 def _clouds_in(folder: Path) -> list[Path]:
-    every = sorted(_files_below(folder))
+    every = sorted(files_below(folder))
     if unread := Counter(f.suffix.lower() for f in every if f.suffix.lower() in _NOT_READ):
         counts = ", ".join(f"{count:,} {suffix}" for suffix, count in unread.items())
         warn_once(f"Skipped in {folder}: {counts}. Convert such files to LAZ or PLY.")
@@ -53,7 +53,7 @@ def _clouds_in(folder: Path) -> list[Path]:
     return files
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
+def files_below(folder: Path) -> Iterator[Path]:
     """Through links too, but into no folder twice. Hidden files and folders are passed over."""
 
     def refuse(error: OSError) -> None:

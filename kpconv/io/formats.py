@@ -117,6 +117,10 @@ def is_las(path: Path) -> bool:
     return _MODULES.get(path.suffix.lower()) == "las"
 
 
+def is_table(path: Path) -> bool:
+    return _MODULES.get(path.suffix.lower()) == "text"
+
+
 def is_copc_name(path: Path) -> bool:
     return path.name.lower().endswith(".copc.laz")
 

@@ -7,6 +7,7 @@ only appended, so processes can share a manifest. A lost or damaged line can onl
 
 import contextlib
 import enum
+import functools
 import hashlib
 import io
 import itertools
@@ -25,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 MANIFEST = ".kpconv-manifest.jsonl"
 PRIVATE = ".kpconv"  # a folder beside a manifest, for files that no user edits
-REPORT = "report.html"  # of a delivery
+REPORT, REVIEW = "report.html", "review.gpkg"  # of a delivery
 # What other programs make of a file and keep beside it: overviews, statistics and indexes.
 _SIDECARS = {".tif": (".tif.ovr", ".tif.aux.xml"), ".laz": (".lax", ".copc.laz"), ".las": (".lax",)}
 _FORMAT_VERSION = 2  # Version 1 named a folder's outputs, and did not record their content.
@@ -82,6 +83,12 @@ def standing_of(path: Path, trust_time: bool = False) -> Standing:
     return Standing(State.EDITED if latest.sha256 else State.UNPROVEN, latest)
 
 
+def content_of(path: Path) -> str:
+    """A file's SHA-256; from its record, if it has the size and the time that are recorded."""
+    state, record = standing_of(path, trust_time=True)
+    return (state is State.UNCHANGED and record and record.sha256) or digest_of(path)
+
+
 def check_replaceable(*paths: Path, folder: Path | None = None) -> None:
     """Refuse names that cannot be written to, or that may hold a user's work.
 
@@ -105,7 +112,9 @@ def check_replaceable(*paths: Path, folder: Path | None = None) -> None:
 
 
 def _is_of_another_delivery(path: Path, record: Record, folder: Path | None) -> bool:
-    is_delivered = bool(record.job or path.name == REPORT) and (record.folder / PRIVATE).is_dir()
+    is_delivered = (
+        bool(record.job or path.name in (REPORT, REVIEW)) and (record.folder / PRIVATE).is_dir()
+    )
     return is_delivered and not (folder and folder.exists() and folder.samefile(record.folder))
 
 
@@ -115,6 +124,11 @@ def set_aside(path: Path, reason: str, suffix: str = "") -> None:
     names = (path.with_name(f"{stem}.earlier-{n}{suffix}") for n in itertools.count(1))
     aside = path.rename(next(name for name in names if not name.exists()))
     _log.warning("%s %s, and is now %s.", path, reason, aside.name)
+
+
+def set_sidecars_aside(path: Path) -> None:
+    for sidecar in filter(Path.exists, map(path.with_suffix, _SIDECARS.get(path.suffix, ()))):
+        set_aside(sidecar, "shows what the file held before")
 
 
 def is_private(path: Path, folder: Path) -> bool:
@@ -144,10 +158,7 @@ def write_output(
             # Again, as the work since the first check can take hours.
             check_replaceable(path, folder=own_run)
         if path.exists() and digest_of(path) != line["sha256"]:
-            for sidecar in filter(
-                Path.exists, map(path.with_suffix, _SIDECARS.get(path.suffix, ()))
-            ):
-                set_aside(sidecar, "shows what the file held before")
+            set_sidecars_aside(path)
         try:
             with (folder / MANIFEST).open("ab", buffering=0) as manifest:
                 # The first newline closes whatever a killed process left unfinished.
@@ -164,18 +175,40 @@ def write_users_work(path: Path) -> Iterator[BinaryIO]:
         check_replaceable(path)
 
 
+@contextlib.contextmanager
+def revise_users_work(path: Path, sha256: str) -> Iterator[BinaryIO]:
+    """Replace a file with a revision of it that keeps the user's work, and so stays theirs.
+
+    `sha256` is that of the content which was revised.
+    """
+    with write_atomically(path) as stream:
+        yield stream
+        if digest_of(path) != sha256:
+            raise DataError(f"{path} was saved again while it was read. Run this again.")
+        set_sidecars_aside(path)
+
+
 def records_of(path: Path) -> list[Record]:
     """What the manifests in its folder and above say of a file, the newest last."""
-    spellings = Path(os.path.abspath(path)), path.parent.resolve() / path.name  # noqa: PTH100
     by_manifest = []
-    for file in dict.fromkeys(spellings):
-        for folder in file.parents:
-            with contextlib.suppress(OSError):
-                if (folder / MANIFEST).exists():
-                    name = file.relative_to(folder).as_posix()
-                    by_manifest.append(_MANIFESTS[folder].read(folder).get(name, []))
+    spellings = os.path.abspath(path.parent), os.path.realpath(path.parent)  # noqa: PTH100
+    for manifest, way_down in _manifest_places(*spellings):
+        with contextlib.suppress(OSError):
+            if os.access(manifest, os.F_OK):
+                records = _MANIFESTS[manifest].read(manifest)
+                by_manifest.append(records.get(way_down + path.name, []))
     by_age = sorted(filter(None, by_manifest), key=lambda records: records[-1].time or 0)
     return [record for records in by_age for record in records]
+
+
+@functools.lru_cache(64)
+def _manifest_places(*spellings: str) -> list[tuple[Path, str]]:
+    """Where a folder's manifests may lie, each with the path from there down to the folder."""
+    return [
+        (above / MANIFEST, "".join(f"{name}/" for name in folder.relative_to(above).parts))
+        for folder in map(Path, dict.fromkeys(spellings))
+        for above in (folder, *folder.parents)
+    ]
 
 
 class _Manifest:
@@ -188,8 +221,8 @@ class _Manifest:
         self._records = defaultdict[str, list[Record]](list)
         self._last_line, self._last_start = b"", 0
 
-    def read(self, folder: Path) -> dict[str, list[Record]]:
-        with (folder / MANIFEST).open("rb") as stream:
+    def read(self, path: Path) -> dict[str, list[Record]]:
+        with path.open("rb") as stream:
             stream.seek(self._last_start)
             if stream.read(len(self._last_line)) != self._last_line:  # It is another file now.
                 self._forget()
@@ -198,7 +231,7 @@ class _Manifest:
                 with contextlib.suppress(ValueError, KeyError, TypeError):
                     fields = json.loads(line)
                     known = fields if fields["format_version"] == _FORMAT_VERSION else {}
-                    record = Record(folder, *map(known.get, Record._fields[1:]))
+                    record = Record(path.parent, *map(known.get, Record._fields[1:]))
                     self._records[fields["output"]].append(record)
                     self._last_line, self._last_start = line, stream.tell() - len(line)
         return self._records

@@ -54,6 +54,13 @@ def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
     yield replace(cloud, predicted_fields=ours, _overwritten=tuple(copies), _height_unit=z)
 
 
+def read_cells(path: Path, columns: Sequence[str]) -> dict[str, list[str]]:
+    """Each column as it was typed, since a name such as 007 is no number."""
+    layout = find_layout(path)
+    names = _parse(path, layout, columns)
+    return dict(zip(names, _cell_columns(path, layout), strict=True))
+
+
 def _ends_in_sums(xyz: np.ndarray) -> bool:
     """A spreadsheet's row of totals. In a very short table, or near zero, a point can match too."""
     if len(xyz) < 5 or not np.abs(xyz[-1]).max() > 2 * np.abs(xyz[:-1]).max():

@@ -4,6 +4,7 @@ A class goes by its meaning, since a model may have been trained on any numberin
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from kpconv.data.labels import (
     LAS_CLASS_NAMES,
     LAS_GROUND,
     LAS_NOISE,
+    LAS_OVERLAP,
     LAS_UNCLASSIFIED,
     LAS_VEGETATION,
     LAS_WATER,
@@ -46,12 +48,31 @@ _CODES_OF_NAME: dict[str, tuple[int, ...]] = {
     **{name: (code,) for code, name in LAS_CLASS_NAMES.items()},
     **{name: codes for codes, names in _NAMES.items() for name in names.split()},
 }
+_NAME_OF_CODE = LAS_CLASS_NAMES | {0: "never classified", 1: "other", LAS_OVERLAP: "overlap"}
+_NAME_OF_CODE |= {7: "low noise", 18: "high noise", LAS_BED: "bed", 41: "water surface"}
 
 
 class Scheme(NamedTuple):
     codes: np.ndarray  # (classes,) uint8
     covered: frozenset[int]  # the codes of a LAS file that the model has a class for, less noise
     is_las: bool  # whether the model's own codes are those of LAS
+    names: dict[int, str]  # of the model's classes whose codes LAS has no name for
+
+
+def name_of_code(code: int, names: Mapping[int, str]) -> str:
+    """LAS's name for it, or else the one in `names`."""
+    return (_NAME_OF_CODE.get(code) or names.get(code) or f"code {code}").replace("_", " ")
+
+
+def is_standard(code: int) -> bool:
+    return code in _NAME_OF_CODE
+
+
+def names_in(classes: Mapping[str, Sequence[int]]) -> dict[int, str]:
+    """For each first code that LAS has no name for."""
+    return {
+        codes[0]: name for name, codes in classes.items() if codes and not is_standard(codes[0])
+    }
 
 
 def las_scheme(scheme: ClassScheme) -> Scheme:
@@ -71,7 +92,8 @@ def las_scheme(scheme: ClassScheme) -> Scheme:
     covered = set(codes) | (set(LAS_VEGETATION) if set(codes) & set(LAS_VEGETATION) else set())
     if is_las:
         covered |= {code for listed in scheme.classes.values() for code in listed}
-    return Scheme(np.array(codes, np.uint8), frozenset(covered - set(LAS_NOISE)), is_las)
+    names = names_in({name: [code] for name, code in zip(scheme.classes, codes, strict=True)})
+    return Scheme(np.array(codes, np.uint8), frozenset(covered - set(LAS_NOISE)), is_las, names)
 
 
 def _meaning_of(name: str) -> tuple[int, ...]:

@@ -6,20 +6,18 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from kpconv.cloud import Cloud
 from kpconv.errors import DataError
 from kpconv.io.files import write_text
 from kpconv.io.ownership import PRIVATE, Opener, State, records_of, standing_of
+from kpconv.products.facts import FORMAT_VERSION as FACTS_VERSION
+from kpconv.products.facts import Facts, upgrade
 from kpconv.products.rasters import open_raster
 
 RASTERS = ("dtm", "dsm", "chm")
-_FACTS_VERSION, _FAILURE_VERSION, _CONTROL_VERSION = 2, 1, 1
-
-Facts = dict[str, Any]  # of one tile
+_FAILURE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -40,33 +38,63 @@ class DeliveryFolder:
     def class_raster(self, name: str) -> Path:
         return self.raster(PRIVATE, name)
 
-    def products(self, name: str) -> list[Path]:
-        return [self.laz(name), *(self.raster(kind, name) for kind in RASTERS)]
+    def rasters(self, name: str) -> list[Path]:
+        """One for each of `Surfaces`."""
+        return [*(self.raster(kind, name) for kind in RASTERS), self.class_raster(name)]
 
     def files(self, name: str) -> list[Path]:
-        return [*self.products(name), self.class_raster(name), self._note(name, ".json")]
+        return [self.laz(name), *self.rasters(name), self._note(name, ".json")]
 
-    def edited(self, name: str) -> list[Path]:
-        states = {file: standing_of(file, trust_time=True).state for file in self.products(name)}
-        return [file for file, state in states.items() if state is State.EDITED]
+    def sums(self, name: str) -> Path:
+        return self._note(name, ".sums")
+
+    @property
+    def terrain(self) -> Path:
+        """For the pieces of a `KeptTerrain`. No tile has a name that begins with a dot."""
+        return self.path / PRIVATE / ".terrain"
+
+    def users_rasters(self, name: str) -> list[Path]:
+        """Those that may hold a user's work."""
+        rasters = (self.raster(kind, name) for kind in RASTERS)
+        ours = State.ABSENT, State.UNCHANGED
+        return [file for file in rasters if standing_of(file, trust_time=True).state not in ours]
+
+    def edits_taken(self, name: str, facts: Facts | None) -> list[str]:
+        """The digests of the files of edits that are in a tile's LAZ, unless it was put back."""
+        is_as_labelled = standing_of(self.laz(name), trust_time=True).state is State.UNCHANGED
+        return [] if facts is None or is_as_labelled else facts.edits
+
+    def names(self) -> list[str]:
+        """Of every LAZ that kpconv once delivered here, even if the tile's notes are lost."""
+        noted = set(self._noted(".json"))
+        found = map(self.name_of, (self.path / "laz").rglob("*.laz"))
+        return sorted(name for name in found if name in noted or self._was_delivered(name))
+
+    def _was_delivered(self, name: str) -> bool:
+        # `predict` may have written into the folder too, but with no terrain.
+        return bool(records_of(self.laz(name)) and records_of(self.raster("dtm", name)))
 
     def write_facts(self, name: str, facts: Facts, opener: Opener) -> None:
         with opener(self._note(name, ".json")) as stream:
-            stream.write(json.dumps({"format_version": _FACTS_VERSION, **facts}).encode())
+            stream.write(json.dumps(facts.model_dump()).encode())
 
     def facts(self, name: str) -> Facts | None:
         """None if the tile is not in the folder, or its notes are lost."""
         try:
-            facts = json.loads(self._note(name, ".json").read_bytes())
+            stored = json.loads(self._note(name, ".json").read_bytes())
+            if stored["format_version"] > FACTS_VERSION:
+                raise DataError(f"{self.path} was delivered by a later release. Upgrade kpconv.")
+            if not self.laz(name).exists():
+                return None
+            if stored["format_version"] == FACTS_VERSION:
+                return Facts(**stored)
             with open_raster(self.class_raster(name)) as tiff:
-                side = tiff.res[0]
-        except (OSError, ValueError):
+                side, corners = tiff.res[0], np.reshape(tiff.bounds, (2, 2))
+                return upgrade(stored, side, corners, tiff.crs.wkt if tiff.crs else None)
+        except DataError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError):
             return None
-        if facts["format_version"] > _FACTS_VERSION:
-            raise DataError(f"{self.path} was delivered by a later release. Upgrade kpconv.")
-        if facts["format_version"] == 1:
-            facts |= {"resolution": round(side * facts["scales"][0], 6), "is_proposed": True}
-        return facts if self.laz(name).exists() else None
 
     def tiles(self) -> dict[str, Facts]:
         """All that the folder holds, whichever call delivered it."""
@@ -80,18 +108,6 @@ class DeliveryFolder:
         newest = {content: name for name, content in contents.items()}
         return {name: newest[each] for name, each in contents.items() if newest[each] != name}
 
-    def control(self, given: Cloud | None) -> Cloud | None:
-        """The surveyed points that were last given, so that every later report has them too."""
-        note = self.path / PRIVATE / "control"
-        if given is not None:
-            stated = {"crs": given.crs, "units": given.units, "_height_unit": given._height_unit}
-            content = {"format_version": _CONTROL_VERSION, "xyz": given.xyz.tolist()}
-            write_text(note, json.dumps(content | {"stated": stated}))
-        elif note.exists():
-            stored = json.loads(note.read_bytes())
-            return Cloud(np.reshape(stored["xyz"], (-1, 3)), **stored["stated"])
-        return given
-
     def note_outcome(self, name: str, source: Path, failure: str | None) -> None:
         """So that the report of a later call, or of another shard, lists a failure too."""
         note = self._note(name, ".failure")
@@ -104,6 +120,13 @@ class DeliveryFolder:
                 place = os.path.relpath(source.resolve(), self.path.resolve())
                 content = {"format_version": _FAILURE_VERSION, "input": place, "reason": reason}
                 write_text(note, json.dumps(content))
+
+    def forget_failure(self, name: str, source: Path) -> None:
+        """Only if it was that of this source."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            note = self._note(name, ".failure")
+            if source.samefile(self.path / json.loads(note.read_bytes())["input"]):
+                note.unlink()
 
     def failures(self) -> dict[str, str]:
         """Why each tile failed when it was last tried, unless its input has been removed since."""

@@ -1,23 +1,31 @@
 """Where a survey's files lie, how dense they are, and so which pixels their rasters have."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+import logging
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.data.frame import UPRIGHT, frame_of
-from kpconv.errors import DataError, KPConvError
+from kpconv.errors import DataError, KPConvError, SettingsError
 from kpconv.io.formats import read_chunks, read_extent
 from kpconv.products.pixels import Pixels
 from kpconv.settings import Reading
+
+_log = logging.getLogger(__name__)
 
 _RESOLUTIONS = np.array([0.1, 0.25, 0.5, 1, 2, 5])
 _ROUND_SIDES = np.outer(10.0 ** np.arange(-4, 7), [1, 2, 2.5, 5]).ravel().round(6)
 _POINTS_IN_A_PIXEL, _POINTS_IN_A_PATCH = 3, 32
 _MOST_PIXELS_ALONG, _WIDEST_SEAM = 100_000, 10  # pixels
+_MOST_PIXELS_BETWEEN_POINTS, _FINE_PIXEL = 20, 0.25  # the second in metres
 _SAMPLES, _SAMPLE_SIDE = 5, 512  # the squares in which density is measured; their side in metres
 
 
@@ -26,13 +34,46 @@ def propose_resolution(density: float) -> float:
     return _nearest(_RESOLUTIONS, (_POINTS_IN_A_PIXEL / max(density, 1e-9)) ** 0.5)
 
 
-def pixel_side(resolution: float, metres_in_unit: float, is_exact: bool) -> float:
-    """A pixel's side in a file's unit. A round one lies on the grid that the tiles are cut on."""
-    side = resolution / metres_in_unit
-    if not is_exact:
-        return _nearest(_ROUND_SIDES, side)
-    rounded = float(f"{side:.2g}")  # 0.6096 m means 2 ft, of either kind.
-    return rounded if abs(rounded / side - 1) < 1e-4 else side
+class Grid(NamedTuple):
+    """The size of a delivery's pixels."""
+
+    resolution: float  # in metres
+    is_exact: bool  # or else it is rounded, in each file's own unit
+    is_proposed: bool  # or else the user gave it
+
+    def pixels(self, metres_in_unit: float) -> Pixels:
+        """A round side lies on the grid that the tiles are cut on."""
+        side = self.resolution / metres_in_unit
+        rounded = float(f"{side:.2g}")  # 0.6096 m means 2 ft, of either kind.
+        if not self.is_exact:
+            side = _nearest(_ROUND_SIDES, side)
+        elif abs(rounded / side - 1) < 1e-4:
+            side = rounded
+        return Pixels(side, side * metres_in_unit)
+
+
+def choose_grid(resolution: float | None, layout: "Layout", standing: Sequence[float] = ()) -> Grid:
+    """Without a `resolution`, the most common of those that are `standing`, or one that suits."""
+    if resolution is not None:
+        _check_resolution(resolution, layout)
+        return Grid(resolution, is_exact=True, is_proposed=False)
+    if standing:
+        return Grid(statistics.mode(standing), layout.is_in_metres, is_proposed=True)
+    density = layout.density() or 1
+    resolution = propose_resolution(density)
+    _log.info("Pixels of about %g m, for %.2g points a square metre.", resolution, density)
+    return Grid(resolution, layout.is_in_metres, is_proposed=True)
+
+
+def _check_resolution(resolution: float, layout: "Layout") -> None:
+    if not 0.01 <= resolution <= 100:
+        raise SettingsError(f"--resolution must be from 0.01 to 100 metres, got {resolution:g}.")
+    spacing = (layout.density() or math.inf) ** -0.5 if resolution < _FINE_PIXEL else 0
+    if spacing > _MOST_PIXELS_BETWEEN_POINTS * resolution:
+        raise SettingsError(
+            f"--resolution {resolution:g} is far finer than the points, which are {spacing:.2g} m "
+            f"apart. Give {propose_resolution(spacing**-2):g}, or leave the option out."
+        )
 
 
 def _nearest(choices: np.ndarray, ideal: float) -> float:
@@ -52,7 +93,7 @@ def map_scales(cloud: Cloud, reading: Reading) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class _File:
-    path: Path
+    read: Callable[[], Iterable[Cloud]]
     box: np.ndarray  # (2, 2): the lowest and highest x and y, in its own unit
     points: int
     metres_in_unit: float
@@ -74,11 +115,20 @@ class Layout:
                     file = self._place(path, trust_header=False)
                 if file is not None:
                     self._files.append(file)
-        self._boxes = np.reshape([file.box for file in self._files], (-1, 2, 2))
+        self.boxes = np.reshape([file.box for file in self._files], (-1, 2, 2))
+
+    @classmethod
+    def of_cloud(cls, cloud: Cloud) -> "Layout":
+        layout, xy = cls([], Reading()), cloud.xyz[:, :2]
+        box = np.array([np.nanmin(xy, axis=0), np.nanmax(xy, axis=0)])
+        if (box[1] > box[0]).all():
+            layout._files = [_File(lambda: [cloud], box, len(xy), map_scales(cloud, Reading())[0])]
+        return layout
 
     def _place(self, path: Path, trust_header: bool) -> _File | None:
         cloud, corners, points = read_extent(path, self._reading.columns, trust_header)
-        file = _File(path, corners[:, :2], points, map_scales(cloud, self._reading)[0])
+        read = functools.partial(read_chunks, path, self._reading.columns, needed=())
+        file = _File(read, corners[:, :2], points, map_scales(cloud, self._reading)[0])
         return file if (corners[1, :2] > corners[0, :2]).all() else None
 
     @property
@@ -110,7 +160,7 @@ class Layout:
             if corner is not None and not ((high > corner) & (low < corner + _SAMPLE_SIDE)).all():
                 continue
             with contextlib.suppress(KPConvError, OSError):
-                for cloud in read_chunks(file.path, self._reading.columns, needed=()):
+                for cloud in file.read():
                     xy = cloud.xyz[np.isfinite(cloud.xyz[:, 0] + cloud.xyz[:, 1]), :2]
                     xy = xy * file.metres_in_unit
                     if corner is None and len(xy):
@@ -121,22 +171,23 @@ class Layout:
                 return None
         return _occupied_density(counts)
 
-    def window(self, box: np.ndarray, pixels: Pixels) -> tuple[np.ndarray, np.ndarray]:
-        """The pixels of a file's box, and of the seam up to the next file's."""
-        (low, high), others = (np.floor(pixels.places(b)).astype(int) for b in (box, self._boxes))
-        high += 1
-        for axis in (0, 1):
-            beside = (others[:, 0, 1 - axis] < high[1 - axis]) & (
-                others[:, 1, 1 - axis] >= low[1 - axis]
-            )
-            seams = others[beside, 0, axis] - high[axis]
-            high[axis] += seams[(seams >= 0) & (seams <= _WIDEST_SEAM)].max(initial=0)
-        if (high - low).max() > _MOST_PIXELS_ALONG:
-            raise DataError(
-                f"The rasters would be {(high - low).max():,} pixels long; the limit is "
-                f"{_MOST_PIXELS_ALONG:,}. Remove stray points, or give a larger --resolution."
-            )
-        return low, high
+
+def window_of(box: np.ndarray, boxes: np.ndarray, pixels: Pixels) -> list[list[int]]:
+    """The pixels of a file's box, and of the seam up to the next of the survey's `boxes`."""
+    (low, high), others = (np.floor(pixels.places(b)).astype(int) for b in (box, boxes))
+    high += 1
+    for axis in (0, 1):
+        beside = (others[:, 0, 1 - axis] < high[1 - axis]) & (
+            others[:, 1, 1 - axis] >= low[1 - axis]
+        )
+        seams = others[beside, 0, axis] - high[axis]
+        high[axis] += seams[(seams >= 0) & (seams <= _WIDEST_SEAM)].max(initial=0)
+    if (high - low).max() > _MOST_PIXELS_ALONG:
+        raise DataError(
+            f"The rasters would be {(high - low).max():,} pixels long; the limit is "
+            f"{_MOST_PIXELS_ALONG:,}. Remove stray points, or give a larger --resolution."
+        )
+    return [low.tolist(), high.tolist()]
 
 
 def _central_point(xy: np.ndarray) -> np.ndarray:

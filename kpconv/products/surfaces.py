@@ -6,6 +6,7 @@ cut into files.
 
 import functools
 import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +15,14 @@ from scipy.interpolate import LinearNDInterpolator
 from scipy.spatial import QhullError
 from threadpoolctl import threadpool_limits
 
-from kpconv.products.pixels import BLOCK, Pixels, by_block
+from kpconv.products.pixels import BLOCK, Key, Pixels, by_block, overlaps
 from kpconv.runtime import in_parallel
 
 REACH = 120  # metres, from which ground can shape the terrain under a roof
 _WIDEST_GAP = 30  # metres without any point, such as a canal, that the rasters still cover
 _MOST_GAP_PIXELS = 600  # It bounds the work where pixels are finer than 5 cm.
 _SPACING_WINDOWS, _FARTHEST_FILL = (3, 12), 8  # metres
-_COARSE, _RIM = 8, 24  # in pixels: a square of the coarse terrain, and the rim around a block
+_COARSE, RIM = 8, 24  # in pixels: a square of the coarse terrain, and the rim around a piece
 _PIECE = 2  # blocks along the side of what is triangulated at once
 
 
@@ -37,21 +38,34 @@ class Surfaces(NamedTuple):
 class Terrain:
     def __init__(self, pixels: Pixels) -> None:
         self.pixels = pixels
-        self._piece = functools.cache(self._interpolate)
+        self.piece = functools.cache(self._interpolate)  # its heights, with a rim of RIM pixels
+        self.surfaces = functools.lru_cache(32)(self._surfaces)
+        self._gap = 2 * math.ceil(np.clip(_WIDEST_GAP / pixels.metres, 6, _MOST_GAP_PIXELS) / 2)
+        self._far = math.ceil(min(REACH / pixels.metres, 1000) / _COARSE)  # in coarse squares
 
-    def prepare(self) -> None:
-        """Compute on several threads what would otherwise be computed on first use."""
-        pieces = sorted({(i // _PIECE, j // _PIECE) for i, j in self.pixels.blocks})
+    def prepare(self, keys: Iterable[Key] | None = None) -> None:
+        """Compute on several threads what would otherwise be computed on a block's first use."""
+        pieces = sorted(set(map(piece_of, self.pixels.blocks if keys is None else keys)))
+        if not pieces:
+            return
         # SciPy solves a tiny system for each triangle, which BLAS's threads make far slower.
         with threadpool_limits(1, "blas"):
-            list(in_parallel(self._piece, pieces))
+            list(in_parallel(self.piece, pieces))
 
-    def block(self, key: tuple[int, int]) -> np.ndarray:
+    def block(self, key: Key) -> np.ndarray:
         """The heights of the pixels' centres, with one more pixel on each side."""
-        i, j = (place % _PIECE * BLOCK for place in key)
-        return self._piece((key[0] // _PIECE, key[1] // _PIECE))[
-            i : i + BLOCK + 2, j : j + BLOCK + 2
-        ]
+        i, j = (place % _PIECE * BLOCK + RIM - 1 for place in key)
+        return self.piece(piece_of(key))[i : i + BLOCK + 2, j : j + BLOCK + 2]
+
+    def blocks_in_reach(self, piece: Key) -> list[Key]:
+        """Those whose points can change a piece's surfaces."""
+        return [key for key, _, _ in overlaps(*bounds_of(piece, RIM + self._far * _COARSE))]
+
+    def inputs(self, piece: Key) -> Iterator[np.ndarray]:
+        """All that a piece's surfaces are made from. That is far quicker to find than they are."""
+        yield self._known_ground(piece)
+        for name in ("top", "canopy"):
+            yield self.pixels.window(name, *bounds_of(piece, max(self._gap, RIM)))
 
     def under(self, xy: np.ndarray) -> np.ndarray:
         """Bilinear. NaN where there is no ground within reach."""
@@ -61,9 +75,12 @@ class Terrain:
             heights[rows] = ndimage.map_coordinates(self.block(key), inside.T, np.float64, 1)
         return heights
 
-    def surfaces(self, key: tuple[int, int]) -> Surfaces:
-        metres = self.pixels.metres
-        gap = 2 * math.ceil(np.clip(_WIDEST_GAP / metres, 6, _MOST_GAP_PIXELS) / 2)
+    def heights_above(self, xyz: np.ndarray) -> np.ndarray:
+        """(N,) float32. NaN for a point that is nowhere, too."""
+        return (xyz[:, 2] - self.under(np.nan_to_num(xyz)[:, :2])).astype(np.float32)
+
+    def _surfaces(self, key: Key) -> Surfaces:
+        metres, gap = self.pixels.metres, self._gap
         low, high = np.multiply(key, BLOCK) - gap, np.add(key, 1) * BLOCK + gap
         (top, codes), own = self.pixels.highest("top", low, high), (slice(gap, -gap),) * 2
         is_hit = ~np.isnan(top)
@@ -79,22 +96,34 @@ class Terrain:
         dtm, dsm, chm = (heights.astype(np.float32) for heights in (dtm, dsm, chm))
         return Surfaces(dtm, dsm, chm, codes)
 
-    def _interpolate(self, piece: tuple[int, int]) -> np.ndarray:
+    def _interpolate(self, piece: Key) -> np.ndarray:
+        return _fill(self._known_ground(piece)).astype(np.float32)
+
+    def _known_ground(self, piece: Key) -> np.ndarray:
         """Wide gaps are first spanned on a coarse grid, so that the fine one needs a narrow rim."""
-        side = _PIECE * BLOCK
-        low, high = np.multiply(piece, side) - _RIM, np.add(piece, 1) * side + _RIM
+        (low, high), far = bounds_of(piece, RIM), self._far
         ground = self.pixels.ground(low, high)
         squares = np.isfinite(ground[2]).reshape(-1, _COARSE, len(ground[2]) // _COARSE, _COARSE)
         i, j = np.nonzero(~squares.any(axis=(1, 3)))
         if len(i):
-            far = math.ceil(min(REACH / self.pixels.metres, 1000) / _COARSE)
             coarse = self.pixels.ground(low - far * _COARSE, high + far * _COARSE, _COARSE)
             centres = i * _COARSE + _COARSE // 2, j * _COARSE + _COARSE // 2
             # A little askew: a regular lattice has no one triangulation.
             askew = np.sin(np.add(centres, low[:, None]).T @ [[12.9, 4.1], [78.2, 7.7]]).T / 50
-            z = _fill(coarse)[i + far, j + far]
+            # Rounded, or an edit far away would change the last digits, and with them `inputs`.
+            z = _fill(coarse)[i + far, j + far].astype(np.float32)
             ground[:, *centres] = np.where(np.isnan(z), np.nan, [*(centres + askew), z])
-        return _fill(ground)[_RIM - 1 : 1 - _RIM, _RIM - 1 : 1 - _RIM].astype(np.float32)
+        return ground
+
+
+def piece_of(key: Key) -> Key:
+    return key[0] // _PIECE, key[1] // _PIECE
+
+
+def bounds_of(piece: Key, rim: int) -> tuple[np.ndarray, np.ndarray]:
+    """A piece's first pixel and the one after its last, with `rim` more on each side."""
+    side = _PIECE * BLOCK
+    return np.multiply(piece, side) - rim, np.add(piece, 1) * side + rim
 
 
 def _nearest_hits(is_hit: np.ndarray, rim: int, metres: float) -> tuple[tuple, np.ndarray]:

@@ -107,6 +107,6 @@ def png_of(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def save(out: Path, content: bytes, folder: Path | None = None) -> None:
-    with write_output(out, folder) as stream:
+def save(out: Path, content: bytes) -> None:
+    with write_output(out) as stream:
         stream.write(content)

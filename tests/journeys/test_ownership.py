@@ -35,7 +35,16 @@ def edit_elsewhere(path):
             tiff.write(tiff.read() + 1)
     else:
         path.write_bytes(path.read_bytes() + b"<p>Checked.</p>")
-    return path.read_bytes()
+    return work_in(path)
+
+
+def work_in(path):
+    """All that a user may have changed. A delivered tile's heights follow its classes."""
+    if path.suffix != ".laz":
+        return path.read_bytes()
+    cloud = read_cloud(path)
+    fields = {name: values.tobytes() for name, values in cloud.fields.items()}
+    return fields | {"xyz": cloud.xyz.tobytes(), "HeightAboveGround": None}
 
 
 @pytest.fixture
@@ -47,7 +56,7 @@ def tiles(tmp_path):
 
 @pytest.mark.parametrize(
     ("command", "name"),
-    [(["deliver"], "laz/a.laz"), (["deliver"], "dtm/a.tif"), (["predict", "aerial"], "a.laz")],
+    [(["deliver"], "dtm/a.tif"), (["predict", "aerial"], "a.laz")],
 )
 def test_an_edited_output_survives_every_later_run(cli, tiles, tmp_path, command, name):
     command = [*command, tiles, "--out", tmp_path / "out"]
@@ -56,7 +65,7 @@ def test_an_edited_output_survives_every_later_run(cli, tiles, tmp_path, command
     assert "1 already done, 1 left alone" in cli(*command).out
     other = ["--bands", "1,3"] if command[0] == "deliver" else ["--votes", 2]
     assert "has changed since kpconv wrote it" in cli(*command, *other, status=2).err
-    assert (tmp_path / "out" / name).read_bytes() == edited
+    assert work_in(tmp_path / "out" / name) == edited
 
 
 def test_corrections_are_never_replaced(cli, tiles, tmp_path):
@@ -176,7 +185,7 @@ class OneFolder(RuleBasedStateMachine):
             self.invariant_holds()
             if is_copied:
                 shutil.copy(out, target)
-            self.work[target] = target.read_bytes()
+            self.work[target] = work_in(target)
 
     @rule(number=st.integers(0, 19))
     def edit_in_another_program(self, number):
@@ -198,7 +207,7 @@ class OneFolder(RuleBasedStateMachine):
             if file.suffix == ".html":  # A report is made anew, and an edited one set aside.
                 assert any(content in page.read_bytes() for page in self.out.glob("*.html"))
             else:
-                assert file.read_bytes() == content
+                assert work_in(file) == content
 
 
 @pytest.mark.slow

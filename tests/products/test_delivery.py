@@ -89,7 +89,7 @@ def test_the_rasters_show_ground_roofs_and_trees(delivery, land):
 def test_the_report_has_maps_counts_and_the_control_points(delivery, land):
     page = (delivery[0] / "report.html").read_text()
     assert page.count("<img") == 2 and "<b>" not in page and "&lt;b&gt;whole" in page
-    assert f"{len(land):,}" in page and "Low confidence" in page
+    assert f"{len(land):,}" in page and "The model is unsure of" in page
     covered, listed, rmse = re.search(r"At (\d+) of (\d+) .* RMSE of ([\d.]+)", page).groups()
     assert int(covered) == int(listed) - 1
     assert float(rmse) == pytest.approx(0.25, abs=0.03)

@@ -67,8 +67,13 @@ def copy(
     if additions.as_las_1_4:
         new = _as_version_1_4(new)
         # A system that we cannot understand is passed on as it is.
-        new = with_wkt(new, additions.crs) if read_crs(old, source).crs else new
-    kept = [field for field in extra_fields(old, source) if not field.is_ours]
+        new = with_wkt(new, additions.crs) if additions.crs or read_crs(old, source).crs else new
+    renewed = additions.fields(slice(0, 0)) if additions.renews else None
+    kept = [
+        field
+        for field in extra_fields(old, source)
+        if not (field.is_ours if renewed is None else match_field(field.name, renewed))
+    ]
     standard = list(new.point_format.standard_dimension_names)
     names = additions.names_beside([*standard, *(field.name for field in kept)], str(source))
     into = match_field(additions.into, standard) if additions.into else None

@@ -1,0 +1,180 @@
+"""`kpconv deliver` from top to bottom: label what needs it, take the edits, remake what follows.
+
+Nothing here loads torch, so a run that has nothing to label starts quickly.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kpconv.config import Config
+from kpconv.data.edits import read_edits
+from kpconv.errors import DataError, SettingsError
+from kpconv.inference.outcome import Outcome
+from kpconv.io.files import stamp_of, write_text
+from kpconv.io.finding import files_below
+from kpconv.io.formats import SUFFIXES
+from kpconv.io.ownership import PRIVATE
+from kpconv.model.catalogue import BUILT_IN
+from kpconv.products.drafts import draft_edits
+from kpconv.products.folder import DeliveryFolder
+from kpconv.products.layout import Grid, Layout, choose_grid
+from kpconv.products.remaking import Remaking
+
+if TYPE_CHECKING:
+    from kpconv.inference.engine import Engine
+
+_NOTE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Order:
+    paths: Sequence[Path]
+    out: Path
+    model: str | None  # None keeps all the files' own classes.
+    settings: dict[str, Any]
+    resolution: float | None
+    bands: Sequence[float]
+    keep: Sequence[int] | None
+    is_ground_supplied: bool
+    shard: tuple[int, int]
+    control: Path | None
+    edits: Sequence[Path]
+
+
+@dataclass
+class Result:
+    outcome: Outcome
+    names: list[str]  # of the tiles that were asked for
+    to_follow: list[str]  # those whose products this process keeps up to date
+    grids: dict[str, Grid] = field(default_factory=dict)  # for those whose pixels were asked for
+    changes: Counter[tuple[int, int]] = field(default_factory=Counter)
+    failures: dict[Path, str] = field(default_factory=dict)
+    is_all_labelled: bool = False  # whether this run found so, or made it so
+
+
+def carry_out(order: Order, load_engine: Callable[[str], "Engine"]) -> Result:
+    folder, note = DeliveryFolder(order.out), _Note(order)
+    if order.edits and order.shard[1] > 1:
+        raise SettingsError("--edits corrects the whole folder at once. Add --shard 0/1.")
+    edits = {path: read_edits(path) for path in order.edits}
+
+    if all(path.resolve() == (order.out / "laz").resolve() for path in order.paths):
+        result = _without_inputs(order, folder, note)
+    elif (names := note.labelled_tiles()) is not None:
+        result = Result(Outcome(order.out, done=set(map(folder.laz, names))), names, folder.names())
+    else:
+        note.forget()
+        result = _label(order, folder, load_engine)
+
+    with tempfile.TemporaryDirectory(prefix="kpconv-") as scratch:
+        drafts, changes = draft_edits(edits, folder, Path(scratch))
+        remaking = Remaking(folder, Config(**order.settings), drafts)
+        remaking.run(result.to_follow, result.grids)
+    result.changes = changes or result.changes
+    result.outcome.remade = set(map(folder.laz, remaking.remade))
+    result.failures |= remaking.failures
+    if result.is_all_labelled and not remaking.failures:
+        note.write(result.names)
+    return result
+
+
+def _without_inputs(order: Order, folder: DeliveryFolder, note: "_Note") -> Result:
+    if not (names := folder.names()):
+        raise DataError(
+            f"{order.out} holds no delivery. Name the tiles to deliver, from elsewhere."
+        )
+    if order.keep is not None or order.is_ground_supplied or order.model not in (None, "asprs"):
+        raise SettingsError(
+            f"{order.paths[0]} is the delivery's own, whose classes stay as they are. Leave out "
+            "--model, --keep and --ground; or name the inputs, to label them again."
+        )
+    own = names[order.shard[0] :: order.shard[1]]
+    result = Result(Outcome(order.out, done=set(map(folder.laz, own))), names, own)
+    if order.resolution is not None:
+        layout = Layout(list(map(folder.laz, names)), Config(**order.settings))
+        result.grids = dict.fromkeys(names, choose_grid(order.resolution, layout))
+        note.forget()
+    return result
+
+
+def _label(order: Order, folder: DeliveryFolder, load_engine: Callable[[str], "Engine"]) -> Result:
+    from kpconv.products.delivery import Delivery, deliver
+
+    run, names = deliver(
+        Config(**order.settings) if order.model is None else load_engine(order.model),
+        order.paths,
+        order.out,
+        order.shard,
+        order.resolution,
+        order.bands,
+        order.keep,
+        order.is_ground_supplied,
+        # The surveyed points may lie in the folder of tiles.
+        not_tiles=[order.control] if order.control else [],
+    )
+    assert isinstance(run.product, Delivery)
+    result = Result(run.outcome, names, folder.names(), failures=run.failures)
+    if order.model is not None:
+        result.changes = run.changes
+    settled = run.outcome.done | run.outcome.written
+    result.grids = dict.fromkeys(map(folder.name_of, settled), run.product.grid)
+    if order.shard[1] == 1:
+        result.is_all_labelled = not (run.failures or run.outcome.left_alone)
+    else:
+        # While other shards have tiles to label, the folder lacks what lies around ours.
+        waiting = set(names) - folder.failures().keys()
+        is_whole = all(run.has_labelled(folder.laz(name)) for name in waiting)
+        result.to_follow = [folder.name_of(run.outputs[path]) for path in run.inputs if is_whole]
+    return result
+
+
+class _Note:
+    """Says that this very order has been labelled, which otherwise only its model could tell."""
+
+    def __init__(self, order: Order) -> None:
+        self._order, self._folder = order, DeliveryFolder(order.out)
+        self._path = order.out / PRIVATE / ".labelled"
+        self._signature = self._sign()  # now, since an input may change while it is labelled
+
+    def labelled_tiles(self) -> list[str] | None:
+        """None unless nothing is left to label, and no file needs a word of warning."""
+        try:
+            stored = json.loads(self._path.read_bytes())
+            if (stored["format_version"], stored["order"]) != (_NOTE_VERSION, self._signature):
+                return None
+            names: list[str] = stored["tiles"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        are_there = all(file.exists() for name in names for file in self._folder.files(name))
+        return names if are_there and not any(map(self._folder.users_rasters, names)) else None
+
+    def write(self, names: list[str]) -> None:
+        content = {"format_version": _NOTE_VERSION, "order": self._signature, "tiles": names}
+        write_text(self._path, json.dumps(content))
+
+    def forget(self) -> None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self._path.unlink()
+
+    def _sign(self) -> str:
+        order, files = self._order, list[Path]()
+        for path in order.paths:
+            below = files_below(path) if path.is_dir() else [path]
+            files += [file for file in below if file.suffix.lower() in SUFFIXES]
+        delivered = (order.out / "laz").resolve()
+        files = [file for file in files if not file.resolve().is_relative_to(delivered)]
+        if order.model is not None:
+            files += [BUILT_IN[order.model].weights] if order.model in BUILT_IN else []
+            files += [Path(order.model), *Path(order.model).glob("checkpoints/*")]
+        stamps = sorted(stamp_of(file) for file in files if file.is_file())
+        asked = replace(order, edits=(), control=None)
+        text = repr([importlib.metadata.version("kpconv"), asked, stamps])
+        return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
