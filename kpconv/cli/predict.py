@@ -191,22 +191,36 @@ def test(
             help="A class to score, with its codes in these files. By default, the model's.",
         ),
     ] = None,
+    places: Annotated[
+        Path | None,
+        Option(metavar="FILE.gpkg", help="List where the labels and the model disagree."),
+    ] = None,
     device: options.Device = None,
     overrides: options.Overrides = None,
     json: options.Json = False,
 ) -> None:
     """Score a model on every point of labelled clouds."""
-    from kpconv.report.tables import format_scores
+    from kpconv.io.ownership import check_replaceable
+    from kpconv.report.tables import format_places, format_scores
     from kpconv.scoring.scenes import judge_for
     from kpconv.scoring.tester import score_model
 
-    judge = functools.partial(judge_for, classes=options.parse_classes(classes or []))
+    if places is not None:
+        if places.suffix.lower() != ".gpkg":
+            raise SettingsError(f"--places writes a GeoPackage, so {places} must end in .gpkg.")
+        check_replaceable(places)
+    judge = functools.partial(
+        judge_for, classes=options.parse_classes(classes or []), places=places
+    )
     changes = options.parse_overrides(overrides)
     scores = score_model(model, paths or [], votes, device, changes, judge_for=judge)
     if json:
         print_json(scores.as_dict())
     else:
         typer.echo(format_scores(scores))
+        if found := scores.details.get("places"):
+            typer.echo(format_places(found["first"]))
+            typer.echo(f"{found['count']:,} places to look at: {places}")
 
 
 def export(

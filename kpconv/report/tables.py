@@ -56,6 +56,14 @@ def _format_files(files: list[dict[str, Any]]) -> str:
     return format_table([["file", *map(_title, keys)], *rows]) + "\n"
 
 
+def format_places(places: Sequence[Mapping[str, Any]]) -> str:
+    """Each with the command that opens it."""
+    lines = [""]
+    for rank, place in enumerate(places, 1):
+        lines += [f"{rank:2}. {place['description']}", f"    {place['command']}"]
+    return "\n".join(map(printable, lines))
+
+
 def format_changes(changes: Mapping[tuple[int, int], int]) -> str:
     """Points by their old code (rows) and their new one (columns)."""
     olds, news = (sorted(set(codes)) for codes in zip(*changes, strict=True))

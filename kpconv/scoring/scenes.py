@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,13 @@ from kpconv.data.labels import (
 from kpconv.data.source import Source
 from kpconv.errors import SettingsError
 from kpconv.inference.labelling import Labelling
+from kpconv.io.ownership import write_output
 from kpconv.metrics import Scores
 from kpconv.products.layout import propose_resolution
 from kpconv.products.pixels import Pixels
+from kpconv.products.places import Entry, rank_places, save_places
 from kpconv.products.surfaces import Terrain
+from kpconv.scoring.disagreements import Disagreements
 from kpconv.scoring.tester import Judge
 from kpconv.settings import CellSettings
 from kpconv.specs import SHAPE_TASKS
@@ -40,35 +44,46 @@ _log = logging.getLogger(__name__)
 # LAS's codes for no label, for growth too low to tell from the ground, and for noise.
 _NOT_JUDGED = (IGNORED, *LAS_NO_LABEL, 3, *LAS_NOISE)
 _GROUND_SCORES = ("ground_error", "terrain_rmse")
+_PLACES_SHOWN = 10
 
 
-def judge_for(task: Task, classes: dict[str, list[int]]) -> Judge:
+def judge_for(task: Task, classes: dict[str, list[int]], places: Path | None = None) -> Judge:
+    """`places` is a GeoPackage to write, of where the labels and the model disagree."""
     if task.config.task not in SHAPE_TASKS:
-        return _SceneJudge(task, classes)
+        return _SceneJudge(task, classes, places)
+    if places:
+        raise SettingsError("--places is for scenes, and this model is for shapes.")
     if classes:
         raise SettingsError("--class is for scenes. Shapes are scored in the model's own classes.")
     return Judge(task)
 
 
 class _SceneJudge(Judge):
-    def __init__(self, task: Task, classes: dict[str, list[int]]) -> None:
+    def __init__(self, task: Task, classes: dict[str, list[int]], review: Path | None) -> None:
         super().__init__(task)
         self._model, self._files = task.config, list[dict[str, Any]]()
         self._config, self._places = _match_classes(task.config, classes)
         self.tally, self._ground = Tally(self._config), ground_class(self._config)
+        self._review = review
+        self._disagreements = Disagreements(self._config, self._model, self._places)
 
     def add(self, source: Source, labelling: Labelling) -> None:
         tally, done, las_codes = Tally(self._config), 0, set[int]()
         ground = _GroundCheck(self._config, self._model, self._ground, labelling.counts.density)
         # The cells hold neither the codes nor the points, so the file is read again for those.
-        if self._config is self._model and self._ground is None:
+        if self._config is self._model and self._ground is None and not self._review:
             self.unlisted.update(dict(labelling.counts.unlisted))
             labelling.add_to(tally)
         else:
             for cloud in source.read():
-                found = labelling.classes(slice(done, done := done + len(cloud)))
-                usable = usable_points(cloud, self._model)
-                cloud, found = cloud[usable], found[usable]
+                rows, usable = (
+                    slice(done, done := done + len(cloud)),
+                    usable_points(cloud, self._model),
+                )
+                cloud, found = cloud[usable], labelling.classes(rows)[usable]
+                if self._review:
+                    probabilities = labelling.probabilities(rows)[usable]
+                    self._disagreements.add(source, labelling, cloud, probabilities)
                 codes = read_meant_codes(cloud, self._config)
                 labels = classes_of(codes, self._config)
                 self.unlisted += count_codes(codes[labels == IGNORED])
@@ -97,7 +112,19 @@ class _SceneJudge(Judge):
                 "Many points are predicted as classes that no label has. If these files are only "
                 "partly classified, list their code for the rest in each class that it may be."
             )
-        return replace(scores, details=details | {"files": sorted(self._files, key=_path)})
+        details["files"] = sorted(self._files, key=_path)
+        if self._review and scores.accuracy is not None:
+            entries = rank_places(self._disagreements.places())
+            save_places(self._review, entries, write_output)
+            first = [_described(entry) for entry in entries[:_PLACES_SHOWN]]
+            details["places"] = {"count": len(entries), "first": first}
+        return replace(scores, details=details)
+
+
+def _described(entry: Entry) -> dict[str, Any]:
+    place, file, _, command = entry
+    shown = {name: getattr(place, name) for name in ("x", "y", "cost", "description")}
+    return {"file": file, **shown, "command": command}
 
 
 def _path(file: dict[str, Any]) -> str:
