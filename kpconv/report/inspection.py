@@ -1,5 +1,6 @@
 """What files and models hold, as plain values, and what would go wrong in training on them."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,18 +11,22 @@ import pyproj
 
 from kpconv.config import Config
 from kpconv.data.frame import in_metres
-from kpconv.data.labels import usable_points
+from kpconv.data.labels import find_label_field, holds_predictions, usable_points
 from kpconv.datasets.registry import dataset_for
 from kpconv.errors import KPConvError
 from kpconv.geometry import grid_subsample
 from kpconv.io.finding import find_clouds
+from kpconv.io.geopackage import read_points
+from kpconv.io.ownership import REVIEW, records_of
 from kpconv.model.loading import count_parameters, load_checkpoint, names_a_model
+from kpconv.products.folder import DeliveryFolder
+from kpconv.products.places import LAYER
 from kpconv.progress import progress
 from kpconv.report.summary import FileSummary, summarize_file
 
 Facts = dict[str, Any]
 
-_SAMPLE = 200_000
+_SAMPLE, _MOST_PLACES = 200_000, 5
 _POINTS_IN_A_PATCH = 50
 _TINY_SHARE, _TINY_COUNT = 0.001, 100
 _SHOWN_SETTINGS = ("classes", "features", "cell_size", "crop_radius", "network")
@@ -68,6 +73,10 @@ def _model_facts(model: str) -> Facts:
 
 def _file_facts(path: Path, config: Config) -> tuple[Facts, list[str]]:
     summary = summarize_file(path, config, _SAMPLE)
+    labelled, predicted = (summary.labels.counts(predicted=side) for side in (False, True))
+    if not predicted and holds_predictions(summary.sample, config):  # as a delivered tile does
+        as_labels = config.replace(label_field=find_label_field(summary.sample, config))
+        predicted = summarize_file(path, as_labels, most=1).labels.counts(predicted=False)
     cloud, scores, problems = (
         summary.sample,
         summary.labels.scores(),
@@ -87,10 +96,25 @@ def _file_facts(path: Path, config: Config) -> tuple[Facts, list[str]]:
         else None,
         "density": density,
         "crs": _crs_name(cloud.crs),
-        "classes": summary.labels.counts(predicted=False),
-        "predicted": summary.labels.counts(predicted=True),
+        "classes": labelled,
+        "predicted": predicted,
+        "places": _places_in(path),
         "scores": scores and scores.as_dict(),
     }, problems
+
+
+def _places_in(path: Path) -> list[Facts]:
+    """The first of those that a delivery lists for one of its tiles."""
+    fields = ("rank", "x", "y", "description")
+    # Its list may be missing, or have been changed in a GIS.
+    with contextlib.suppress(KPConvError, OSError, LookupError, ValueError):
+        delivery = records_of(path)[-1].folder.resolve()
+        name = DeliveryFolder(delivery).name_of(path.resolve())
+        _, places = read_points(delivery / REVIEW, LAYER)
+        own = np.flatnonzero(places["file"] == name)[:_MOST_PLACES]
+        columns = (places[field][own].tolist() for field in fields)
+        return [dict(zip(fields, place, strict=True)) for place in zip(*columns, strict=True)]
+    return []
 
 
 def _crs_name(wkt: str | None) -> str | None:

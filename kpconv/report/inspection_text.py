@@ -61,6 +61,8 @@ def _file(file: Facts) -> str:
         sides = " x ".join(f"{side:,.1f}" for side in np.subtract(extent["max"], extent["min"]))
         rows["extent"] = f"{sides}, from ({', '.join(f'{low:.2f}' for low in extent['min'])})"
     rows |= {"CRS": file["crs"] or "none stated", "fields": ", ".join(file["fields"]) or "none"}
+    for place in file["places"]:
+        rows[f"place {place['rank']}"] = "{x:.1f}, {y:.1f}: {description}".format(**place)
     return _block(file["path"], rows)
 
 

@@ -75,6 +75,18 @@ def test_a_prediction_gets_the_score_that_test_gives(cli, trained, survey, tmp_p
     assert list(file["predicted"].values()) == np.sum(tested["confusion"], axis=0).tolist()
 
 
+def test_a_delivered_tile_has_its_classes_and_its_places(cli, tile, tmp_path):
+    write_cloud(tmp_path / "a.laz", tile)
+    cli("deliver", tmp_path / "a.laz", "--out", tmp_path / "out")
+    found = cli("inspect", tmp_path / "out/laz", "--json").json
+    (file,), codes = found["files"], read_cloud(tmp_path / "out/laz/a.laz").fields["classification"]
+    assert file["predicted"]["ground"] == (codes == 2).sum()
+    assert sum(file["predicted"].values()) == len(tile)
+    assert (file["classes"], found["settings"]) == ({}, None)  # They are no truth to train on.
+    assert file["places"][0]["rank"] == 1
+    assert file["places"][0]["description"] in cli("inspect", tmp_path / "out/laz/a.laz").out
+
+
 def test_a_model_gives_its_classes_size_and_score(cli, trained):
     (model,), checkpoint = (
         cli("inspect", trained, "--json").json["models"],
