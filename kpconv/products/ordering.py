@@ -61,12 +61,13 @@ class Result:
 
 
 def carry_out(order: Order, load_engine: Callable[[str], "Engine"]) -> Result:
-    folder, note = DeliveryFolder(order.out), _Note(order)
+    inputs, delivered = _files_named(order)
+    folder, note = DeliveryFolder(order.out), _Note(order, inputs)
     if order.edits and order.shard[1] > 1:
         raise SettingsError("--edits corrects the whole folder at once. Add --shard 0/1.")
     edits = {path: read_edits(path) for path in order.edits}
 
-    if all(path.resolve() == (order.out / "laz").resolve() for path in order.paths):
+    if delivered and not inputs:
         result = _without_inputs(order, folder, note)
     elif (names := note.labelled_tiles()) is not None:
         result = Result(Outcome(order.out, done=set(map(folder.laz, names))), names, folder.names())
@@ -86,10 +87,22 @@ def carry_out(order: Order, load_engine: Callable[[str], "Engine"]) -> Result:
     return result
 
 
+def _files_named(order: Order) -> tuple[list[Path], list[Path]]:
+    """Those that may be inputs, and those that are the delivery's own tiles."""
+    inputs, delivered, own = list[Path](), list[Path](), (order.out / "laz").resolve()
+    for path in order.paths:
+        below = (file for file in files_below(path) if file.suffix.lower() in SUFFIXES)
+        for file in below if path.is_dir() else [path]:
+            if not (order.control and file.resolve() == order.control.resolve()):
+                is_delivered = file.exists() and file.resolve().is_relative_to(own)
+                (delivered if is_delivered else inputs).append(file)
+    return inputs, delivered
+
+
 def _without_inputs(order: Order, folder: DeliveryFolder, note: "_Note") -> Result:
     if not (names := folder.names()):
         raise DataError(
-            f"{order.out} holds no delivery. Name the tiles to deliver, from elsewhere."
+            f"{order.out} is no delivery, but holds the inputs in laz. Choose another --out."
         )
     if order.keep is not None or order.is_ground_supplied or order.model not in (None, "asprs"):
         raise SettingsError(
@@ -139,10 +152,10 @@ def _label(order: Order, folder: DeliveryFolder, load_engine: Callable[[str], "E
 class _Note:
     """Says that this very order has been labelled, which otherwise only its model could tell."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, inputs: list[Path]) -> None:
         self._order, self._folder = order, DeliveryFolder(order.out)
         self._path = order.out / PRIVATE / ".labelled"
-        self._signature = self._sign()  # now, since an input may change while it is labelled
+        self._signature = self._sign(inputs)  # now, since an input may change while it is labelled
 
     def labelled_tiles(self) -> list[str] | None:
         """None unless nothing is left to label, and no file needs a word of warning."""
@@ -164,13 +177,8 @@ class _Note:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             self._path.unlink()
 
-    def _sign(self) -> str:
-        order, files = self._order, list[Path]()
-        for path in order.paths:
-            below = files_below(path) if path.is_dir() else [path]
-            files += [file for file in below if file.suffix.lower() in SUFFIXES]
-        delivered = (order.out / "laz").resolve()
-        files = [file for file in files if not file.resolve().is_relative_to(delivered)]
+    def _sign(self, inputs: list[Path]) -> str:
+        order, files = self._order, list(inputs)
         if order.model is not None:
             files += [BUILT_IN[order.model].weights] if order.model in BUILT_IN else []
             files += [Path(order.model), *Path(order.model).glob("checkpoints/*")]

@@ -111,6 +111,7 @@ def test_an_edit_that_changes_no_height_leaves_the_users_file_as_it_is(again, tm
 
 
 @pytest.mark.parametrize("lost", ["a.sums", "b.sums", ".terrain", ""])
+@pytest.mark.slow
 def test_the_hidden_notes_can_be_lost(cli, again, tmp_path, lost):
     note = tmp_path / "out/.kpconv" / lost
     shutil.rmtree(note) if note.is_dir() else note.write_bytes(note.read_bytes()[:-100])
@@ -123,11 +124,12 @@ def test_the_hidden_notes_can_be_lost(cli, again, tmp_path, lost):
 def test_it_runs_without_the_inputs_and_on_other_pixels(cli, again, tmp_path):
     shutil.rmtree("in")
     correct(tmp_path / "out/laz/a.laz")
-    assert "3 remade" in cli("deliver", "out/laz", "--out", "out", "--resolution", 2).out
+    assert "3 remade" in cli("deliver", "out", "--out", "out", "--resolution", 2).out
     assert read_raster("out/dtm/c.tif")[1].a == 2
     assert_as_if_fresh(cli, tmp_path / "out", "--resolution", 2)
 
 
+@pytest.mark.slow
 def test_deleted_points_shrink_the_rasters(cli, again, tmp_path):
     las = laspy.read("out/laz/a.laz")
     las[np.asarray(las.x) > CORNER[0] + 20].write("out/laz/a.laz")
@@ -136,6 +138,7 @@ def test_deleted_points_shrink_the_rasters(cli, again, tmp_path):
     assert_as_if_fresh(cli, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_tile_that_pdal_has_saved_gets_its_heights_back(cli, again, tool, tmp_path):
     tool("pdal", "info", "out/laz/a.laz")  # It skips the test if PDAL is missing.
     rule = f"--filters.assign.value=Classification=6 WHERE Z > {CORNER[2] + 8}"
@@ -180,6 +183,7 @@ def test_an_edited_raster_or_list_of_places_is_never_replaced(again, tmp_path):
     assert (tmp_path / "out/review.earlier-1.gpkg").read_bytes().endswith(b"ticked off")
 
 
+@pytest.mark.slow
 def test_corrections_outlast_other_options_and_refuse_another_input(again, tmp_path):
     codes = correct(tmp_path / "out/laz/a.laz")
     again()
@@ -209,6 +213,7 @@ def test_edits_of_another_survey_are_refused(again, tile, tmp_path):
     assert products_in(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_tiles_of_several_calls_or_shards_meet_without_a_seam(cli, first, tmp_path):
     for name in "abc":
         cli("deliver", first / f"in/{name}.laz", "--out", tmp_path / "calls", "--keep", "all")
@@ -237,6 +242,7 @@ def test_the_model_is_not_run_again_and_a_corrected_doubt_is_closed(cli, tmp_pat
     assert_as_if_fresh(cli, out)
 
 
+@pytest.mark.slow
 def test_a_tile_of_release_2_follows_once_its_rasters_are_moved_away(cli, real_data, tmp_path):
     release, out = real_data / "reference/release-2", tmp_path / "out"
     shutil.copytree(release / "delivery", out, copy_function=shutil.copyfile)
