@@ -10,6 +10,7 @@ from kpconv.products.pixels import Pixels
 from kpconv.products.places import Place
 
 SQUARE = 10  # metres
+_AROUND = [complex(i, j) for i in range(-2, 3) for j in range(-2, 3)]  # in squares
 _UNSURE = 0.6  # a confidence
 _MOST_PLACES = 30  # of a tile
 
@@ -33,18 +34,21 @@ class Doubts:
 
     def places(self, density: float, metres_in_unit: float, names: dict[int, str]) -> list[Place]:
         """A place costs the square metres that its wrong points are likely to cover."""
-        found = []
-        for square in sorted(self._wrong, key=lambda square: -self._wrong[square])[:_MOST_PLACES]:
-            low, side = np.array([square.real, square.imag]), SQUARE / metres_in_unit
-            codes = self._codes[square]
+        found, left, side = list[Place](), dict(self._wrong), SQUARE / metres_in_unit
+        while left and len(found) < _MOST_PLACES:
+            # The worst square takes those around it along, since one look shows them all.
+            worst = max(left, key=left.__getitem__)
+            squares = [worst + step for step in _AROUND if worst + step in left]
+            cost = float(f"{sum(map(left.pop, squares)) / density:.3g}")
+            codes = sum((self._codes[square] for square in squares), Counter[int]())
             taken = " or ".join(
                 "vegetation" if code in LAS_VEGETATION else name_of_code(code, names)
                 for code, _ in codes.most_common(2)
             )
             words = f"The model is unsure of {codes.total():,} points, which it took for {taken}."
-            cost = float(f"{self._wrong[square] / density:.3g}")
-            box = tuple((np.append(low, low + 1) * side).tolist())
-            x, y = ((low + 0.5) * side).tolist()
+            corners = np.column_stack([np.real(squares), np.imag(squares)])
+            box = tuple((np.append(corners.min(axis=0), corners.max(axis=0) + 1) * side).tolist())
+            x, y = (worst.real + 0.5) * side, (worst.imag + 0.5) * side
             found.append(Place("doubt", cost, words, x, y, box))
         return found
 

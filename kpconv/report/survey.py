@@ -165,9 +165,10 @@ def _accuracy(check: ControlCheck) -> Iterator[str]:
     if rows:
         titles = ["RMSE", "Deviation", "95th percentile", "Mean", "Median", "Lowest", "Highest"]
         yield _table_of(["Ground", "Points", *titles], rows)
+        if judged := np.count_nonzero(check.covers) - check.stated:
+            yield f"<p>The file gives no cover for {judged:,} points, so the canopy decided it.</p>"
         yield (
-            f"<p>The file gives the cover of {check.stated:,} points, and the canopy that of the "
-            "rest. The figures leave out the error of the survey itself, which the ASPRS standard "
+            "<p>The figures leave out the error of the survey itself, which the ASPRS standard "
             "of 2023 adds in quadrature.</p>"
         )
     rows = []

@@ -229,7 +229,7 @@ def test_tiles_of_several_calls_or_shards_meet_without_a_seam(cli, first, tmp_pa
 
 
 def test_the_model_is_not_run_again_and_a_corrected_doubt_is_closed(cli, tmp_path, monkeypatch):
-    write_cloud(tmp_path / "in/a.laz", simulate_survey(4, size=40, density=5))
+    write_cloud(tmp_path / "in/a.laz", simulate_survey(4, size=60, density=3))
     cli(*(command := ["deliver", tmp_path / "in", "--out", out := tmp_path / "out"]))
     xy, places = read_points(out / "review.gpkg", "places")
     doubts = xy[places["kind"] == "doubt"]
