@@ -127,8 +127,7 @@ def deliver(
         edits=edits or [],
     )
     check_report_name(out)
-    columns = options.reading_config(None, None, overrides).columns
-    surveyed = read_control(control, columns) if control else None
+    surveyed = read_control(control, order.reading.columns) if control else None
     result = carry_out(order, lambda model: _load_engine(model, device, overrides))
     lines = [result.outcome.summary("delivered"), *write_report(out, result.names, surveyed)]
     _conclude(result.changes, "\n".join(lines), result.failures)

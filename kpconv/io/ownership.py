@@ -29,6 +29,7 @@ PRIVATE = ".kpconv"  # a folder beside a manifest, for files that no user edits
 REPORT, REVIEW = "report.html", "review.gpkg"  # of a delivery
 # What other programs make of a file and keep beside it: overviews, statistics and indexes.
 _SIDECARS = {".tif": (".tif.ovr", ".tif.aux.xml"), ".laz": (".lax", ".copc.laz"), ".las": (".lax",)}
+_SIDECARS[".gpkg"] = ".gpkg-wal", ".gpkg-shm"  # A GIS would replay these onto the new file.
 _FORMAT_VERSION = 2  # Version 1 named a folder's outputs, and did not record their content.
 
 Opener = Callable[[Path], contextlib.AbstractContextManager[BinaryIO]]

@@ -27,6 +27,7 @@ from kpconv.products.drafts import draft_edits
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.layout import Grid, Layout, choose_grid
 from kpconv.products.remaking import Remaking
+from kpconv.settings import Reading
 
 if TYPE_CHECKING:
     from kpconv.inference.engine import Engine
@@ -47,6 +48,11 @@ class Order:
     shard: tuple[int, int]
     control: Path | None
     edits: Sequence[Path]
+
+    @property
+    def reading(self) -> Reading:
+        """The other settings may make sense only with the model's."""
+        return Reading(**{k: v for k, v in self.settings.items() if k in Reading.model_fields})
 
 
 @dataclass
@@ -77,7 +83,7 @@ def carry_out(order: Order, load_engine: Callable[[str], "Engine"]) -> Result:
 
     with tempfile.TemporaryDirectory(prefix="kpconv-") as scratch:
         drafts, changes = draft_edits(edits, folder, Path(scratch))
-        remaking = Remaking(folder, Config(**order.settings), drafts)
+        remaking = Remaking(folder, order.reading, drafts)
         remaking.run(result.to_follow, result.grids)
     result.changes = changes or result.changes
     result.outcome.remade = set(map(folder.laz, remaking.remade))
@@ -112,7 +118,7 @@ def _without_inputs(order: Order, folder: DeliveryFolder, note: "_Note") -> Resu
     own = names[order.shard[0] :: order.shard[1]]
     result = Result(Outcome(order.out, done=set(map(folder.laz, own))), names, own)
     if order.resolution is not None:
-        layout = Layout(list(map(folder.laz, names)), Config(**order.settings))
+        layout = Layout(list(map(folder.laz, names)), order.reading)
         result.grids = dict.fromkeys(names, choose_grid(order.resolution, layout))
         note.forget()
     return result

@@ -21,6 +21,7 @@ from kpconv.io.ownership import (
     check_replaceable,
     content_of,
     set_aside,
+    set_sidecars_aside,
     standing_of,
     write_output,
 )
@@ -72,6 +73,7 @@ def write_report(path: Path, names: list[str], control: Cloud | None) -> list[st
     for file in (path / REVIEW, path / REPORT):
         if standing_of(file).state not in (State.ABSENT, State.UNCHANGED):
             set_aside(file, "may hold edits", file.suffix)
+            set_sidecars_aside(file)
     crs = next(iter(held.values())).crs
     save_places(path / REVIEW, places, functools.partial(write_output, folder=path), crs)
     save_page(path / REPORT, f"Delivery {path.resolve().name}", parts, path)

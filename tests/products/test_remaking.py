@@ -175,12 +175,14 @@ def test_an_edited_raster_or_list_of_places_is_never_replaced(again, tmp_path):
         tiff.write(tiff.read() + 1)
     with (tmp_path / "out/review.gpkg").open("ab") as stream:
         stream.write(b"ticked off")
+    (tmp_path / "out/review.gpkg-wal").write_text("as QGIS keeps it while the file is open")
     before = products_in(tmp_path / "out")
     correct(tmp_path / "out/laz/a.laz")
     assert "dtm/a.tif may hold edits" in again().err
     after = products_in(tmp_path / "out")
     assert after["dtm/a.tif"] == before["dtm/a.tif"] and after["dtm/b.tif"] != before["dtm/b.tif"]
     assert (tmp_path / "out/review.earlier-1.gpkg").read_bytes().endswith(b"ticked off")
+    assert [file.name for file in tmp_path.glob("out/*-wal*")] == ["review.gpkg-wal.earlier-1"]
 
 
 @pytest.mark.slow
