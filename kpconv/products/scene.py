@@ -17,7 +17,7 @@ from kpconv.products.kept_terrain import KeptTerrain
 from kpconv.products.pixels import BLOCK, Key, Pixels, is_near_any, overlaps
 from kpconv.products.places import Place
 from kpconv.products.sums import Digests, digest_arrays, key_of, name_of
-from kpconv.products.surfaces import RIM, Surfaces, bounds_of, piece_of
+from kpconv.products.surfaces import RIM, Surfaces, bounds_of, for_each_piece, piece_of
 from kpconv.runtime import in_parallel
 
 _MOST_BLUNDERS = 100  # of a tile
@@ -86,7 +86,7 @@ class Scene:
         return facts.but(marks=facts.marks | marks, blunders=self.blunders(parts, facts))
 
     def _with_new_inputs(self, parts: list[Part], facts: Facts) -> list[Part]:
-        list(in_parallel(self.terrain.mark, {piece_of(part.key) for part in parts}))
+        for_each_piece(self.terrain.mark, (part.key for part in parts))
         return [
             p for p in parts if self.terrain.mark(piece_of(p.key)) not in _stored_marks(p, facts)
         ]

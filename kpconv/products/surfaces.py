@@ -6,7 +6,7 @@ cut into files.
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -45,12 +45,7 @@ class Terrain:
 
     def prepare(self, keys: Iterable[Key] | None = None) -> None:
         """Compute on several threads what would otherwise be computed on a block's first use."""
-        pieces = sorted(set(map(piece_of, self.pixels.blocks if keys is None else keys)))
-        if not pieces:
-            return
-        # SciPy solves a tiny system for each triangle, which BLAS's threads make far slower.
-        with threadpool_limits(1, "blas"):
-            list(in_parallel(self.piece, pieces))
+        for_each_piece(self.piece, self.pixels.blocks if keys is None else keys)
 
     def block(self, key: Key) -> np.ndarray:
         """The heights of the pixels' centres, with one more pixel on each side."""
@@ -114,6 +109,14 @@ class Terrain:
             z = _fill(coarse)[i + far, j + far].astype(np.float32)
             ground[:, *centres] = np.where(np.isnan(z), np.nan, [*(centres + askew), z])
         return ground
+
+
+def for_each_piece(triangulate: Callable[[Key], object], keys: Iterable[Key]) -> None:
+    """On several threads, for the pieces that hold those blocks."""
+    if pieces := sorted(set(map(piece_of, keys))):
+        # SciPy solves a tiny system for each triangle, which BLAS's threads make far slower.
+        with threadpool_limits(1, "blas"):
+            list(in_parallel(triangulate, pieces))
 
 
 def piece_of(key: Key) -> Key:
