@@ -1,12 +1,15 @@
 """What a network sees: crops stacked end to end, at every level of the pyramid."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # Commands that run no network need IGNORED, and torch takes a second to load.
+    import torch
+    from torch import Tensor
 
 __all__ = ["Batch"]
 
@@ -59,7 +62,7 @@ class Batch:
         """
         return members_of(self.lengths[level], self.points[level].shape[0])
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Batch:
         """Move every tensor to a device.
 
         Args:
@@ -71,11 +74,11 @@ class Batch:
         """
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
-    def pin_memory(self) -> "Batch":
+    def pin_memory(self) -> Batch:
         """Return a copy in page-locked memory, from which a GPU can copy while it computes."""
-        return self._map(Tensor.pin_memory)
+        return self._map(lambda tensor: tensor.pin_memory())
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         def apply(value: Any) -> Any:
             if isinstance(value, list):
                 return [change(tensor) for tensor in value]
@@ -90,5 +93,7 @@ class Batch:
 
 def members_of(lengths: Tensor, count: int) -> Tensor:
     """(B, count) bool: which item each of the stacked points belongs to."""
+    import torch
+
     ends, rows = lengths.cumsum(0)[:, None], torch.arange(count, device=lengths.device)
     return (rows < ends) & (rows >= ends - lengths[:, None])

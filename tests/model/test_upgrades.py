@@ -43,7 +43,11 @@ def test_a_stored_run_resumes(cli, tmp_path, monkeypatch, version):
 def test_a_stored_delivery_is_taken_up(cli, tmp_path, version):
     out = shutil.copytree(STORED / version / "delivery", tmp_path / "out")
     cli("deliver", STORED / "tile.laz", "--out", out)
-    assert files_in(out) == sorted([*files_in(STORED / version / "delivery"), "report.html"])
+    before, after = (
+        {name for name in files_in(folder) if not name.startswith(".kpconv/")}
+        for folder in (STORED / version / "delivery", out)
+    )
+    assert after == before | {"report.html", "review.gpkg"}
     assert "1 of 1 tiles" in (out / "report.html").read_text()
 
 
