@@ -1,111 +1,166 @@
-"""The viewer's corrections. They are shapes, so they reach the points that a page leaves out."""
+"""A file of corrections from the viewer: its strokes, its classes, and the clouds that it fits."""
 
+import functools
+import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pydantic
-from pydantic import Field
 
 from kpconv.batch import IGNORED
-from kpconv.cloud import Cloud
+from kpconv.cloud import Cloud, match_field
 from kpconv.data.labels import (
+    LAS_FIRST_FREE_CODE,
     LAS_NOISE,
-    classes_of,
     find_label_field,
+    has_las_labels,
+    is_among,
     read_codes,
     read_meant_codes,
 )
-from kpconv.data.source import Source
+from kpconv.data.strokes import Strict, Stroke
 from kpconv.errors import DataError
 from kpconv.settings import ClassScheme
 
-FORMAT_VERSION = 1
-_Triple = tuple[float, float, float]
-_Range = tuple[float, float]
+FORMAT_VERSION = 2
+
+Classes = dict[str, list[int]]
 
 
-class _Strict(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+class Edits(Strict):
+    """Version 1 kept only each stroke's outline, so it needs the very classes that were viewed."""
 
-
-class Stroke(_Strict):
-    """A lasso or a brush on a screen. viewer_edits.js must pick the very same points."""
-
-    sources: list[str | None]  # the classes that it changes; None is for points with none
-    target: str
-    axes: tuple[_Triple, _Triple, _Triple]  # to the right, up and ahead
-    eye: _Triple
-    perspective: bool
-    depths: _Range
-    heights: _Range
-    path: Annotated[list[_Range], Field(min_length=1, max_length=10_000)]
-    radius: float | None  # of a brush; None closes the path into a lasso
-
-    def covers(self, xyz: np.ndarray) -> np.ndarray:
-        """The rows of the points (N, 3), in the page's frame, that lie within it."""
-        x, y, z = (xyz - self.eye).T
-        u, v, depth = (x * a + y * b + z * c for a, b, c in self.axes)
-        near = (depth >= self.depths[0]) & (depth <= self.depths[1])
-        rows = np.flatnonzero(
-            near & (xyz[:, 2] >= self.heights[0]) & (xyz[:, 2] <= self.heights[1])
-        )
-        uv = np.array([u[rows], v[rows]]) / (depth[rows] if self.perspective else 1)
-        low, high = np.min(self.path, axis=0), np.max(self.path, axis=0)
-        boxed = (np.abs(uv.T - (low + high) / 2) <= (high - low) / 1.99 + (self.radius or 0)).all(1)
-        (u, v), inside = uv[:, boxed], np.zeros(boxed.sum(), bool)
-        before = [self.path[-1 if self.radius is None else 0], *self.path]
-        for (au, av), (bu, bv) in zip(before, self.path, strict=False):
-            du, dv = bu - au, bv - av
-            if self.radius is None:
-                inside ^= ((av > v) != (bv > v)) & (u < au + (v - av) * du / (dv or 1))
-            else:
-                along = np.clip(((u - au) * du + (v - av) * dv) / (du * du + dv * dv or 1), 0, 1)
-                inside |= np.hypot(u - au - along * du, v - av - along * dv) <= self.radius
-        return rows[boxed][inside]
-
-
-class Edits(_Strict):
-    format_version: Literal[1]
-    file: str  # its name, for messages
+    format_version: Literal[1, 2]
+    file: str  # the name of what was viewed
     fingerprint: str
     field: str  # that the page showed. A file without it has no classes yet.
-    origin: _Triple  # A point is at (xyz - origin) * units in the page's frame.
-    units: _Triple
-    classes: dict[str, list[int]]
-    added: dict[str, list[int]]
+    is_prediction: bool = False  # whether kpconv had written that field
+    classes: Classes
+    added: Classes
     strokes: list[Stroke]
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, stored: Any) -> Any:
+        if not (isinstance(stored, dict) and stored.get("format_version") == 1):
+            return stored
+        stored = dict(stored)
+        shared = {name: stored.pop(name, None) for name in ("origin", "units")}
+        shared |= {"viewed": stored.get("fingerprint"), "takes_noise": True}
+        try:
+            outlines = [dict(stroke) for stroke in stored["strokes"]]
+            strokes = [shared | {"target": o.pop("target"), "outline": o} for o in outlines]
+        except (KeyError, TypeError):
+            raise ValueError("The strokes are not those of version 1") from None
+        return stored | {"strokes": strokes}
+
     @property
-    def all_classes(self) -> dict[str, list[int]]:
+    def all_classes(self) -> Classes:
         return self.classes | self.added
 
+    def field_in(self, cloud: Cloud) -> str:
+        """The field that they correct, in a file that need not be the one that was viewed."""
+        if self.format_version == 1:
+            return self.field
+        if predicted := prediction_field(cloud):
+            return predicted
+        if self.field in cloud.fields and not self.is_prediction:
+            return self.field
+        return find_label_field(cloud, ClassScheme()) or "label"
+
+    def classes_in(self, cloud: Cloud) -> Classes:
+        """Their classes, with the codes that these have or would get in a file."""
+        if self.format_version == 1:
+            return self.all_classes
+        return recode_classes(self.all_classes, cloud.predicted_classes)
+
+    def rows_taken(self, cloud: Cloud) -> list[np.ndarray]:
+        """For each stroke, the rows of the points that it takes in a cloud or a chunk of one."""
+        names, places = list(self.all_classes), self._places_in(cloud)
+        truth = find_label_field(cloud, ClassScheme())
+        kinds = np.column_stack([places, codes_in(cloud, truth) if truth else places])
+        shown, is_noise = ClassScheme(label_field=self.field_in(cloud)), np.zeros(len(cloud), bool)
+        if has_las_labels(cloud, shown):
+            is_noise = is_among(read_codes(cloud, shown), LAS_NOISE)
+
+        found = []
+        for _, of_a_page in itertools.groupby(self.strokes, lambda s: (s.origin, s.units)):
+            strokes = list(of_a_page)
+            xyz = strokes[0].in_frame(cloud.xyz)
+            for stroke in strokes:
+                named = stroke.outline.sources if stroke.outline else []
+                sources = [IGNORED if name is None else names.index(name) for name in named]
+                rows = stroke.rows_in(xyz, kinds, sources)
+                found.append(rows if stroke.takes_noise else rows[~is_noise[rows]])
+                kinds[found[-1], 0] = names.index(stroke.target)
+        return found
+
     def replay(self, cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's code after the strokes, and whether any of them took it."""
-        codes, names = codes_in(cloud, self.field), list(self.all_classes)
-        places = np.full(len(cloud), IGNORED, np.int16)
-        if self.classes and self.field in cloud.fields:
-            shown = ClassScheme(classes=self.classes, label_field=self.field)
-            places = classes_of(read_meant_codes(cloud, shown), shown)
-            places[places >= len(self.classes)] = IGNORED
-        xyz = ((cloud.xyz - self.origin) * self.units).astype(np.float32).astype(np.float64)
-        before, taken = places.copy(), np.zeros(len(cloud), bool)
-        for stroke in self.strokes:
-            rows = stroke.covers(xyz)
-            sources = [IGNORED if name is None else names.index(name) for name in stroke.sources]
-            rows = rows[np.isin(places[rows], sources)]
-            places[rows], taken[rows] = names.index(stroke.target), True
-        firsts = np.array([own[0] for own in self.all_classes.values()] + [IGNORED])
+        """Each point's code in `field_in` after the strokes, and whether any of them took it."""
+        classes, before = self.classes_in(cloud), self._places_in(cloud)
+        places, taken = before.copy(), np.zeros(len(cloud), bool)
+        for stroke, rows in zip(self.strokes, self.rows_taken(cloud), strict=True):
+            places[rows], taken[rows] = list(classes).index(stroke.target), True
+        firsts = np.array([own[0] for own in classes.values()] + [IGNORED])
+        codes = codes_in(cloud, self.field_in(cloud))
         return np.where(places == before, codes, firsts[places]), taken
+
+    def _places_in(self, cloud: Cloud) -> np.ndarray:
+        """The place of each point's class; IGNORED for a code of no class, or of several."""
+        places, owners = np.zeros((2, len(cloud)), np.int16)
+        if (field := self.field_in(cloud)) in cloud.fields:
+            codes = read_meant_codes(cloud, ClassScheme(classes=self.classes, label_field=field))
+            for place, own in enumerate(self.classes_in(cloud).values()):
+                is_own = is_among(codes, own)
+                places[is_own] = place
+                owners += is_own
+        return np.where(owners == 1, places, IGNORED)
+
+
+def prediction_field(cloud: Cloud) -> str | None:
+    """`preds`, or the other name that it took because that one was in use."""
+    ours = (name for name in cloud.predicted_fields if name.endswith("preds"))
+    return match_field(next(ours, "preds"), cloud.fields)
 
 
 def codes_in(cloud: Cloud, field: str) -> np.ndarray:
     if field not in cloud.fields:
         return np.full(len(cloud), IGNORED)
     return read_codes(cloud, ClassScheme(label_field=field))
+
+
+def recode_classes(classes: Classes, known: Classes) -> Classes:
+    """The same names, with codes that agree with the `known` classes.
+
+    Classes join by name. Two names for one of LAS's own codes are one class too. But each page
+    numbers its new classes from 23, so there another name is another class, and gets a free code.
+    """
+    owners = {code: name for name, codes in known.items() for code in codes}
+    used = set(owners).union(*classes.values())
+    free = (code for code in itertools.count(LAS_FIRST_FREE_CODE) if code not in used)
+    recoded = {}
+    for name, codes in classes.items():
+        owner, number = owners.get(codes[0]), f"class_{codes[0]}"
+        is_taken = owner and codes[0] >= LAS_FIRST_FREE_CODE and number not in (name, owner)
+        recoded[name] = known.get(name) or ([next(free)] if is_taken else codes)
+    return recoded
+
+
+def join_classes(schemes: Iterable[Classes]) -> Classes:
+    """Each class once, under the name and the codes that it had first."""
+
+    def join(known: Classes, more: Classes) -> Classes:
+        used, firsts = set[int]().union(*known.values()), {own[0] for own in known.values()}
+        return known | {
+            name: [code for code in codes if code not in firsts]
+            for name, codes in recode_classes(more, known).items()
+            if codes[0] not in used
+        }
+
+    return functools.reduce(join, schemes, {})
 
 
 class Fingerprint:
@@ -130,53 +185,24 @@ def fingerprint_of(clouds: Iterable[Cloud]) -> Fingerprint:
     return fingerprint
 
 
+def edits_fit(edits: Edits, clouds: Iterable[Cloud]) -> bool:
+    """Whether they take any point of a file, which is given as its chunks."""
+    if edits.format_version == 1:
+        return fingerprint_of(clouds).of(edits.field) == edits.fingerprint
+    return any(len(rows) for cloud in clouds for rows in edits.rows_taken(cloud))
+
+
 def read_edits(path: Path) -> Edits:
     try:
         edits = Edits.model_validate_json(path.read_bytes())
     except pydantic.ValidationError as error:
-        if (
-            error.errors()[0]["loc"] == ("format_version",)
-            and error.errors()[0]["type"] != "missing"
-        ):
+        first = error.errors()[0]
+        if first["loc"] == ("format_version",) and first["type"] != "missing":
             raise DataError(f"{path} has a later format version. Upgrade kpconv.") from None
         raise DataError(f"{path} is damaged, or is not a file of edits from kpconv view.") from None
     ClassScheme(classes=edits.all_classes)
-    named = {name for stroke in edits.strokes for name in (stroke.target, *stroke.sources)}
+    named: set[str | None] = {stroke.target for stroke in edits.strokes}
+    named |= {name for s in edits.strokes if s.outline for name in s.outline.sources}
     if unknown := named - {None, *edits.all_classes}:
         raise DataError(f"{path} is damaged: it does not list the class {unknown.pop()!r}.")
     return edits
-
-
-def with_edits(sources: list[Source], paths: Sequence[str], scheme: ClassScheme) -> list[Source]:
-    """For training. Of a prediction, only the corrected points have labels.
-
-    Several files of edits for one cloud are rounds of correcting, each made on a new prediction.
-    So they are matched by the positions alone.
-    """
-    if not paths:
-        return sources
-    unused, corrected = {Path(path): read_edits(Path(path)) for path in paths}, []
-    for source in sources:
-        positions = fingerprint_of(source.read()).of("").rpartition("-")[0]
-        own = [path for path, edits in unused.items() if edits.fingerprint.startswith(positions)]
-        rounds = [unused.pop(path) for path in own]
-
-        def read(source: Source = source, rounds: list[Edits] = rounds) -> Iterator[Cloud]:
-            return (_labelled_by(cloud, rounds, scheme) for cloud in source.read())
-
-        changed = replace(source, read=read, files=(*source.files, *own))
-        corrected.append(changed if own else source)
-    for path, edits in unused.items():
-        raise DataError(f"{path} was made for {edits.file}, which is not in the training data.")
-    return corrected
-
-
-def _labelled_by(cloud: Cloud, rounds: list[Edits], scheme: ClassScheme) -> Cloud:
-    name = find_label_field(cloud, scheme) or scheme.label_field or "label"
-    stated = codes_in(cloud, name)
-    is_truth = name not in cloud._overwritten and any(edits.field == name for edits in rounds)
-    labels = stated if is_truth else np.where(np.isin(stated, LAS_NOISE), stated, IGNORED)
-    for edits in rounds:
-        codes, taken = edits.replay(cloud)
-        labels = np.where(taken, codes, labels)
-    return replace(cloud, fields=cloud.fields | {name: labels}, _overwritten=())

@@ -36,6 +36,7 @@ LAS_CLASS_NAMES = {
 }
 LAS_UNCLASSIFIED, LAS_GROUND, LAS_BUILDING, LAS_WATER = 1, 2, 6, 9
 LAS_VEGETATION, LAS_NOISE = (3, 4, 5), (7, 18)
+LAS_FIRST_FREE_CODE = 23  # the first that the standard gives no meaning
 
 
 def find_label_field(cloud: Cloud, scheme: ClassScheme) -> str | None:

@@ -1,7 +1,5 @@
 """A user's own labelled files, and the part of them that is held out."""
 
-import functools
-import operator
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +9,12 @@ import numpy as np
 from kpconv.batch import IGNORED
 from kpconv.cloud import Cloud
 from kpconv.config import Config
-from kpconv.data.edits import read_edits, with_edits
 from kpconv.data.frame import in_metres
 from kpconv.data.labels import find_label_field, read_codes, usable_points
 from kpconv.data.proposal import propose
 from kpconv.data.source import Source, sources_of_files
 from kpconv.data.statistics import Statistics, measure_source
+from kpconv.datasets.corrected import Corrected, classes_of_edits
 from kpconv.datasets.dataset import Split
 from kpconv.datasets.split_folders import places_of
 from kpconv.errors import DataError
@@ -45,22 +43,27 @@ class UserFiles:
             return self.val or self.at(config.val_data, config)
         if self._has_val(config) and not training:
             return self._in_splits(config, {config.val_folders})
-        sources = self.labelled(config)
+        corrected = self._corrected(config)
+        sources = corrected.sources()
         if self._has_val(config) or config.holdout == 0:
             return sources
         if config.holdout_shape == "squares":
-            return [_squares(source, config, training) for source in sources]
+            parted = zip(sources, corrected.split(training), strict=True)
+            return [part or _squares(source, config, training) for source, part in parted]
         return [
             _strip(source, statistics, config, training)
             for source, statistics in zip(sources, measure_all(sources, config), strict=True)
         ]
 
     def labelled(self, config: Config) -> list[Source]:
+        return self._corrected(config).sources()
+
+    def _corrected(self, config: Config) -> Corrected:
         if self.train:
-            return self.train
+            return Corrected(self.train, config)
         left_out = set() if config.val_folders == "none" else {"val", "test"}
         sources = self._in_splits(config, {None, "train", "val", "test"} - left_out)
-        return with_edits(sources, config.edits, config)
+        return Corrected(sources, config)
 
     def _in_splits(self, config: Config, splits: Set[str | None]) -> list[Source]:
         sources = self.at(config.train_data, config)
@@ -88,9 +91,9 @@ class UserFiles:
     def propose(self, config: Config) -> Config:
         config = self.with_val_folders(config)
         if config.edits and not config.classes:
-            rounds = [read_edits(Path(path)).all_classes for path in config.edits]
-            config = config.replace(classes=functools.reduce(operator.or_, rounds))
-        measured = measure_all(self.labelled(config), config)
+            config = config.replace(classes=classes_of_edits(config.edits))
+        corrected = self._corrected(config)
+        measured = measure_all(corrected.sources(), config)
         proposed = propose(measured, config)
         listed = {code for codes in proposed.classes.values() for code in codes}
         labels = sum(count for each in measured for code, count in each.codes if code in listed)
@@ -101,6 +104,7 @@ class UserFiles:
             or (self._has_val(config) and not config.val_data)
         )
         is_sparse = labels < _SPARSE * sum(each.points for each in measured)
+        is_sparse |= corrected.has_only_strokes
         return proposed.replace(holdout_shape="squares") if is_open and is_sparse else proposed
 
     def describe(self, config: Config, split: Split | None) -> str:
@@ -111,6 +115,8 @@ class UserFiles:
         if self._has_val(config) or config.holdout == 0:
             return ", ".join(config.val_data) or "none; the scores are of the training labels"
         if config.holdout_shape == "squares":
+            if config.edits and self._corrected(config).has_only_strokes:
+                return f"whole strokes, about {config.holdout:.0%} of those of each class"
             return f"small squares, with about {config.holdout:.0%} of the labels"
         return (
             f"a strip along one side of each training file, with {config.holdout:.0%} of its points"

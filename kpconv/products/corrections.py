@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.cloud import Cloud
-from kpconv.data.edits import Edits, codes_in, fingerprint_of, read_edits
+from kpconv.data.edits import Edits, codes_in, edits_fit, join_classes, read_edits
 from kpconv.data.labels import usable_points
 from kpconv.errors import DataError
 from kpconv.inference.driver import CodeChanges
@@ -24,25 +24,23 @@ def apply_edits(edits_path: Path, path: Path, out: Path, config: CellSettings) -
     """Returns the points that changed, by their old code and their new one."""
     edits = read_edits(edits_path)
     check_output(path, out)
-    if fingerprint_of(read_chunks(path, config.columns)).of(edits.field) != edits.fingerprint:
-        raise DataError(
-            f"{edits_path} was made for {edits.file}, and {path} has other points or other labels. "
-            "Name the very file that was viewed."
-        )
+    if not edits_fit(edits, read_chunks(path, config.columns)):
+        raise DataError(f"{edits_path} was made for {edits.file}, and {_misfit(edits, path)}")
 
     # The field that took a prediction's classes follows them.
     first = next(read_chunks(path, config.columns))
-    ours, is_prediction = first.predicted_fields, edits.field in first.predicted_fields
+    field, classes, ours = edits.field_in(first), edits.classes_in(first), first.predicted_fields
+    is_prediction = field in ours
     followers = [name for name in first._overwritten if name not in ours]
-    into = next(iter(followers), None) if is_prediction else edits.field
-    firsts = np.array([codes[0] for codes in edits.all_classes.values()] or [0])
+    into = next(iter(followers), None) if is_prediction else field
+    firsts = np.array([classes[stroke.target][0] for stroke in edits.strokes] or [0])
     if into is not None:
-        check_into(path, out, into, firsts)
+        _check_room(path, out, into, firsts)
 
     columns = {name: GrowingArray() for name in ours}
     new_codes, changes, kept = GrowingArray(), CodeChanges(), 0
     for cloud in read_chunks(path, config.columns):
-        old, new = codes_in(cloud, edits.field), edits.replay(cloud)[0]
+        old, new = codes_in(cloud, field), edits.replay(cloud)[0]
         is_changed = new != old
         is_kept = is_changed & _kept_points(cloud, into, old, edits)
         counted = is_changed & ~is_kept
@@ -50,7 +48,7 @@ def apply_edits(edits_path: Path, path: Path, out: Path, config: CellSettings) -
         kept += int(is_kept.sum())
         new_codes.append(np.where(counted, new, np.nan))
         for name, column in columns.items():
-            column.append(new if name == edits.field else cloud.fields[name])
+            column.append(new if name == field else cloud.fields[name])
     if kept:
         _log.info("%s", f"{kept:,} kept, noise or withheld points keep their {into}.")
     stored, codes = {name: c.finish() for name, c in columns.items()}, new_codes.finish()
@@ -66,12 +64,34 @@ def apply_edits(edits_path: Path, path: Path, out: Path, config: CellSettings) -
     def fields(rows: slice) -> dict[str, np.ndarray]:
         values = {name: stored[name][rows] for name in ours}
         if is_prediction:
-            values[edits.field] = fitting(values[edits.field], first.fields[edits.field])
+            values[field] = fitting(values[field], first.fields[field])
         return values
 
-    additions = Additions(fields, edits.all_classes, into, corrected, by_hand=True)
+    named = join_classes([first.predicted_classes, edits.all_classes])
+    additions = Additions(fields, named, into, corrected, by_hand=True)
     write_with_additions(path, config.columns, out, additions, write_users_work)
     return changes
+
+
+def _misfit(edits: Edits, path: Path) -> str:
+    if edits.format_version > 1:
+        return f"{path} has none of the points that its strokes took. Name a file that has them."
+    return (
+        f"{path} has other points or other labels. Edits of format 1 fit only the very file that "
+        "was viewed: name that one, or open them in its page and save them again."
+    )
+
+
+def _check_room(path: Path, out: Path, field: str, codes: np.ndarray) -> None:
+    try:
+        check_into(path, out, field, codes)
+    except DataError:  # Its advice is for `predict`.
+        listed = ", ".join(map(str, np.unique(codes)))
+        raise DataError(
+            f"The corrected codes ({listed}) cannot be written to {field!r} in a copy of {path}: "
+            "the field is too small for them, or is not one of LAS's own. Write a PLY file, "
+            f"which holds any: --out {out.with_suffix('.ply')}"
+        ) from None
 
 
 def _kept_points(cloud: Cloud, into: str | None, shown: np.ndarray, edits: Edits) -> np.ndarray:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from kpconv.data.edits import FORMAT_VERSION as EDITS_VERSION
 from kpconv.data.labels import find_label_field
 from kpconv.errors import DataError, SettingsError
 from kpconv.geometry import grid_subsample, nearest_neighbors
@@ -92,7 +91,7 @@ def _for_correcting(
     editable, classes = ("Truth", labels.classes) if labels.has_truth else ("Labels", {})
     if labels.has_prediction:
         field, editable, classes = output_name(cloud, "preds") or "", "Prediction", labels.classes
-    header = {"format_version": EDITS_VERSION, "file": cloud.name, "field": field}
+    header = {"format_version": 1, "file": cloud.name, "field": field}
     used = [color for layer in shown if layer.name == editable for color in layer.colors]
     codes = {code for pair in labels.pairs for code in pair} if editable != "Prediction" else set()
     return {

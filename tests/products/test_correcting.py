@@ -64,7 +64,7 @@ def test_corrected_labels_of_ones_own_stay_truth(cli, tile, tmp_path, suffix):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
         ({"strokes": [{}]}, "damaged"),
         ({"added": {}}, "does not list the class 'pond'"),
         ({"fingerprint": "1-2-3"}, "was made for a.laz"),
