@@ -1,7 +1,7 @@
 """The commands that describe things: inspect, view, report, cache and doctor."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -9,6 +9,11 @@ from typer import Argument, Option
 from kpconv.cli import options
 from kpconv.cli.console import print_json
 from kpconv.errors import DataError
+
+if TYPE_CHECKING:  # A script calls `view` with one path.
+    _Paths = Path | list[Path]
+else:
+    _Paths = list[Path]
 
 
 def inspect(
@@ -34,8 +39,13 @@ def inspect(
 
 
 def view(
-    file: Annotated[Path, Argument(metavar="FILE", help="A cloud, or a prediction.")],
-    out: Annotated[Path, Option(metavar="X.html|X.png", help="The page or the picture to write.")],
+    paths: Annotated[
+        _Paths,
+        Argument(metavar="PATH...", help="Clouds, predictions, folders of them, or a delivery."),
+    ],
+    out: Annotated[
+        Path, Option(metavar="X.html|X.png", help="The page or the picture to write.")
+    ] = Path("view.html"),
     color: Annotated[
         str,
         Option(
@@ -46,12 +56,16 @@ def view(
     classes: options.Classes = None,
     label_field: options.LabelField = None,
     overrides: options.Overrides = None,
+    box: Annotated[
+        tuple[float, float, float, float] | None,
+        Option(metavar="XMIN YMIN XMAX YMAX", help="Only this part, in the files' own units."),
+    ] = None,
 ) -> None:
-    """Draw a cloud, as a page to explore offline or as a picture."""
+    """Draw clouds, as a page to explore and correct offline or as a picture."""
     from kpconv.report.viewer import view_file
 
     config = options.reading_config(classes, label_field, overrides)
-    typer.echo(f"Wrote {out}: {view_file(file, out, config, options.listed(color))}")
+    typer.echo(f"Wrote {out}: {view_file(paths, out, config, options.listed(color), box)}")
 
 
 def report(

@@ -16,6 +16,7 @@ from kpconv.geometry import nearest_neighbors
 _Triple = tuple[float, float, float]
 _Range = tuple[float, float]
 _FARTHEST = 1e30
+_ROUNDING = 2.0**-22  # of float32, with room to spare
 
 
 def _as_positions(text: Any) -> np.ndarray:
@@ -82,7 +83,7 @@ class Stroke(Strict):
     units: _Triple
     tolerance: Annotated[float, Field(ge=0)] = 0  # within which two positions are one point
     taken: _Positions = np.empty((0, 3))
-    takes_noise: bool = False  # whether the page showed any of its points as noise
+    takes_noise: bool = False  # whether it was told to change a class of noise
     outline: Outline | None = None
 
     @np.errstate(over="ignore")
@@ -112,10 +113,11 @@ class Stroke(Strict):
     def _find(self, listed: np.ndarray, xyz: np.ndarray) -> np.ndarray:
         if len(listed) == 0:
             return np.empty(0, np.intp)
-        low, high = listed.min(axis=0) - self.tolerance, listed.max(axis=0) + self.tolerance
+        slack = self.tolerance + _ROUNDING * np.abs(listed)
+        low, high = (listed - slack).min(axis=0), (listed + slack).max(axis=0)
         rows = np.flatnonzero(_within(xyz, low, high))
-        nearest = listed[nearest_neighbors(xyz[rows], listed)[:, 0]]
-        return rows[np.abs(xyz[rows] - nearest).max(axis=1) <= self.tolerance]
+        nearest = nearest_neighbors(xyz[rows], listed)[:, 0]
+        return rows[(np.abs(xyz[rows] - listed[nearest]) <= slack[nearest]).all(axis=1)]
 
 
 def _within(xyz: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

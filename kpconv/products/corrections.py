@@ -1,13 +1,15 @@
 """`kpconv apply`: writes a file again with the viewer's corrections, on every point."""
 
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.data.edits import Edits, codes_in, edits_fit, join_classes, read_edits
-from kpconv.data.labels import usable_points
+from kpconv.data.labels import LAS_NOISE, usable_points
 from kpconv.errors import DataError
 from kpconv.inference.driver import CodeChanges
 from kpconv.inference.output import count_changes
@@ -18,6 +20,19 @@ from kpconv.io.ownership import write_users_work
 from kpconv.settings import CellSettings, ClassScheme
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Corrections(Additions):
+    revived: np.ndarray  # a mask of the points that are no longer noise, and so not withheld
+
+    def changes(
+        self, own: Mapping[str, np.ndarray], names: dict[str, str], points: slice
+    ) -> dict[str, np.ndarray]:
+        changed = super().changes(own, names, points)
+        if "withheld" in own and self.revived[points].any():
+            changed["withheld"] = np.where(self.revived[points], 0, own["withheld"])
+        return changed
 
 
 def apply_edits(edits_path: Path, path: Path, out: Path, config: CellSettings) -> CodeChanges:
@@ -38,11 +53,15 @@ def apply_edits(edits_path: Path, path: Path, out: Path, config: CellSettings) -
         _check_room(path, out, into, firsts)
 
     columns = {name: GrowingArray() for name in ours}
-    new_codes, changes, kept = GrowingArray(), CodeChanges(), 0
+    new_codes, revived, changes, kept = GrowingArray(), GrowingArray(), CodeChanges(), 0
     for cloud in read_chunks(path, config.columns):
         old, new = codes_in(cloud, field), edits.replay(cloud)[0]
         is_changed = new != old
-        is_kept = is_changed & _kept_points(cloud, into, old, edits)
+        # Only a stroke that named a class of noise changes it, and such points count again.
+        is_revived = is_changed & np.isin(old, LAS_NOISE) & ~np.isin(new, LAS_NOISE)
+        is_revived &= cloud.las_codes and field == "classification" and edits.format_version > 1
+        is_kept = is_changed & ~is_revived & _kept_points(cloud, into, old, edits)
+        revived.append(is_revived)
         counted = is_changed & ~is_kept
         changes += count_changes(old[counted], new[counted])
         kept += int(is_kept.sum())
@@ -68,7 +87,7 @@ def apply_edits(edits_path: Path, path: Path, out: Path, config: CellSettings) -
         return values
 
     named = join_classes([first.predicted_classes, edits.all_classes])
-    additions = Additions(fields, named, into, corrected, by_hand=True)
+    additions = _Corrections(fields, named, into, corrected, by_hand=True, revived=revived.finish())
     write_with_additions(path, config.columns, out, additions, write_users_work)
     return changes
 

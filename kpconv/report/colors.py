@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_rgba_array
 
-from kpconv.report.summary import FileSummary, find_output, stored_codes
+from kpconv.cloud import Cloud
+from kpconv.report.summary import FileLabels, find_output, stored_codes
 from kpconv.settings import CellSettings
 
 _UNSCORED, _RIGHT, _WRONG = "#8a8f98", "#d5d5d5", "#e0112b"
+_LUMA, _DARKEST = (0.299, 0.587, 0.114), 110  # A darker colour is lost on the viewer's black.
 _BY_WORD = {
     "ground": "#c9b28a",
     "low_veg": "#b4d670",
@@ -22,6 +24,7 @@ _BY_WORD = {
     "bridge": "#b0489a",
     "wire": "#5ce1e6",
     "pylon": "#e8b400",
+    "tower": "#e8b400",
     "low_noise": "#ff00ff",
     "high_noise": "#ffb3d9",
     "car": "#3f6fd1",
@@ -48,6 +51,16 @@ class Layer:
         return self.values if self.kind == "rgb" else self.colors[self.values]
 
 
+class Sampled(Protocol):
+    """Some of a file's points, and the classes of them all."""
+
+    @property
+    def sample(self) -> Cloud: ...
+
+    @property
+    def labels(self) -> FileLabels: ...
+
+
 def _as_bytes(colors: list | np.ndarray) -> np.ndarray:
     return np.round(255 * to_rgba_array(colors)[:, :3]).astype(np.uint8)
 
@@ -56,6 +69,7 @@ def distinct_colors(used: Sequence[np.ndarray], count: int) -> np.ndarray:
     """(count, 3) bytes, each as unlike those before it as the palette allows."""
     names = ("tab10", "Set1", "Set2", "Set3", "Dark2", "tab20b")
     palette = _as_bytes(np.vstack([colormaps[name](range(colormaps[name].N)) for name in names]))
+    palette = palette[palette @ _LUMA >= _DARKEST]
     chosen = [*_as_bytes([_UNSCORED, "white", "black"]), *used]
     for number in range(count):
         gaps = np.linalg.norm(palette[:, None].astype(int) - chosen[:100], axis=2).min(axis=1)
@@ -99,7 +113,7 @@ def _ramp(name: str, values: np.ndarray, colormap: str, low: float, high: float)
     return Layer(name, "ramp", values.astype(np.float32), colors, low=float(low), high=float(high))
 
 
-def layers_of(summary: FileSummary, config: CellSettings) -> list[Layer]:
+def layers_of(summary: Sampled, config: CellSettings) -> list[Layer]:
     """Each that the file's fields allow; height at the least."""
     cloud, labels = summary.sample, summary.labels
     truth, predicted = stored_codes(cloud, config)

@@ -8,7 +8,15 @@ class Camera {
   }
 
   reset(turn = 0.5, tilt = 0.7) {
-    Object.assign(this, { turn, tilt, distance: 2.7 * this.radius, target: [0, 0, 0] });
+    const distance = 2.7 * this.radius * Math.max(1, innerHeight / innerWidth);
+    Object.assign(this, { turn, tilt, distance, target: [0, 0, 0] });
+  }
+
+  // Moves the target along the line of sight. The picture stays as it is.
+  focus(depth) {
+    const ahead = this.axes[2];
+    this.target = this.target.map((value, i) => value + (depth - this.distance) * ahead[i]);
+    this.distance = depth;
   }
 
   // To the right, up and ahead.
@@ -58,7 +66,7 @@ const pixelAngle = () => 2 / (FOCAL_LENGTH * innerHeight);
 const toDirection = (x, y) => [(x - innerWidth / 2) * pixelAngle(), (innerHeight / 2 - y) * pixelAngle()];
 const toScreen = ([u, v]) => [innerWidth / 2 + u / pixelAngle(), innerHeight / 2 - v / pixelAngle()];
 
-function followGestures(canvas, camera, onMove, onClick) {
+function followGestures(canvas, camera, onMove, onClick, onZoom) {
   const fingers = new Map();
   let travelled = 0;
   canvas.oncontextmenu = (event) => event.preventDefault();
@@ -86,6 +94,7 @@ function followGestures(canvas, camera, onMove, onClick) {
   canvas.onclick = (event) => travelled < 4 && onClick(event);
   canvas.addEventListener("wheel", (event) => {
     event.preventDefault();
+    onZoom(event.clientX, event.clientY);
     camera.zoom(Math.exp(event.deltaY * (event.deltaMode ? 0.04 : 0.0015)), toDirection(event.clientX, event.clientY));
     onMove();
   }, { passive: false });

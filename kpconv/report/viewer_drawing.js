@@ -146,18 +146,21 @@ class Drawing {
     gl.drawArrays(gl.TRIANGLES, 0, 3);
   }
 
-  // The point drawn nearest to a place on the page, within a few pixels; or -1.
-  pick(x, y) {
-    const gl = this.gl, reach = 6, side = 2 * reach + 1, facts = new Int32Array(4 * side * side);
+  // Each pixel within `reach` of a place on the page that has a point: its row, and how far off it is.
+  drawnAround(x, y, reach) {
+    const gl = this.gl, side = 2 * reach + 1, facts = new Int32Array(4 * side * side), drawn = [];
     const [left, bottom] = [x * devicePixelRatio, gl.canvas.height - y * devicePixelRatio];
     gl.bindFramebuffer(gl.FRAMEBUFFER, this.frame);
     gl.readBuffer(gl.COLOR_ATTACHMENT1);
     gl.readPixels(left - reach, bottom - reach, side, side, gl.RGBA_INTEGER, gl.INT, facts);
-    let best = -1, nearest = Infinity;
     for (let i = 0; i < side * side; i++) {
-      const distance = Math.hypot(i % side - reach, Math.floor(i / side) - reach);
-      if (facts[4 * i] > 0 && distance < nearest) [best, nearest] = [facts[4 * i] - 1, distance];
+      if (facts[4 * i] > 0) drawn.push([facts[4 * i] - 1, Math.hypot(i % side - reach, Math.floor(i / side) - reach)]);
     }
-    return best;
+    return drawn;
+  }
+
+  // The point drawn nearest to a place on the page, within a few pixels; or -1.
+  pick(x, y) {
+    return this.drawnAround(x, y, 6).sort((a, b) => a[1] - b[1])[0]?.[0] ?? -1;
   }
 }

@@ -19,9 +19,7 @@ function painted(className, background) {
 }
 
 async function unpack({ type, data }) {
-  const packed = atob(data), bytes = new Uint8Array(packed.length);
-  for (let i = 0; i < bytes.length; i++) bytes[i] = packed.charCodeAt(i);
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
+  const stream = new Blob([decodeBytes(data)]).stream().pipeThrough(new DecompressionStream("deflate"));
   return new globalThis[type](await new Response(stream).arrayBuffer());
 }
 
@@ -40,7 +38,7 @@ function valueOf(layer, i) {
 
 class Page {
   constructor(gl, positions) {
-    Object.assign(this, { positions, chosen: -1, heights: EVERYWHERE, doubt: -1 });
+    Object.assign(this, { positions, chosen: -1, heights: EVERYWHERE });
     this.drawing = new Drawing(gl, positions);
     this.camera = new Camera(scene.radius);
     this.profile = new Profile(this);
@@ -53,16 +51,15 @@ class Page {
     byId("size").oninput = byId("shading").oninput = onresize = () => this.redraw();
     byId("reset").onclick = () => this.redraw(this.camera.reset());
     byId("top").onclick = () => this.redraw(this.camera.reset(0, Math.PI / 2));
-    byId("doubt").hidden = !scene.doubts.length;
-    byId("doubt").onclick = () => this.goTo(scene.doubts[this.doubt = (this.doubt + 1) % scene.doubts.length]);
-    byId("go").onchange = () => this.goToTyped(byId("go"));
+    followPlaces(this);
     byId("cut").oninput = () => this.cutAt(+byId("cut").value);
     byId("close-point").onclick = () => this.describe(-1);
     for (const button of byId("tools").children) button.onclick = () => this.takeTool(button.id);
     onkeydown = (event) => this.press(event);
     byId("controls").open = innerWidth > 640;
     followStrokes(gl.canvas, this, (shape) => this.corrections.stroke(shape));
-    followGestures(gl.canvas, this.camera, () => this.redraw(), (event) => this.click(event));
+    followGestures(gl.canvas, this.camera, () => this.redraw(), (event) => this.click(event),
+      (x, y) => this.camera.focus(this.depthAt(x, y)));
     this.takeTool("move");
     this.show(scene.layers[0]);
   }
@@ -71,15 +68,23 @@ class Page {
     this.tool = tool;
     for (const button of byId("tools").children) button.setAttribute("aria-pressed", button.id === tool);
     byId("hint").textContent = byId(tool).title;
-    if (tool === "lasso" || tool === "brush") byId("correcting").open = true;
+    if (this.isPainting) byId("correcting").open = true;
   }
 
+  get isPainting() { return this.tool === "lasso" || this.tool === "brush"; }
+
+  // A control keeps the keys that it has a use for, and the rest are shortcuts.
   press(event) {
-    if (event.target.matches("input, select")) return;
+    const { key, target } = event;
+    if (target.matches("#new-name, #go")) return;
     if (event.ctrlKey || event.metaKey) {
-      if (event.key === "z") this.corrections?.undo();
-    } else if (event.key === "[" || event.key === "]") this.profile.step(event.key === "[" ? -1 : 1);
-    else if (this.camera.press(event)) this.redraw(event.preventDefault());
+      if (key.toLowerCase() !== "z") return;
+      if (!event.shiftKey) this.corrections?.undo();
+    } else if (key === "[" || key === "]") this.profile.step(key === "[" ? -1 : 1);
+    else if (key.startsWith("Arrow") && target.matches("select, [type=range], [type=number]")) return;
+    else if (this.camera.press(event)) this.redraw();
+    else return;
+    event.preventDefault();  // Or the browser would also undo what was last typed.
   }
 
   show(layer) {
@@ -132,10 +137,19 @@ class Page {
     this.recolor(this.heights = share < 1 ? [EVERYWHERE[0], low + share * (high - low)] : EVERYWHERE);
   }
 
+  // After the classes of points have changed. The colouring stays.
+  refresh() {
+    this.listClasses();
+    this.recolor();
+    this.describe(this.chosen, byId("note").textContent);
+  }
+
+  isShown(i) { return this.rgba[4 * i + 3] > 0; }
+
   placeOf(i) { return [...this.positions.subarray(3 * i, 3 * i + 3)]; }
 
   click(event) {
-    if (this.tool === "lasso" || this.tool === "brush") return;
+    if (this.isPainting) return;
     const isDouble = event.detail > 1 && this.chosen >= 0 && this.tool === "move";
     const i = isDouble ? this.chosen : this.drawing.pick(event.clientX, event.clientY);
     if (this.tool === "line") return i >= 0 && this.profile.addEnd(this.placeOf(i));
@@ -143,8 +157,9 @@ class Page {
     this.describe(i);
   }
 
-  describe(i) {
+  describe(i, note = "") {
     this.chosen = i;
+    Object.assign(byId("note"), { hidden: !note, textContent: note });
     byId("point").hidden = i < 0;
     const rows = i < 0 ? [] : [
       ...this.placeOf(i).map((value, a) => [
@@ -156,23 +171,17 @@ class Page {
     this.redraw();
   }
 
-  goTo(i) {
+  goTo(i, note) {
     this.camera.target = this.placeOf(i);
     this.camera.distance = Math.min(this.camera.distance, 150 * scene.spacing);
-    this.describe(i);
+    this.describe(i, note);
   }
 
-  goToTyped(input) {
-    const typed = (input.value.match(/-?\d+(\.\d+)?/g) ?? []).slice(0, 3), p = this.positions;
-    input.setCustomValidity(typed.length < 2 ? "Give x and y, in the file's units." : "");
-    if (!input.reportValidity()) return;
-    const place = typed.map((value, a) => (value - scene.origin[a]) * scene.units[a]);
-    let [best, nearest] = [0, Infinity];
-    for (let i = 0; i < this.drawing.count; i++) {
-      const distance = place.reduce((sum, value, a) => sum + (p[3 * i + a] - value) ** 2, 0);
-      if (distance < nearest) [best, nearest] = [i, distance];
-    }
-    this.goTo(best);
+  // How far ahead lies what is drawn around a place on the page; or else the camera's target.
+  depthAt(x, y) {
+    const { view } = this, drawn = this.drawing.drawnAround(x, y, 20);
+    const depths = drawn.map(([i]) => project(view, ...this.placeOf(i))[2]).filter((depth) => depth > 0);
+    return depths.sort((a, b) => a - b)[depths.length >> 1] ?? this.camera.distance;
   }
 
   // The 3D view, as a surface for strokes.
@@ -192,15 +201,16 @@ class Page {
     this.request = requestAnimationFrame(() => {
       const size = scene.spacing * 1.3 * 2 ** byId("size").value;
       this.drawing.draw({ ...this.camera.view, size, shading: byId("shading").checked });
+      this.depth = this.depthAt(innerWidth / 2, innerHeight / 2);
       this.drawMarks();
       this.profile.draw();
       document.body.dataset.drawn = "true";
     });
   }
 
-  // Over the cloud: the picked point, the profile's line, a stroke, the scale bar and north.
+  // Over the cloud: the picked point, the profile's line, a review's places, a stroke, the scale bar and north.
   drawMarks() {
-    const pen = penFor(byId("marks")), { distance, turn } = this.camera;
+    const pen = penFor(byId("marks")), { turn } = this.camera;
     const seen = (places) => places.map((place) => project(this.view, ...place)).filter((uv) => uv[2] > 0).map(toScreen);
     const ends = seen(this.profile.ends);
     drawSketch(pen, ends, 2);
@@ -209,8 +219,11 @@ class Page {
       pen.arc(x, y, 8, 0, 2 * Math.PI);
       pen.stroke();
     }
+    for (const [i, note] of scene.hasReview ? scene.doubts : []) {
+      for (const [x, y] of seen([this.placeOf(i)])) drawPin(pen, x, y, parseInt(note));
+    }
     const [x, y] = [innerWidth - 24, innerHeight - 20 - byId("profile").offsetHeight];
-    const unit = scene.units[2], length = roundLength(110 * distance * pixelAngle() / unit);
+    const distance = this.depth, unit = scene.units[2], length = roundLength(110 * distance * pixelAngle() / unit);
     const bar = length * unit / (distance * pixelAngle());
     pen.fillRect(x - 36 - bar, y, bar, 3);
     pen.fillText(`${+length.toPrecision(1)} ${scene.unitNames[2]}`, x - 36 - bar, y - 5);
@@ -231,6 +244,8 @@ async function start() {
   canvas.addEventListener("webglcontextlost", () =>
     alarm("The browser has taken WebGL away. Save your edits, then load the page again."));
   for (const layer of scene.layers) Object.assign(layer, { values: await unpack(layer.values), hidden: [] });
+  scene.kept = await unpack(scene.kept);
+  if (scene.score) scene.score.truth = await unpack(scene.score.truth);
   new Page(gl, await unpack(scene.positions));
 }
 

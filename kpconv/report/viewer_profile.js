@@ -19,30 +19,58 @@ function penFor(canvas) {
 class Profile {
   constructor(page) {
     Object.assign(this, { page, ends: [], canvas: byId("slice") });
-    byId("width").value = roundLength(12 * scene.spacing);
-    byId("width").oninput = () => this.cut();
+    byId("width").value = this.width = roundLength(12 * scene.spacing);
+    byId("width").oninput = () => this.setWidth(+byId("width").value);
+    byId("width").onchange = () => byId("width").value = this.width;
     byId("back").onclick = () => this.step(-1);
     byId("forward").onclick = () => this.step(1);
-    byId("close-profile").onclick = () => this.cut(this.ends = []);
+    byId("close-profile").onclick = () => {
+      this.ends = [];
+      this.cut();
+    };
     this.canvas.addEventListener("wheel", (event) => {
       event.preventDefault();
-      const factor = Math.exp(0.0015 * event.deltaY), at = this.toView(event.offsetX, event.offsetY);
-      this.middle = this.middle.map((value, a) => at[a] + (value - at[a]) * factor);
-      this.draw(this.pixel *= factor);
+      const wanted = this.pixel * Math.exp(0.0015 * event.deltaY), at = this.toView(event.offsetX, event.offsetY);
+      const pixel = Math.max(scene.spacing / 200, Math.min(scene.radius / 20, wanted));
+      this.middle = this.middle.map((value, a) => at[a] + (value - at[a]) * pixel / this.pixel);
+      Object.assign(this, { pixel, isZoomed: true });
+      this.redraw();
     }, { passive: false });
     followStrokes(this.canvas, this, (shape) => page.corrections.stroke(shape));
-    this.canvas.onpointerdown = () => this.isPanning = true;
+    this.canvas.onpointerdown = () => Object.assign(this, { isPanning: true, travelled: 0 });
     this.canvas.onpointerup = this.canvas.onpointerleave = () => this.isPanning = false;
     this.canvas.onpointermove = ({ movementX, movementY }) => {
-      if (this.isPanning) this.draw(this.middle = [this.middle[0] - movementX * this.pixel, this.middle[1] + movementY * this.pixel]);
+      if (!this.isPanning) return;
+      this.travelled += Math.abs(movementX) + Math.abs(movementY);
+      this.isZoomed ||= this.travelled >= 4;
+      this.redraw(this.middle = [this.middle[0] - movementX * this.pixel, this.middle[1] + movementY * this.pixel]);
+    };
+    this.canvas.onclick = ({ offsetX, offsetY }) => {
+      if (!page.isPainting && this.travelled < 4) page.describe(this.pick(offsetX, offsetY));
     };
   }
 
-  get width() { return Math.max(+byId("width").value, 1e-6); }
+  // Anything but a length, as while one is being typed, leaves the slice as it is.
+  setWidth(width) {
+    if (!(width > 0)) return;
+    this.width = Math.max(width, roundLength(scene.spacing));
+    this.cut();
+  }
+
+  // The shown point nearest to a place on the canvas, within a few pixels; or -1.
+  pick(x, y) {
+    const [along, height] = this.toView(x, y);
+    let [best, nearest] = [-1, 8 * this.pixel];
+    for (const [i, u, v] of this.points) {
+      const distance = Math.hypot(u - along, v - height);
+      if (distance < nearest && this.page.isShown(i)) [best, nearest] = [i, distance];
+    }
+    return best;
+  }
 
   addEnd(place) {
     this.ends = this.ends.length === 1 ? [this.ends[0], place] : [place];
-    this.cut();
+    this.cut({ fit: true });
   }
 
   step(direction) {
@@ -51,7 +79,7 @@ class Profile {
     this.cut();
   }
 
-  cut() {
+  cut({ fit } = {}) {
     const [start, end] = this.ends, length = end ? Math.hypot(end[0] - start[0], end[1] - start[1]) : 0;
     byId("profile").hidden = !length;
     this.view = null;
@@ -67,8 +95,11 @@ class Profile {
         this.points.push([i, u, v]);
         if (u >= 0 && u <= length) [low, high] = [Math.min(low, v), Math.max(high, v)];
       }
-      this.middle = [length / 2, (low + high) / 2 || 0];
-      this.pixel = 1.1 * Math.max(length / this.canvas.clientWidth, (high - low) / this.canvas.clientHeight);
+      if (fit || !this.isZoomed) {
+        this.middle = [length / 2, (low + high) / 2 || 0];
+        this.pixel = 1.1 * Math.max(length / this.canvas.clientWidth, (high - low) / this.canvas.clientHeight);
+        this.isZoomed = false;
+      }
     }
     this.page.redraw();
   }
@@ -81,6 +112,11 @@ class Profile {
   sketch(...sketched) {
     this.sketched = sketched;
     this.draw();
+  }
+
+  redraw() {
+    cancelAnimationFrame(this.request);
+    this.request = requestAnimationFrame(() => this.draw());
   }
 
   draw() {
@@ -97,11 +133,15 @@ class Profile {
     for (let z = Math.floor((top / unit + base) / step) * step, y; (y = (top - (z - base) * unit) / this.pixel) < clientHeight - 16; z -= step) {
       rule(0, y, clientWidth, 1, z);
     }
-    for (let along = 0, x; (x = (along * unit - left) / this.pixel) < clientWidth; along += 2 * step) rule(x, 0, 1, clientHeight, along);
+    const first = Math.max(0, Math.floor(left / unit / (2 * step)) * 2 * step);
+    for (let along = first, x; (x = (along * unit - left) / this.pixel) < clientWidth; along += 2 * step) {
+      rule(x, 0, 1, clientHeight, along);
+    }
     for (const [i, u, v] of this.points) {
       if (!rgba[4 * i + 3]) continue;
       pen.fillStyle = css(rgba.subarray(4 * i, 4 * i + 3));
       pen.fillRect((u - left) / this.pixel - 1.5, (top - v) / this.pixel - 1.5, 3, 3);
+      if (i === this.page.chosen) pen.strokeRect((u - left) / this.pixel - 6, (top - v) / this.pixel - 6, 12, 12);
     }
     drawSketch(pen, ...this.sketched ?? []);
   }

@@ -3,13 +3,12 @@
 import dataclasses
 import io
 import re
-import shutil
 
 import matplotlib.image
 import numpy as np
 import pytest
 from helpers import CLASS_OPTIONS, TINY_OPTIONS
-from playwright.sync_api import sync_playwright
+from viewing import drag_through, save, settle
 
 from kpconv import Cloud, read_cloud, write_cloud
 from kpconv.datasets.simulator import simulate_survey
@@ -37,45 +36,6 @@ def cloud():
     return dataclasses.replace(tile, fields=fields, las_codes=False, predicted_classes=classes)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    chromium = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    assert chromium, "These tests need Chromium on the PATH."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=chromium, args=["--enable-unsafe-swiftshader"]
-        )
-
-
-@pytest.fixture
-def visit(browser):
-    """Fails the test on any error, dialog or request."""
-    page, faults = browser.new_page(viewport={"width": 1000, "height": 600}), []
-    page.set_default_timeout(60_000)
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("request", lambda r: r.url.startswith(("file:", "blob:")) or faults.append(r.url))
-    for event in ("pageerror", "dialog"):
-        page.on(event, lambda fault: faults.append(fault))
-    yield lambda path: page.goto(path.as_uri()) and page
-    page.close()
-    assert faults == []
-
-
-@pytest.fixture
-def view(visit, cli, tmp_path):
-    def open_page(path):
-        cli("view", path, "--out", tmp_path / "tile.html")
-        page = visit(tmp_path / "tile.html")
-        page.wait_for_selector("body[data-drawn]")
-        return page
-
-    return open_page
-
-
 @pytest.fixture
 def page(view, cloud, tmp_path):
     write_cloud(tmp_path / "<b>tile.ply", cloud)
@@ -83,7 +43,7 @@ def page(view, cloud, tmp_path):
 
 
 def picture(page):
-    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    settle(page)
     return matplotlib.image.imread(io.BytesIO(page.screenshot(clip=BESIDE_THE_PANELS)))[..., :3]
 
 
@@ -189,14 +149,6 @@ def test_it_goes_to_a_coordinate_and_folds_on_a_phone_and_says_if_webgl_is_lost(
     page.get_by_text("has taken WebGL away").wait_for()
 
 
-def drag_through(page, *places):
-    page.mouse.move(*map(float, places[0]))
-    page.mouse.down()
-    for place in places[1:]:
-        page.mouse.move(*map(float, place))
-    page.mouse.up()
-
-
 @pytest.mark.parametrize("most_points", [10**6, 4000])
 def test_a_roof_is_relabelled_in_a_profile_and_the_edits_reach_every_point(
     view, cli, tmp_path, monkeypatch, most_points
@@ -234,15 +186,23 @@ def test_a_roof_is_relabelled_in_a_profile_and_the_edits_reach_every_point(
     shown = int(page.inner_text("#edited").split()[0].replace(",", ""))
     assert shown == roof.sum() if most_points > len(xyz) else 0 < shown < roof.sum() / 2
     assert not page.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))")
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Save edits").click()
-    download.value.save_as(edits := tmp_path / "edits.json")
+    edits = save(page, tmp_path / "edits.json")
 
     cli("apply", edits, tmp_path / "a.laz", "--out", tmp_path / "b.laz")
     after = read_cloud(tmp_path / "b.laz")
     np.testing.assert_array_equal(after.fields["preds"], np.where(roof, 23, preds))
     assert after.predicted_classes["roof"] == [23]
-    said = cli("apply", edits, tmp_path / "b.laz", "--out", tmp_path / "c.laz", status=2)
+    said = cli("apply", edits, tmp_path / "b.laz", "--out", tmp_path / "c.laz")
+    assert "0 points changed" in said.out
+
+    # Another file of the same points has no classes, and the tile beside it has other points.
+    write_cloud(tmp_path / "raw.ply", Cloud(before.xyz[::-1]))
+    cli("apply", edits, tmp_path / "raw.ply", "--out", tmp_path / "raw_2.ply")
+    assert np.array_equal(read_cloud(tmp_path / "raw_2.ply").fields["label"][::-1] == 23, roof)
+    write_cloud(
+        tmp_path / "east.laz", dataclasses.replace(before, xyz=before.xyz + np.r_[40.1, 0, 0])
+    )
+    said = cli("apply", edits, tmp_path / "east.laz", "--out", tmp_path / "d.laz", status=2)
     assert "was made for a.laz" in said.err
 
 
@@ -251,9 +211,7 @@ def test_a_brush_in_3d_takes_the_points_that_the_page_showed(page, cli, cloud, t
     page.get_by_label("Change").select_option(label="ground")
     page.get_by_label("Into").select_option(label="building")
     drag_through(page, (450, 330), (550, 360), (620, 300))
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Save edits").click()
-    download.value.save_as(tmp_path / "e.json")
+    save(page, tmp_path / "e.json")
     cli("apply", tmp_path / "e.json", tmp_path / "<b>tile.ply", "--out", tmp_path / "b.ply")
     moved = read_cloud(tmp_path / "b.ply").fields["preds"] != cloud.fields["preds"]
     assert set(cloud.fields["preds"][moved]) == {2}
