@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import AERIAL_CLASSES, aerial_data
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 from score_asprs import CLASSES, unlabelled
 
@@ -18,6 +19,7 @@ from kpconv.training.runs import start_run
 
 _PATCHES, _PATCH_SIDE, _WATER = 5, 30, 9
 _ROUNDS, _STROKES, _BRUSH = 3, 10, 4  # the last is a radius in metres
+_BUILDING, _SHED, _SHED_AREA = 6, 23, 40  # two codes; square metres
 _CORRECTED = ("fr_forest_houses", "nl_car_park", "br_school_quinta_do_sol")
 
 
@@ -70,15 +72,53 @@ def correct(path: Path, folder: Path, settings: dict) -> None:
     print(f"{path.stem}: the model's errors by round {every}; outside the strokes {outside}")
 
 
+def teach_sheds(path: Path, folder: Path, settings: dict) -> None:
+    """Only a new class is painted, on the three largest buildings of under 40 square metres."""
+    cloud, old = read_cloud(path), Predictor("asprs")
+    truth, before = cloud.fields["classification"], old.predict(unlabelled(cloud)).labels
+    roofs = np.flatnonzero(truth == _BUILDING)
+    tree = KDTree(cloud.xyz[roofs])
+    objects = connected_components(tree.sparse_distance_matrix(tree, 1), directed=False)[1]
+    buildings = [roofs[objects == number] for number in np.argsort(-np.bincount(objects))]
+    sheds = [rows for rows in buildings if _area(cloud.xyz[rows]) < _SHED_AREA][:3]
+    painted = np.isin(np.arange(len(cloud)), np.concatenate(sheds))
+
+    settings = {"classes": old.config.classes | {"shed": [_SHED]}, "holdout": 0} | settings
+    run = fine_tune("asprs", cloud, np.uint8(_SHED * painted), folder, settings)
+    after = Predictor(run).predict(unlabelled(cloud)).labels
+    first, last = (_old_miou(truth[~painted], found[~painted]) for found in (before, after))
+    learnt = (after[painted] == _SHED).mean()
+    print(
+        f"{path.stem}: the rest from {first:.3f} to {last:.3f}; {learnt:.0%} of the paint is shed"
+    )
+
+
+def _area(xyz: np.ndarray) -> float:
+    return len(np.unique(xyz[:, :2] // 0.5, axis=0)) / 4
+
+
+def _old_miou(truth: np.ndarray, found: np.ndarray) -> float:
+    """A point that is now of a class that the truth lacks counts as missed."""
+    labelled = np.isin(truth, np.concatenate(list(AERIAL_CLASSES.values())))
+    sides = [
+        [np.isin(codes[labelled], own) for codes in (truth, found)]
+        for own in AERIAL_CLASSES.values()
+    ]
+    return float(np.mean([(real & said).sum() / (real | said).sum() for real, said in sides]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     surveys = aerial_data().parent / "surveys"
     corrected = [surveys / f"val/{name}.laz" for name in _CORRECTED]
     parser.add_argument("--water", nargs="*", type=Path, default=[surveys / "test/ca_lakes.laz"])
     parser.add_argument("--strokes", nargs="*", type=Path, default=corrected)
+    with_sheds = [aerial_data() / "val/suburb_4.laz", surveys / "val/fr_forest_houses.laz"]
+    parser.add_argument("--sheds", nargs="*", type=Path, default=with_sheds)
     parser.add_argument("--set", nargs="+", metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    for work, paths in ((add_water, arguments.water), (correct, arguments.strokes)):
+    works = {add_water: arguments.water, correct: arguments.strokes, teach_sheds: arguments.sheds}
+    for work, paths in works.items():
         for path in paths:
             with tempfile.TemporaryDirectory() as folder:
                 work(path, Path(folder), parse_overrides(arguments.set))

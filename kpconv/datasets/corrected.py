@@ -44,6 +44,18 @@ def classes_of_edits(paths: Sequence[str], known: Classes | None = None) -> Clas
     return join_classes([known or {}, *(read_edits(Path(path)).all_classes for path in paths)])
 
 
+def classes_to_fine_tune(paths: Sequence[str], old: Classes) -> Classes:
+    """A model's classes and those that were painted; or none, if the edits have another scheme.
+
+    A delivery names its classes otherwise than the model that made it, and may lack some.
+    """
+    rounds = [read_edits(Path(path)) for path in paths]
+    if not all(e.is_prediction and len(e.classes.keys() & old.keys()) >= 2 for e in rounds):
+        return {}
+    painted = [{s.target: edits.all_classes[s.target] for s in edits.strokes} for edits in rounds]
+    return join_classes([old, *painted])
+
+
 @dataclass(frozen=True, eq=False)
 class _Patch:
     """The points that one stroke took in one file."""

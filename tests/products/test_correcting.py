@@ -133,3 +133,31 @@ def test_a_new_class_may_take_the_users_points_and_what_stands_in_a_garden(old, 
     clouds, one = torch.tensor([cloud]), torch.tensor([1])
     batch = SimpleNamespace(labels=-one, clouds=clouds, lengths=[one])
     assert (retention(20 * torch.eye(5)[[4]], batch) < 0.01) == (old in free)
+
+
+def retention_of_sheds(counts):
+    """`counts` are the labels of ground, vegetation, building, other and shed."""
+    start = load_checkpoint("aerial")
+    config = start.config.replace(classes=start.config.classes | {"shed": [30]}, remember=1)
+    return Retention(start, config, torch.device("cpu"), np.array(counts))
+
+
+@pytest.mark.parametrize(
+    ("counts", "costly"), [([0, 0, 0, 0, 9], [0, 1, 3, 4]), ([0, 9, 0, 0, 9], [0, 3, 4])]
+)
+def test_while_a_class_is_taught_an_unpainted_roof_may_only_join_a_corrected_class(counts, costly):
+    """The roof is a twentieth of the cells, and must count as much as all the ground."""
+    retention, old = retention_of_sheds(counts), torch.tensor([2] * 200 + [0] * 4000)
+    retention._plan = lambda _: 20 * torch.eye(4)[old]
+    labels = torch.tensor([-1] * 4199 + [4])
+    batch = SimpleNamespace(labels=labels, clouds=torch.tensor([0]), lengths=[torch.tensor([4200])])
+    losses = [retention(20 * torch.eye(5)[old.where(old == 0, now)], batch) for now in range(5)]
+    assert [now for now, loss in enumerate(losses) if loss > 1] == costly
+
+
+def test_a_run_that_moves_most_of_a_class_says_what_to_do(caplog):
+    moves = np.array([[900, 0, 0, 0, 9], [0, 600, 0, 0, 400], [0, 0, 200, 0, 800], [0, 9, 0, 0, 0]])
+    names = ["ground", "vegetation", "building", "other", "shed"]
+    retention_of_sheds([0, 0, 0, 0, 9])._report_moves(moves, names)
+    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
+    assert "building (80%)" in warning and "paint some that should stay building" in warning
