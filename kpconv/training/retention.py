@@ -36,7 +36,7 @@ _MOST_SECONDS = 20  # after which no further cloud is compared
 class Retention:
     """A term of the loss: where there is no label, the old model's answer stands in for one.
 
-    `counts` are the training points of each label. Without them, every class may have some.
+    `counts` are the training points of each label. Without them, all are taken to have as many.
     """
 
     def __init__(
@@ -61,9 +61,13 @@ class Retention:
         # A class that an earlier round added is as apt to spread as one that is new in this.
         is_added = [codes[0] >= LAS_FIRST_FREE_CODE for codes in config.classes.values()]
         is_new = ~self.becomes.any(axis=0) | (np.array(is_added) & bool(config.edits))
-        has_labels = np.ones_like(is_new) if counts is None else counts[: len(is_new)] > 0
+        counts = np.ones(len(is_new)) if counts is None else counts[: len(is_new)]
+        has_labels = counts > 0
         self._is_teaching = bool((is_new & has_labels).any())
         self._is_new, self._has_labels = torch.tensor(np.array([is_new, has_labels]), device=device)
+        # An old class with as many labels as the new ones shows for itself where they end.
+        unshown = (1 - counts / max(counts[is_new].sum(), 1)).clip(min=0)
+        self._prices = torch.tensor(_ON_TAKING * unshown, dtype=torch.float32, device=device)
 
     def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
         assert batch.labels is not None and batch.clouds is not None
@@ -101,7 +105,7 @@ class Retention:
         taking = -((~self._is_new).float() @ now + 1e-6).log()
         # Among many other labels a new class pulls less, so it must pay less too.
         new_labels = torch.isin(labels, self._is_new.nonzero()).sum()
-        price = _ON_TAKING * new_labels / (labels != IGNORED).sum().clamp(min=1)
+        price = self._prices[was] * new_labels / (labels != IGNORED).sum().clamp(min=1)
         return weights @ (_ON_OLD_CLASSES * drift + price * taking)
 
     def report(self, net: nn.Module, config: Config, sources: Sequence[Source]) -> None:

@@ -155,6 +155,16 @@ def test_while_a_class_is_taught_an_unpainted_roof_may_only_join_a_corrected_cla
     assert [now for now, loss in enumerate(losses) if loss > 1] == costly
 
 
+def test_a_new_class_spreads_freely_into_a_class_that_is_as_well_labelled():
+    batch = SimpleNamespace(labels=torch.tensor([-1] * 200 + [4]), clouds=torch.tensor([0]))
+    batch.lengths, losses = [torch.tensor([201])], []
+    for roof_labels in (0, 1, 100):
+        retention = retention_of_sheds([0, 0, roof_labels, 0, 100])
+        retention._plan = lambda _: 20 * torch.eye(4)[[2] * 201]
+        losses.append(retention(20 * torch.eye(5)[[4] * 201], batch).item())
+    assert losses[0] > 1 and losses == pytest.approx([losses[0], 0.99 * losses[0], 0], abs=1e-3)
+
+
 def test_a_run_that_moves_most_of_a_class_says_what_to_do(caplog):
     moves = np.array([[900, 0, 0, 0, 9], [0, 600, 0, 0, 400], [0, 0, 200, 0, 800], [0, 9, 0, 0, 0]])
     names = ["ground", "vegetation", "building", "other", "shed"]
