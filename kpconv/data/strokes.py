@@ -91,6 +91,13 @@ class Stroke(Strict):
         """A file's positions as the page had them."""
         return ((xyz - self.origin) * self.units).astype(np.float32).astype(np.float64)
 
+    def may_reach(self, corners: np.ndarray) -> bool:
+        """Whether it could have a point within a box (2, 3) of a file."""
+        ends = self.taken[:, :2] if self.outline is None else np.array(self.outline.box)
+        low, high = self.in_frame(corners)[:, :2]
+        slack = self.tolerance + _ROUNDING * np.abs(ends)
+        return bool((ends + slack >= low).any(0).all() and (ends - slack <= high).any(0).all())
+
     def rows_in(self, xyz: np.ndarray, kinds: np.ndarray, sources: list[int]) -> np.ndarray:
         """The rows of its points among `xyz` (N, 3), which are in the page's frame.
 

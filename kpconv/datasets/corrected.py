@@ -32,7 +32,7 @@ from kpconv.data.labels import (
 )
 from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError
-from kpconv.io.formats import read_chunks
+from kpconv.io.formats import is_las, read_chunks, read_extent
 from kpconv.progress import warn_once
 
 _TOUCH_IN_CELLS = 4  # Strokes that come this near are on one object.
@@ -115,6 +115,8 @@ class Corrected:
     def _correct(self, source: Source) -> _File:
         patches, fields = [], set[str]()
         for path, edits in self._rounds.items():
+            if not _may_reach(edits, source.files[0]):
+                continue
             found = list(self._patches(path, edits, source))
             patches += found
             fields |= {edits.field} if found and not edits.is_prediction else set()
@@ -175,7 +177,11 @@ class Corrected:
                     start, end = np.searchsorted(patch.rows, [first, first + len(cloud)])
                     rows = patch.rows[start:end] - first
                     labels[rows], is_held[rows] = patch.code, patch in (held or ())
-                cloud = replace(cloud, fields=cloud.fields | {name: labels}, _overwritten=())
+                changed = {name: labels}
+                if "withheld" in cloud.fields:  # What was painted is no longer noise.
+                    is_revived = is_noise & ~np.isin(labels, LAS_NOISE)
+                    changed["withheld"] = np.where(is_revived, 0, cloud.fields["withheld"])
+                cloud = replace(cloud, fields=cloud.fields | changed, _overwritten=())
                 if training:
                     yield cloud[~is_held] if is_held.any() else cloud
                 else:
@@ -198,6 +204,14 @@ def _numbered(clouds: Iterable[Cloud]) -> Iterator[tuple[int, Cloud]]:
     for cloud in clouds:
         yield first, cloud
         first += len(cloud)
+
+
+def _may_reach(edits: Edits, tile: Path) -> bool:
+    """The header of a LAS tile can save reading it."""
+    if not is_las(tile):
+        return True
+    corners = read_extent(tile, (), trust_header=True)[1]
+    return any(stroke.may_reach(corners) for stroke in edits.strokes)
 
 
 def _has_true_labels(source: Source, config: Config) -> bool:

@@ -219,7 +219,7 @@ class Page {
       pen.arc(x, y, 8, 0, 2 * Math.PI);
       pen.stroke();
     }
-    for (const [i, note] of scene.hasReview ? scene.doubts : []) {
+    for (const [i, note] of scene.hasReview ? scene.doubts.slice(0, MOST_PINS).reverse() : []) {
       for (const [x, y] of seen([this.placeOf(i)])) drawPin(pen, x, y, parseInt(note));
     }
     const [x, y] = [innerWidth - 24, innerHeight - 20 - byId("profile").offsetHeight];

@@ -1,6 +1,8 @@
 // Going to a place: the next doubtful one, or one that is typed or pasted.
 "use strict";
 
+const MOST_PINS = 20;
+
 // A number may be plain, have commas between its thousands, or have a decimal comma.
 const SPELLINGS = [
   [/-?\d+(\.\d+)?(e[-+]?\d+)?/g, (word) => +word],

@@ -11,9 +11,12 @@ from kpconv.cloud import Cloud, join_clouds
 from kpconv.data.edits import Classes, Fingerprint, join_classes, prediction_field
 from kpconv.data.labels import LAS_CLASS_NAMES, find_label_field, holds_predictions
 from kpconv.errors import DataError, SettingsError
+from kpconv.io.additions import decode_classes
 from kpconv.io.finding import find_clouds
 from kpconv.io.formats import is_las, read_chunks, read_extent
 from kpconv.io.geopackage import read_points
+from kpconv.io.las.points import open_las
+from kpconv.io.las.reader import CLASSES, note
 from kpconv.io.ownership import PRIVATE
 from kpconv.report.summary import NO_CODE, FileLabels, count_pairs, stored_codes
 from kpconv.settings import CellSettings
@@ -44,6 +47,8 @@ def read_view(paths: Sequence[Path], box: Box | None, config: CellSettings, most
     sample, pairs, points = _Sample(most), Counter[tuple[int, int]](), 0
     firsts, fingerprints = dict[Path, Cloud](), list[str]()
     tiles = _tiles_in(paths)
+    # Those of the tiles outside the box too, so that a class added here takes none of their codes.
+    classes = join_classes(map(_noted_classes, filter(is_las, tiles)))
     for path in (tile for tile in tiles if box is None or _may_overlap(tile, box, config)):
         fingerprint = Fingerprint()
         for cloud in read_chunks(path, config.columns):
@@ -53,7 +58,8 @@ def read_view(paths: Sequence[Path], box: Box | None, config: CellSettings, most
                 continue
             firsts.setdefault(path, cloud[:0])
             _check_alike(cloud, next(iter(firsts.values())), config)
-            cloud, points = _with_preds(cloud, config), points + len(cloud)
+            classes = join_classes([classes, cloud.predicted_classes])
+            cloud, points = _with_preds(cloud, classes, config), points + len(cloud)
             pairs += count_pairs(*stored_codes(cloud, config))
             sample.add(cloud[np.isfinite(cloud.xyz).all(axis=1)])
         if path in firsts:
@@ -62,7 +68,6 @@ def read_view(paths: Sequence[Path], box: Box | None, config: CellSettings, most
         raise DataError(_why_nothing(paths, tiles, box, config))
 
     first = next(iter(firsts.values()))
-    classes = join_classes(cloud.predicted_classes for cloud in firsts.values())
     if first.las_codes and not prediction_field(first) and holds_predictions(first, config):
         classes = _with_las_classes(classes, {code for _, code in pairs})
     cloud = replace(sample.joined(), predicted_classes=classes)
@@ -157,28 +162,30 @@ def _corrected_field(cloud: Cloud, config: CellSettings) -> str:
 
 
 def _check_alike(cloud: Cloud, first: Cloud, config: CellSettings) -> None:
-    def kind(cloud: Cloud) -> dict[str, object]:
-        named = {name: codes for name, codes in cloud.predicted_classes.items() if name in shared}
-        return {
-            "units": str(cloud.units) if are_stated else None,
-            "kinds of labels": (_corrected_field(cloud, config), holds_predictions(cloud, config)),
-            "codes for their classes": {name: codes[0] for name, codes in named.items()},
-        }
-
-    shared = cloud.predicted_classes.keys() & first.predicted_classes.keys()
-    are_stated = bool(cloud.units and first.units)
-    if differing := [name for name, value in kind(cloud).items() if value != kind(first)[name]]:
+    labels = {(_corrected_field(c, config), holds_predictions(c, config)) for c in (cloud, first)}
+    units = {str(each.units) for each in (cloud, first) if each.units}
+    if len(labels) > 1 or len(units) > 1:
         raise DataError(
-            f"{first.name} and {cloud.name} have different {differing[0]}, so one view cannot show "
-            "both. Name only files that belong together."
+            f"{first.name} and {cloud.name} have different "
+            f"{'units' if len(units) > 1 else 'kinds of labels'}, so one view cannot show both. "
+            "Name only files that belong together."
         )
 
 
-def _with_preds(cloud: Cloud, config: CellSettings) -> Cloud:
-    if prediction_field(cloud) or not holds_predictions(cloud, config):
+def _noted_classes(tile: Path) -> Classes:
+    return decode_classes(note(open_las(tile).container, CLASSES))
+
+
+def _with_preds(cloud: Cloud, classes: Classes, config: CellSettings) -> Cloud:
+    """With its predicted classes in a field of their own, under the codes of `classes`."""
+    field = prediction_field(cloud)
+    if not (field or holds_predictions(cloud, config)):
         return cloud
-    preds = {"preds": cloud.fields[_corrected_field(cloud, config)]}
-    return replace(cloud, fields=cloud.fields | preds)
+    stated = codes = cloud.fields[_corrected_field(cloud, config)]
+    for name, own in cloud.predicted_classes.items():
+        if name in classes and own[0] != classes[name][0]:
+            codes = np.where(np.isin(stated, own), np.int32(classes[name][0]), codes)
+    return replace(cloud, fields=cloud.fields | {field or "preds": codes})
 
 
 def _with_las_classes(known: Classes, present: set[int]) -> Classes:

@@ -5,13 +5,14 @@ from dataclasses import replace
 import laspy
 import numpy as np
 import pytest
-from helpers import TINY, edits_for
+from helpers import ROOT, TINY, edits_for
 from test_correcting import save_edits
 from viewing import write_strokes
 
-from kpconv import Cloud, Config, read_cloud, write_cloud
+from kpconv import Cloud, Config, prepare, read_cloud, write_cloud
 from kpconv.data.edits import join_classes, read_edits
 from kpconv.datasets.registry import dataset_for
+from kpconv.report.viewer_points import read_view
 
 CLASSES = {"ground": [2], "vegetation": [5, 3], "building": [6]}
 XY = np.random.default_rng(0).uniform(0, 59.99, (4000, 2)).round(2)
@@ -165,3 +166,31 @@ def test_a_box_is_whole_across_tiles_and_a_wrong_one_is_explained(cli, tmp_path,
     assert "XMIN YMIN" in cli("view", "tiles", "--box", 1, 2, 0, 3, status=2).err
     write_cloud("raw.laz", Cloud(XYZ))
     assert "different kinds of labels" in cli("view", "tiles", "raw.laz", status=2).err
+
+
+def test_tiles_that_gave_one_code_to_two_classes_are_shown_by_name(tmp_path):
+    west = XY[:, 0] < 30
+    for name, rows in {"barn": west, "shed": ~west}.items():
+        write_cloud(tmp_path / f"{name}.laz", predicted(23, CLASSES | {name: [23]})[rows])
+    counts = read_view([tmp_path], None, Config(), 99).labels.counts(predicted=True)
+    assert (counts["barn"], counts["shed"]) == (west.sum(), (~west).sum())
+    in_the_west = read_view([tmp_path], (650_000, 5_400_000, 650_009, 5_400_009), Config(), 99)
+    assert in_the_west.labels.classes == CLASSES | {"barn": [23], "shed": [24]}
+
+
+def test_noise_that_is_painted_as_something_else_is_trained_on(tmp_path):
+    codes = np.uint8(np.where(XY[:, 0] < 20, 18, 2))
+    fields = {"classification": codes, "withheld": codes == 18}
+    write_cloud(tmp_path / "a.laz", Cloud(XYZ, fields, _overwritten=("classification",)))
+    edits = write_strokes(tmp_path / "e.json", predicted(2), [("building", PLOTS[0])])
+    edits.write_text(edits.read_text().replace('"taken"', '"takes_noise": true, "taken"'))
+    config = Config(**TINY, train_data=tmp_path / "a.laz", edits=edits, holdout=0)
+    assert prepare(config.replace(remember=1))[1].clouds.class_points.tolist()[2] == len(PLOTS[0])
+
+
+def test_stored_edits_of_format_2_apply(cli, tmp_path):
+    """A thinned page saved them: a lasso from above, around all of the ground."""
+    stored = ROOT / "tests/stored"
+    cli("apply", stored / "edits_2.json", stored / "tile.laz", "--out", tmp_path / "a.laz")
+    before, after = (read_cloud(f).find("label") for f in (stored / "tile.laz", tmp_path / "a.laz"))
+    assert np.array_equal(after, np.where(before == 2, 23, before))
