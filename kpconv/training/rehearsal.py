@@ -20,16 +20,23 @@ from kpconv.settings.base import READING
 # In place of a cloud's number. The towns are of these two kinds in turn.
 BARE_TOWN, GARDEN_TOWN = -1, -2
 _CROPS_IN_A_BATCH = 3
-_MOSTLY_LABELLED = 0.5  # the share of cells above which the labelled crops show all the land
 _CANDIDATES = 50  # from which to choose a cell that is like a labelled one
 
 Draw = Callable[[np.random.Generator], list[Crop]]
 
 
+def are_painted(config: Config, counts: np.ndarray) -> bool:
+    """Whether the labels are of a few chosen things, given the points of each label.
+
+    Patches in which everything is labelled show for themselves where each class ends.
+    """
+    return bool(config.edits or np.count_nonzero(counts) == 1)
+
+
 def crops_to_remember(config: Config, own: CloudSet) -> Draw | None:
     """What draws the crops that a batch has besides its labelled ones, if it has any."""
     draws = [rehearsal(config)] if config.rehearse else []
-    if config.remember and own.class_cells.sum() < _MOSTLY_LABELLED * own.sizes.sum():
+    if config.remember and are_painted(config, own.class_points):
         draws.append(_unlabelled_land(own, config))
     return (lambda rng: [crop for draw in draws for crop in draw(rng)]) if draws else None
 

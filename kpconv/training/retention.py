@@ -19,7 +19,7 @@ from kpconv.nn.plan import plan_for
 from kpconv.settings import Reading
 from kpconv.tasks.task import Tally
 from kpconv.training.finetuning import match_classes
-from kpconv.training.rehearsal import BARE_TOWN
+from kpconv.training.rehearsal import BARE_TOWN, are_painted
 
 _log = logging.getLogger(__name__)
 
@@ -61,9 +61,10 @@ class Retention:
         # A class that an earlier round added is as apt to spread as one that is new in this.
         is_added = [codes[0] >= LAS_FIRST_FREE_CODE for codes in config.classes.values()]
         is_new = ~self.becomes.any(axis=0) | (np.array(is_added) & bool(config.edits))
-        counts = np.ones(len(is_new)) if counts is None else counts[: len(is_new)]
+        counts = np.ones(len(is_new)) if counts is None else counts
+        is_painted, counts = are_painted(config, counts), counts[: len(is_new)]
         has_labels = counts > 0
-        self._is_teaching = bool((is_new & has_labels).any())
+        self._is_teaching = is_painted and bool((is_new & has_labels).any())
         self._is_new, self._has_labels = torch.tensor(np.array([is_new, has_labels]), device=device)
         # An old class with as many labels as the new ones shows for itself where they end.
         unshown = (1 - counts / max(counts[is_new].sum(), 1)).clip(min=0)

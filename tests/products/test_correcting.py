@@ -139,7 +139,7 @@ def retention_of_sheds(counts):
     """`counts` are the labels of ground, vegetation, building, other and shed."""
     start = load_checkpoint("aerial")
     config = start.config.replace(classes=start.config.classes | {"shed": [30]}, remember=1)
-    return Retention(start, config, torch.device("cpu"), np.array(counts))
+    return Retention(start, config.replace(edits="e.json"), torch.device("cpu"), np.array(counts))
 
 
 @pytest.mark.parametrize(
