@@ -157,7 +157,7 @@ def inspect_ply(arguments: Sequence[str] | None = None) -> None:
         """Print a prediction's class counts, and its IoU when the truth is in the file too."""
         inspect([str(file)])
         for out in filter(None, (png, html)):
-            view(file, out)
+            view([file], out)
 
     run_alone(command, arguments)
 

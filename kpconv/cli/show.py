@@ -1,7 +1,7 @@
 """The commands that describe things: inspect, view, report, cache and doctor."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -9,11 +9,6 @@ from typer import Argument, Option
 from kpconv.cli import options
 from kpconv.cli.console import print_json
 from kpconv.errors import DataError
-
-if TYPE_CHECKING:  # A script calls `view` with one path.
-    _Paths = Path | list[Path]
-else:
-    _Paths = list[Path]
 
 
 def inspect(
@@ -40,7 +35,7 @@ def inspect(
 
 def view(
     paths: Annotated[
-        _Paths,
+        list[Path],
         Argument(metavar="PATH...", help="Clouds, predictions, folders of them, or a delivery."),
     ],
     out: Annotated[

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from kpconv.batch import Batch
 from kpconv.config import Config
 from kpconv.data.labels import LAS_CLASS_NAMES, LAS_NO_LABEL
+from kpconv.datasets.corrected import classes_to_fine_tune
 from kpconv.datasets.registry import dataset_for
 from kpconv.datasets.user import measure_all
 from kpconv.errors import ModelError, SettingsError
@@ -55,6 +56,9 @@ def inherited_settings(
     new = Config(**overlay(defaults, given))
     if start.card and not (new.classes or new.edits or new.dataset):
         defaults["classes"] = _with_new_codes(old, new)
+        new = new.replace(classes=defaults["classes"])
+    if new.edits and not new.classes:
+        defaults["classes"] = classes_to_fine_tune(new.edits, old.classes)
         new = new.replace(classes=defaults["classes"])
     new = dataset_for(new).propose(new)
     merged = {n: m for n, m in match_classes(old, new).items() if m in old.subclasses}

@@ -14,7 +14,7 @@ from kpconv.datasets.registry import dataset_for, dataset_of_clouds
 from kpconv.datasets.user import refuse_shared_files
 from kpconv.errors import DataError, SettingsError
 from kpconv.tasks import task_for
-from kpconv.training.rehearsal import rehearsal
+from kpconv.training.rehearsal import crops_to_remember
 
 _log = logging.getLogger(__name__)
 
@@ -67,9 +67,7 @@ def prepare(
     )
     return (
         config,
-        Loader(
-            training.sources, config, True, training, rehearsal(config) if config.rehearse else None
-        ),
+        Loader(training.sources, config, True, training, crops_to_remember(config, training)),
         Loader(validation.sources, task_for(config).validation_config(), False, validation),
     )
 

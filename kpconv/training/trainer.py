@@ -168,7 +168,8 @@ class ModelTrainer:
         if self._old and self._resumed is None:
             batches = (training_loader.sample(seed).to(self._device) for seed in itertools.count())
             seed_new_classes(self._net, self._old.config, self._config, batches)
-        retention = Retention(self._old, self._config, self._device) if self._old else None
+        counts = training_loader.clouds.class_points
+        retention = Retention(self._old, self._config, self._device, counts) if self._old else None
         self._optimizer = Optimizer(
             self._net, self._config, loss, self._device, self._ranks, retention
         )

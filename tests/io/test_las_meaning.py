@@ -6,12 +6,14 @@ import laspy
 import numpy as np
 import pytest
 from test_las_bytes import las_bytes, random_rows, record
+from viewing import write_strokes
 
 from kpconv import Cloud, read_cloud, write_cloud
 from kpconv.errors import DataError
 from kpconv.io.additions import Additions
 from kpconv.io.formats import write_with_additions
 from kpconv.io.ownership import write_output
+from kpconv.progress import warn_once
 
 CODES = [12, 8, 2, 12, 1]
 
@@ -97,3 +99,18 @@ def test_a_newer_compression_is_not_called_damage(tmp_path):
     (tmp_path / "a.laz").write_bytes(content)
     with pytest.raises(DataError, match="compressed with version 4 of LAZ"):
         read_cloud(tmp_path / "a.laz")
+
+
+def test_apply_on_las_1_2_gives_advice_that_works(cli, tile, tmp_path):
+    old = laspy.create(point_format=1, file_version="1.2")
+    old.header.offsets, old.header.scales = tile.xyz.min(axis=0).round(), [0.01] * 3
+    old.x, old.y, old.z = tile.xyz.T
+    old.write(raw := tmp_path / "raw.las")
+    cli("predict", "aerial", raw, "--out", viewed := tmp_path / "a.las")
+    edits = write_strokes(tmp_path / "e.json", read_cloud(viewed), [("building", np.arange(9))])
+    warn_once.cache_clear()
+    said = cli("apply", edits, viewed, "--out", tmp_path / "b.las").err
+    assert "predict with --into classification, and apply the edits to that file" in said
+    cli("predict", "aerial", raw, "--out", viewed, "--into", "classification")
+    cli("apply", edits, viewed, "--out", tmp_path / "c.las")
+    assert (read_cloud(tmp_path / "c.las").fields["classification"][:9] == 6).all()

@@ -87,7 +87,8 @@ def copy(
     if added and new["minor"] < 4 and into is None:
         warn_once(
             "In a file older than LAS 1.4, PDAL shows the added fields only with its option "
-            "use_eb_vlr. To have the classes where every program looks, add --into classification."
+            "use_eb_vlr. To have the classes where every program looks, predict with --into "
+            f"classification{', and apply the edits to that file' if additions.by_hand else ''}."
         )
 
     def chunks() -> Iterator[np.ndarray]:
