@@ -34,8 +34,13 @@ def inspect(
 
 
 def view(
-    file: Annotated[Path, Argument(metavar="FILE", help="A cloud, or a prediction.")],
-    out: Annotated[Path, Option(metavar="X.html|X.png", help="The page or the picture to write.")],
+    paths: Annotated[
+        list[Path],
+        Argument(metavar="PATH...", help="Clouds, predictions, folders of them, or a delivery."),
+    ],
+    out: Annotated[
+        Path, Option(metavar="X.html|X.png", help="The page or the picture to write.")
+    ] = Path("view.html"),
     color: Annotated[
         str,
         Option(
@@ -46,12 +51,16 @@ def view(
     classes: options.Classes = None,
     label_field: options.LabelField = None,
     overrides: options.Overrides = None,
+    box: Annotated[
+        tuple[float, float, float, float] | None,
+        Option(metavar="XMIN YMIN XMAX YMAX", help="Only this part, in the files' own units."),
+    ] = None,
 ) -> None:
-    """Draw a cloud, as a page to explore offline or as a picture."""
+    """Draw clouds, as a page to explore and correct offline or as a picture."""
     from kpconv.report.viewer import view_file
 
     config = options.reading_config(classes, label_field, overrides)
-    typer.echo(f"Wrote {out}: {view_file(file, out, config, options.listed(color))}")
+    typer.echo(f"Wrote {out}: {view_file(paths, out, config, options.listed(color), box)}")
 
 
 def report(

@@ -18,7 +18,7 @@ from kpconv.datasets.user import refuse_shared_files
 from kpconv.errors import DataError, SettingsError
 from kpconv.tasks import task_for
 from kpconv.training.own_code import name_of
-from kpconv.training.rehearsal import rehearsal
+from kpconv.training.rehearsal import crops_to_remember
 
 _log = logging.getLogger(__name__)
 
@@ -108,8 +108,8 @@ def _loader(
         sources = _dataset(config, train, val).sources(config, "train" if is_training else "val")
         clouds = CloudSet(sources, config)
     settings = config if is_training else task_for(config).validation_config()
-    towns = rehearsal(config) if is_training and config.rehearse else None
-    loader = Loader(clouds.sources, settings, is_training, clouds, towns, transform)
+    more_crops = crops_to_remember(config, clouds) if is_training else None
+    loader = Loader(clouds.sources, settings, is_training, clouds, more_crops, transform)
     loader.remake = functools.partial(_loader, config, train, val, is_training, transform)
     return loader
 
