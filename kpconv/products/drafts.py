@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from kpconv.config import Config
-from kpconv.data.edits import Edits, fingerprint_of
+from kpconv.data.edits import Edits, edits_fit
 from kpconv.errors import DataError
 from kpconv.io.formats import read_chunks
 from kpconv.io.ownership import digest_of
@@ -57,7 +59,10 @@ def draft_edits(
 
 
 def _reaches(edits: Edits, tile: Path, facts: Facts) -> bool:
+    """A tile is read only if its facts leave that open."""
     if edits.format_version == 1:  # Such edits fit only the very file that was viewed.
-        is_as_long = edits.fingerprint.startswith(f"{facts.points}-")
-        return is_as_long and fingerprint_of(read_chunks(tile)).of(edits.field) == edits.fingerprint
-    return any(edits.replay(cloud)[1].any() for cloud in read_chunks(tile))
+        is_likely = edits.fingerprint.startswith(f"{facts.points}-")
+    else:
+        corners = np.pad(facts.bounds, [(0, 0), (0, 1)])
+        is_likely = any(stroke.may_reach(corners) for stroke in edits.strokes)
+    return is_likely and edits_fit(edits, read_chunks(tile))

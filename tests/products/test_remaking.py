@@ -1,5 +1,6 @@
 """A delivery's products follow the classes in its LAZ files."""
 
+import os
 import shutil
 import subprocess
 from dataclasses import replace
@@ -8,7 +9,7 @@ import laspy
 import numpy as np
 import pytest
 import rasterio
-from helpers import edits_for, files_in
+from helpers import ROOT, edits_for, files_in, python
 from test_delivery import KINDS, read_raster
 
 from kpconv import Cloud, read_cloud, write_cloud
@@ -259,3 +260,23 @@ def test_a_tile_of_release_2_follows_once_its_rasters_are_moved_away(cli, real_d
     assert "1 already done" in cli("deliver", release / "tiles", "--out", out).out
     assert np.array_equal(read_cloud(out / "laz/clean.laz").fields["classification"], codes)
     assert_as_if_fresh(cli, out)
+
+
+@pytest.mark.slow
+def test_following_an_edit_does_not_load_torch(again, tmp_path):
+    """That alone would take a third of its time."""
+    again()
+    correct(tmp_path / "out/laz/a.laz")
+    program = "import sys; sys.modules['torch'] = None; from kpconv.cli import main; main()"
+    said = python(
+        "-c",
+        program,
+        "deliver",
+        "in",
+        "--out",
+        "out",
+        "--keep",
+        "all",
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+    )
+    assert "2 remade" in said.stdout

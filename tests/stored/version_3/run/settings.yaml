@@ -62,6 +62,7 @@ crop_radius: 6.0
 sampling: balanced
 crops_per_batch: 5
 batch_points: 1246
+judge_objects: false
 test_protocol: single
 augment_rotation: vertical
 augment_scale: [0.9, 1.1]
