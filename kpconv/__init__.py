@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kpconv.metrics import Scores
     from kpconv.model.loading import load_model, save_model
     from kpconv.scoring.tester import ModelTester
+    from kpconv.training.finetuning import finetuning_config
     from kpconv.training.prepare import prepare
     from kpconv.training.trainer import ModelTrainer
 
@@ -33,6 +34,7 @@ _HOMES = {
     "Prediction": "inference.labelling",
     "Predictor": "inference.predictor",
     "Scores": "metrics",
+    "finetuning_config": "training.finetuning",
     "load_model": "model.loading",
     "make_batch": "data.loader",
     "prepare": "training.prepare",

@@ -37,7 +37,9 @@ def check_unit(
                 f"{name} states no unit of length, and fits feet far better than metres. Give its "
                 "unit: --set unit=foot, --set unit=us_survey_foot or --set unit=metre."
             )
-    _log.info("%s states no unit, and is read in metres. For feet, add --set unit=foot.", name)
+    _log.info(
+        "%s: no unit is stated, so it is read in metres. For feet, add --set unit=foot.", name
+    )
 
 
 def _is_suspect(buckets: np.ndarray, cells: Cells, results: CellResults) -> bool:

@@ -74,5 +74,11 @@ def flat_fields(cloud: Cloud, text_allowed: bool = False) -> dict[str, np.ndarra
             columns[name] = values
         else:
             parts = values.reshape(len(values), np.prod(values.shape[1:])).T
-            columns |= {f"{name}_{i}": part for i, part in enumerate(parts)}
+            named = {f"{name}_{i}": part for i, part in enumerate(parts)}
+            if taken := sorted(named.keys() & cloud.fields.keys()):
+                raise DataError(
+                    f"A column of the field {name!r} would be written as {taken[0]!r}, which is "
+                    "the name of another field. Rename one of them."
+                )
+            columns |= named
     return columns

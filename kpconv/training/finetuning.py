@@ -18,8 +18,9 @@ from kpconv.datasets.corrected import classes_to_fine_tune
 from kpconv.datasets.registry import dataset_for
 from kpconv.datasets.user import measure_all
 from kpconv.errors import ModelError, SettingsError
+from kpconv.io.formats import PathLike
 from kpconv.model.checkpoint import Checkpoint
-from kpconv.model.loading import fitting_weights
+from kpconv.model.loading import fitting_weights, load_checkpoint
 from kpconv.nn.layers import Block
 from kpconv.nn.networks import KPFCNN, LAST_LAYER
 from kpconv.nn.stack import BlockStack
@@ -41,6 +42,23 @@ _GENTLE = {
     "steps_per_epoch": 100,
     "val_steps": 5,
 }
+
+
+def finetuning_config(model: PathLike, **settings: Any) -> Config:
+    """Give the settings that `kpconv train --finetune MODEL` would start from.
+
+    Args:
+        model: A run folder, a checkpoint, or the name of a built-in model.
+        **settings: Those of the new run, with `train_data` among them.
+
+    Returns:
+        Settings for `prepare`, under which the model's weights fit.
+
+    Raises:
+        ModelError: The model cannot be opened.
+        SettingsError: A setting is not valid.
+    """
+    return Config(**overlay(inherited_settings(load_checkpoint(model), {}, settings), settings))
 
 
 def inherited_settings(
@@ -75,7 +93,8 @@ def inherited_settings(
     final = Config(**overlay(defaults, given)).replace(classes=new.classes)
     if recipe or start.own_network or not can_remember(old, final):
         return defaults
-    limits = {"neighbor_limits": old.neighbor_limits, "rehearse": start.card is not None}
+    rehearses = start.card is not None and not new.batch_fields  # The towns have no such fields.
+    limits = {"neighbor_limits": old.neighbor_limits, "rehearse": rehearses}
     known = {"trained_density": old.trained_density} if start.card else {}
     return _GENTLE | limits | known | {"judge_objects": old.judge_objects} | defaults
 
@@ -111,6 +130,7 @@ def can_remember(old: Config, new: Config) -> bool:
 
 def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> None:
     """Weights with no counterpart in the checkpoint keep their initial values, and are listed."""
+    old_weights = checkpoint.weights
     ours = {f"{n}." if n else "": m for n, m in net.named_modules() if isinstance(m, BlockStack)}
     for prefix, stack in ours.items():
         found = {prefix + name: w for name, w in _weights_for(stack, prefix, checkpoint).items()}
@@ -134,6 +154,12 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
         len(new),
         f" ({named})" if new else "",
     )
+    if len(weights) < len(old_weights) / 2:
+        _log.warning(
+            "Most of %s does not fit this network, and is not used. kpconv.finetuning_config gives "
+            "the settings under which it does.",
+            checkpoint.path,
+        )
 
 
 def _weights_for(stack: BlockStack, prefix: str, checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -25,6 +25,7 @@ class StepResult(NamedTuple):
     accuracy: float
     failed: float  # 1 if the loss or a gradient was not finite; the weights are then untouched
     terms: dict[str, float]  # the named parts of the loss
+    learning_rate: float  # that the first group of weights was moved with
 
 
 class Optimizer:
@@ -68,12 +69,11 @@ class Optimizer:
         failed = (~(sums.sum() + nn.utils.get_total_norm(gradients)).isfinite()).float()
         nn.utils.clip_grad_value_(self._parameters, self._training.gradient_clip)
         loss, regularizer, accuracy, *parts, has_failed = torch.cat([sums, failed[None]]).tolist()
-        if not has_failed:
-            self._move(learning_rate)
+        rate = 0 if has_failed else self._move(learning_rate)
         named = dict(zip(terms, parts, strict=True))
-        return StepResult(loss, regularizer, accuracy, has_failed, named)
+        return StepResult(loss, regularizer, accuracy, has_failed, named, rate)
 
-    def _move(self, learning_rate: float) -> None:
+    def _move(self, learning_rate: float) -> float:
         """The rates of the user's optimiser are its highest, and the schedule scales them."""
         groups, share = self._inner.param_groups, learning_rate / self._training.learning_rate
         highest = [group["lr"] for group in groups]
@@ -82,9 +82,11 @@ class Optimizer:
                 group["lr"] * share if self._is_own else learning_rate * group["rate_factor"]
             )
         self._inner.step()
+        used = float(groups[0]["lr"])
         for group, rate in zip(groups, highest, strict=True):
             group["lr"] = rate
         self._muon.move(learning_rate)
+        return used
 
     def state(self) -> dict[str, Any]:
         if self._is_own:

@@ -24,6 +24,8 @@ OWN_PARTS = {
 def name_of(part: object) -> str | None:
     if isinstance(part, functools.partial):
         return name_of(part.func)
+    if isinstance(part, torch.optim.Optimizer):  # Runs with other rates are not seeds of one.
+        return f"{type(part).__name__} at {part.defaults.get('lr')}"
     return None if part is None else getattr(part, "__name__", type(part).__name__)
 
 

@@ -263,7 +263,7 @@ class ModelTrainer:
                     report_memory(self.net, batches[0])
                 for norm in norms if schedule.done >= 1 - config.frozen_norms else ():
                     norm.eval()
-                result = self._optimizer.step(batches, rate := schedule.learning_rate())
+                result = self._optimizer.step(batches, schedule.learning_rate())
                 if result.failed:
                     when = f"step {schedule.step} of epoch {schedule.epoch}"
                     raise explain_divergence(self.net, batches, self.out, self._ranks, when)
@@ -271,12 +271,13 @@ class ModelTrainer:
                 values = " ".join(f"{value:.3f}" for value in (*result[:3], schedule.seconds))
                 self._run.append(TRAINING_LOG, f"{schedule.epoch} {schedule.step} {values}")
                 schedule.step += 1
-                self._callbacks.tell("on_step", self, self._step_logs(result, rate))
+                self._callbacks.tell("on_step", self, self._step_logs(result))
                 report(schedule.done, f"loss {result.loss:.3f}")
         return True
 
-    def _step_logs(self, result: StepResult, rate: float) -> Logs:
-        logs = {"loss": result.loss, "regularizer": result.regularizer, "learning_rate": rate}
+    def _step_logs(self, result: StepResult) -> Logs:
+        logs = {"loss": result.loss, "regularizer": result.regularizer}
+        logs["learning_rate"] = result.learning_rate
         if not isinstance(self._validation, LossValidationPass):
             logs["accuracy"] = result.accuracy
         return logs | {TERM + name: value for name, value in result.terms.items()}

@@ -233,3 +233,9 @@ def test_every_sample_file_is_read(real_data):
 def test_a_columns_name_survives_any_usual_encoding(tmp_path, encoding):
     (tmp_path / "a.csv").write_text("x,y,z,qualité\n1,2,3,4\n", encoding)
     assert read_cloud(tmp_path / "a.csv").fields["qualité"].tolist() == [4]
+
+
+def test_a_column_never_takes_the_name_of_another_field(tmp_path):
+    cloud = Cloud(np.zeros((2, 3)), {"a": np.ones((2, 2)), "a_0": np.zeros(2)})
+    with pytest.raises(DataError, match="'a_0', which is the name of another field"):
+        write_cloud(tmp_path / "a.ply", cloud)

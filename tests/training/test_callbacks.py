@@ -176,3 +176,16 @@ def test_a_mistake_is_explained_and_leaves_no_run(train, tmp_path, options, mess
     with pytest.raises((SettingsError, ModelError), match=message):
         train(**options)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_own_optimizers_rate_is_what_is_logged_and_recorded(train):
+    used, listener = [], Listener()
+
+    def optimizer(parameters):
+        made = torch.optim.SGD(parameters, lr=0.003)
+        made.register_step_pre_hook(lambda self, *_: used.append(self.param_groups[0]["lr"]))
+        return made
+
+    trainer = train(optimizer=optimizer, callbacks=[listener])
+    assert [logs["learning_rate"] for logs in listener.steps] == used
+    assert trainer.config.own_optimizer == "SGD at 0.003"
