@@ -1,4 +1,4 @@
-# The settings that made the built-in model. train_asprs.py reads them.
+# The built-in model's network, and how to train it from scratch. train_asprs.py reads them.
 format_version: 1
 # 70 to 74 are partial labels. The classes that `aerial` merges stand together.
 classes:
@@ -12,7 +12,7 @@ classes:
   pylon: [15, 70, 71]
   low_noise: [7, 70, 73]
   high_noise: [18, 70, 73]
-features: [one, returns, above_terrain]
+features: [one, returns, above_terrain, ground_and_gaps]
 # The default network, with three more blocks and wider coarse levels.
 network: kpconvd_context
 architecture: [
@@ -27,8 +27,8 @@ crop_shape: cylinder
 crop_radius: 9
 sampling: tempered
 class_weights: [1, 0.6, 1, 1, 1, 2, 2, 1.5, 1, 1]
-crops_per_batch: 6
-batch_points: 16000
+crops_per_batch: 8
+batch_points: 20000
 neighbor_limits: [16, 24, 28, 28, 26]
 augment_scale: [0.85, 1.2]
 augment_noise: 0.01
@@ -39,5 +39,5 @@ weight_decay: 0.03
 warmup: 0.02
 steps_per_epoch: 500
 val_steps: 8
-epochs: 86
+epochs: 160
 checkpoint_every: 1000

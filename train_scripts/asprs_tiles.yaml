@@ -42,85 +42,85 @@ stray_faults:
 
 kinds:
   # Real land, from other sensors.
-  sparse: {count: 84, land: dense, density: [0.2, 3]}
-  dense: {count: 90, land: dense, density: [6, 30]}
+  sparse: {count: 42, land: dense, density: [0.2, 3]}
+  dense: {count: 45, land: dense, density: [6, 30]}
   again: {count: 120, land: fully_labelled, side: whole}
-  real_water: {count: 32, land: real_water, side: 300, density: [0.5, 6]}
-  real_bridges: {count: 18, land: real_bridges, side: 220, density: [0.5, 8]}
-  real_rock: {count: 12, land: real_rock, side: 170, density: [0.7, 8]}
-  real_wires: {count: 8, land: real_wires, side: 300, density: [0.7, 6]}
+  real_water: {count: 16, land: real_water, side: 300, density: [0.5, 6]}
+  real_bridges: {count: 9, land: real_bridges, side: 220, density: [0.5, 8]}
+  real_rock: {count: 6, land: real_rock, side: 170, density: [0.7, 8]}
+  real_wires: {count: 4, land: real_wires, side: 300, density: [0.7, 6]}
 
   # Edits drawn at random.
-  rebuilt: {count: 192, land: any, edits: null, density: [0.15, 14]}
-  simulated: {count: 24, land: simulated, edits: null, density: [0.3, 6]}
+  rebuilt: {count: 96, land: any, edits: null, density: [0.15, 14]}
+  simulated: {count: 12, land: simulated, edits: null, density: [0.3, 6]}
 
   # Buildings.
   large_halls: {count: 44, land: flat, edits: [add_large_hall, add_house, add_street_wires], side: 320}
-  lone_large_halls: {count: 24, land: flat, edits: [level, add_large_hall], side: 290, density: [0.4, 12]}
-  lone_halls: {count: 20, land: flat, edits: [level, add_hall], side: 200, density: [0.4, 12]}
-  factories: {count: 52, land: flat, edits: [add_factory], side: 340, density: [0.8, 12]}
-  mansards: {count: 16, land: streets, edits: [add_mansard_hall, add_mansard_hall, add_mansard_hall], side: 150, density: [1, 12]}
-  high_rises: {count: 16, land: streets, edits: [add_high_rise, add_high_rise, add_high_rise], side: 170, density: [0.7, 10]}
-  hill_villages: {count: 28, land: flat, edits: [add_house, add_house, add_house, add_hills, add_terraces], side: 240}
-  sparse_hill_towns: {count: 48, land: streets, side: 340, density: [0.15, 3],
+  lone_large_halls: {count: 12, land: flat, edits: [level, add_large_hall], side: 290, density: [0.4, 12]}
+  lone_halls: {count: 10, land: flat, edits: [level, add_hall], side: 200, density: [0.4, 12]}
+  factories: {count: 100, land: flat, edits: [add_factory], side: 340, density: [0.8, 12]}
+  mansards: {count: 8, land: streets, edits: [add_mansard_hall, add_mansard_hall, add_mansard_hall], side: 150, density: [1, 12]}
+  high_rises: {count: 8, land: streets, edits: [add_high_rise, add_high_rise, add_high_rise], side: 170, density: [0.7, 10]}
+  hill_villages: {count: 14, land: flat, edits: [add_house, add_house, add_house, add_hills, add_terraces], side: 240}
+  sparse_hill_towns: {count: 24, land: streets, side: 340, density: [0.15, 3],
     edits: [add_hills, add_terraces, add_hall, add_house, add_house, add_house, add_house]}
 
   # Earthworks.
-  quarries: {count: 36, land: flat, edits: [level, add_quarry], side: 160, density: [0.4, 12]}
-  dense_quarries: {count: 16, land: flat, edits: [level, add_quarry], side: 110, density: [4, 12]}
-  spoil_heaps: {count: 20, land: flat, edits: [add_quarry, add_heap, add_terraces], side: 260, density: [0.15, 12]}
-  sparse_quarries: {count: 28, land: wooded, edits: [add_clearing, add_hills, add_quarry, add_terraces], side: 340, density: [0.15, 3]}
-  cliffs: {count: 28, land: flat, edits: [add_cliff, add_house], side: 180}
+  quarries: {count: 18, land: flat, edits: [level, add_quarry], side: 160, density: [0.4, 12]}
+  dense_quarries: {count: 8, land: flat, edits: [level, add_quarry], side: 110, density: [4, 12]}
+  spoil_heaps: {count: 10, land: flat, edits: [add_quarry, add_heap, add_terraces], side: 260, density: [0.15, 12]}
+  sparse_quarries: {count: 14, land: wooded, edits: [add_clearing, add_hills, add_quarry, add_terraces], side: 340, density: [0.15, 3]}
+  cliffs: {count: 14, land: flat, edits: [add_cliff, add_house], side: 180}
 
   # Woods.
-  thickets: {count: 72, land: wooded, edits: [close_canopy, add_undergrowth], side: 110, density: [3, 12]}
-  wooded_hills: {count: 24, land: wooded, edits: [add_hills, add_undergrowth], side: 130, density: [1.5, 12]}
-  wooded_cliffs: {count: 12, land: wooded, edits: [add_cliff, add_undergrowth, add_house], side: 130, density: [2, 12]}
+  thickets: {count: 36, land: wooded, edits: [close_canopy, add_undergrowth], side: 110, density: [3, 12]}
+  wooded_hills: {count: 12, land: wooded, edits: [add_hills, add_undergrowth], side: 130, density: [1.5, 12]}
+  wooded_cliffs: {count: 6, land: wooded, edits: [add_cliff, add_undergrowth, add_house], side: 130, density: [2, 12]}
 
   # Rock.
-  sea_cliffs: {count: 64, land: wild, edits: [add_sea_cliff], side: 240, density: [0.7, 8]}
-  islets: {count: 28, land: wild, edits: [add_islet], side: 190, density: [0.7, 8]}
-  rock_faces: {count: 40, land: wild, edits: [add_rock_face], side: 150, density: [0.5, 12]}
-  outcrops: {count: 32, land: wild, edits: [add_outcrops, add_house, add_house], side: 170, density: [0.5, 10]}
-  boulders: {count: 16, land: wild, edits: [add_boulders, add_hills], side: 110, density: [2, 12]}
-  ridges: {count: 40, land: lowland, edits: [add_ridge], side: 130, density: [0.6, 14]}
+  sea_cliffs: {count: 32, land: wild, edits: [add_sea_cliff], side: 240, density: [0.7, 8]}
+  islets: {count: 14, land: wild, edits: [add_islet], side: 190, density: [0.7, 8]}
+  rock_faces: {count: 20, land: wild, edits: [add_rock_face], side: 150, density: [0.5, 12]}
+  outcrops: {count: 16, land: wild, edits: [add_outcrops, add_house, add_house], side: 170, density: [0.5, 10]}
+  boulders: {count: 8, land: wild, edits: [add_boulders, add_hills], side: 110, density: [2, 12]}
+  ridges: {count: 20, land: lowland, edits: [add_ridge], side: 130, density: [0.6, 14]}
 
   # Water, and dry land that is as level.
-  seas: {count: 60, land: lowland, edits: [add_sea], side: 280, density: [0.6, 8]}
-  rivers: {count: 52, land: lowland, edits: [add_river], side: 220, density: [0.6, 10]}
-  ponds: {count: 44, land: lowland, edits: [add_pond, add_house], side: 220, density: [0.5, 10]}
-  forest_lakes: {count: 44, land: wooded, edits: [add_undergrowth, add_pond, add_lake], side: 250, density: [0.4, 6]}
-  fields_by_water: {count: 28, land: lowland, edits: [add_level_field, add_river], side: 240, density: [0.5, 8]}
-  level_fields: {count: 44, land: lowland, edits: [add_level_field, add_house], side: 220, density: [0.4, 8]}
-  playing_fields: {count: 24, land: flat, edits: [add_playing_field, add_house, add_hall], side: 220, density: [0.4, 12]}
-  glades: {count: 12, land: wooded, edits: [add_playing_field, add_level_field], side: 220, density: [0.4, 8]}
-  normalized_woods: {count: 8, land: wooded, edits: [normalize_heights], side: 160, density: [1, 12]}
-  normalized_villages: {count: 16, land: flat, edits: [add_house, normalize_heights], side: 220, density: [0.4, 12]}
+  seas: {count: 30, land: lowland, edits: [add_sea], side: 280, density: [0.6, 8]}
+  rivers: {count: 26, land: lowland, edits: [add_river], side: 220, density: [0.6, 10]}
+  ponds: {count: 22, land: lowland, edits: [add_pond, add_house], side: 220, density: [0.5, 10]}
+  forest_lakes: {count: 22, land: wooded, edits: [add_undergrowth, add_pond, add_lake], side: 250, density: [0.4, 6]}
+  fields_by_water: {count: 14, land: lowland, edits: [add_level_field, add_river], side: 240, density: [0.5, 8]}
+  level_fields: {count: 22, land: lowland, edits: [add_level_field, add_house], side: 220, density: [0.4, 8]}
+  playing_fields: {count: 12, land: flat, edits: [add_playing_field, add_house, add_hall], side: 220, density: [0.4, 12]}
+  glades: {count: 6, land: wooded, edits: [add_playing_field, add_level_field], side: 220, density: [0.4, 8]}
+  normalized_woods: {count: 4, land: wooded, edits: [normalize_heights], side: 160, density: [1, 12]}
+  normalized_villages: {count: 8, land: flat, edits: [add_house, normalize_heights], side: 220, density: [0.4, 12]}
 
   # Bridges.
-  river_bridges: {count: 60, land: lowland, edits: [add_river_bridge], side: 130, density: [1, 12]}
-  long_bridges: {count: 60, land: lowland, edits: [add_long_bridge], side: 280, density: [0.5, 8]}
-  viaducts: {count: 32, land: lowland, edits: [add_viaduct], side: 240, density: [0.5, 8]}
-  overpasses: {count: 24, land: flat, edits: [add_bridges, add_embankment, add_street_wires], side: 200}
-  sparse_overpasses: {count: 20, land: flat, edits: [add_bridges, add_embankment, add_embankment, add_hall], side: 340, density: [0.15, 3]}
+  river_bridges: {count: 30, land: lowland, edits: [add_river_bridge], side: 130, density: [1, 12]}
+  long_bridges: {count: 30, land: lowland, edits: [add_long_bridge], side: 280, density: [0.5, 8]}
+  viaducts: {count: 16, land: lowland, edits: [add_viaduct], side: 240, density: [0.5, 8]}
+  overpasses: {count: 12, land: flat, edits: [add_bridges, add_embankment, add_street_wires], side: 200}
+  sparse_overpasses: {count: 10, land: flat, edits: [add_bridges, add_embankment, add_embankment, add_hall], side: 340, density: [0.15, 3]}
 
   # Wires.
-  street_wires: {count: 56, land: streets, side: 120, density: [3, 12],
+  street_wires: {count: 28, land: streets, side: 120, density: [3, 12],
     edits: [add_vehicles, add_street_wires, add_street_wires, add_street_wires, add_street_wires]}
-  normalized_street_wires: {count: 40, land: streets, side: 140, density: [1.5, 12],
+  normalized_street_wires: {count: 20, land: streets, side: 140, density: [1.5, 12],
     edits: [add_house, normalize_heights, add_street_wires, add_street_wires, add_street_wires, add_street_wires]}
-  corridors: {count: 24, land: lowland, edits: [add_power_corridor, add_undergrowth], side: 240, density: [1.5, 10]}
-  single_return_corridors: {count: 44, land: wild, edits: [add_undergrowth, add_power_corridor],
+  corridors: {count: 12, land: lowland, edits: [add_power_corridor, add_undergrowth], side: 240, density: [1.5, 10]}
+  single_return_corridors: {count: 22, land: wild, edits: [add_undergrowth, add_power_corridor],
     faults: [give_wires_single_returns], side: 240, density: [1.5, 10]}
-  single_return_lines: {count: 16, land: wooded, edits: [add_hills, add_power_line],
+  single_return_lines: {count: 8, land: wooded, edits: [add_hills, add_power_line],
     faults: [give_wires_single_returns], side: 200, density: [1, 10]}
 
   # Vehicles, fences and walls.
   yards: {count: 52, land: gardens, edits: [add_vehicles, add_fences], side: 80, density: [6, 25]}
-  sparse_yards: {count: 20, land: gardens, edits: [add_vehicles, add_fences], side: 140, density: [1.5, 6]}
+  sparse_yards: {count: 10, land: gardens, edits: [add_vehicles, add_fences], side: 140, density: [1.5, 6]}
 
   # Faults of the scan.
-  clouds: {count: 36, land: dense, faults: [add_cloud], side: 130, density: [1, 14]}
-  photon_noise: {count: 40, land: dense, faults: [add_photon_noise], side: 100, density: [2, 20]}
-  strips_apart: {count: 20, land: dense, faults: [misalign_strips], side: 110, density: [2, 16]}
-  town_strips_apart: {count: 16, land: gardens, faults: [misalign_strips], side: 90, density: [4, 20]}
+  clouds: {count: 18, land: dense, faults: [add_cloud], side: 130, density: [1, 14]}
+  photon_noise: {count: 20, land: dense, faults: [add_photon_noise], side: 100, density: [2, 20]}
+  strips_apart: {count: 10, land: dense, faults: [misalign_strips], side: 110, density: [2, 16]}
+  town_strips_apart: {count: 8, land: gardens, faults: [misalign_strips], side: 90, density: [4, 20]}

@@ -109,3 +109,64 @@ def test_real_scans_from_the_ground_are_refused(aerial, real_data, files):
     xyz = np.vstack([read_cloud(path).xyz for path in (real_data / "data").glob(files)])
     with pytest.raises(DataError, match="not look airborne"):
         aerial.predict(Cloud(xyz))
+
+
+def with_fault(real_data, name):
+    """The true codes and the found ones, of a tile with that fault or landform."""
+    cloud = read_cloud(real_data / "data/awkward/surveys" / name / "a.laz")
+    return cloud.fields["user_data"], labels_of(cloud)
+
+
+def labels_of(cloud):
+    fields = {name: values for name, values in cloud.fields.items() if name != "classification"}
+    return Predictor("asprs").predict(dataclasses.replace(cloud, fields=fields)).labels
+
+
+def ground_error(truth, found):
+    return (np.isin(truth, (2, 9)) != np.isin(found, (2, 9)))[~np.isin(truth, (0, 3, 7, 18))].mean()
+
+
+def test_a_cloud_is_high_noise(real_data):
+    truth, found = with_fault(real_data, "cloud")
+    assert (found[truth == 18] == 18).mean() > 0.99
+    assert not (found[truth != 18] == 18).any()
+
+
+def test_photon_noise_is_found(real_data):
+    truth, found = with_fault(real_data, "photon_noise")
+    is_noise, is_found = np.isin(truth, (7, 18)), np.isin(found, (7, 18))
+    assert is_found[is_noise].mean() > 0.8 and is_found[~is_noise].mean() < 0.001
+    assert (found[truth == 7] == 2).mean() < 0.02
+
+
+def test_both_of_two_misaligned_strips_are_ground(real_data):
+    assert ground_error(*with_fault(real_data, "strips_apart")) < 0.02
+
+
+def test_a_sea_is_water_and_its_cliffs_are_no_buildings(real_data):
+    cloud = read_cloud(real_data / "data/surveys/val/cr_sea_cliffs_west.laz")
+    truth, found = cloud.fields["classification"], labels_of(cloud)
+    assert (found[truth == 9] == 9).mean() > 0.6
+    assert (found[truth == 2] == 6).mean() < 0.01
+
+
+def test_conductors_with_single_returns_are_wires_and_not_noise(real_data):
+    found = labels_of(read_cloud(real_data / "data/surveys/val/ca_power_corridor_pond.laz"))
+    assert (found == 14).sum() > 9000 and (found == 15).sum() > 500
+    assert (found == 18).sum() < 100
+
+
+def test_a_file_with_no_unit_is_said_to_be_read_in_metres(cli, tile, tmp_path):
+    write_cloud(path := tmp_path / "bare.laz", Cloud(tile.xyz))
+    assert "read in metres" in cli("predict", "asprs", path, "--out", tmp_path / "a.laz").err
+    given = cli("predict", "asprs", path, "--out", tmp_path / "b.laz", "--set", "unit=metre")
+    assert "read in metres" not in given.err
+
+
+def test_a_forest_in_unstated_feet_is_refused(cli, real_data, tmp_path):
+    cloud = read_cloud(real_data / "data/surveys/val/us_mountain_roads.laz")
+    cloud = cloud[(cloud.xyz[:, :2] < np.median(cloud.xyz[:, :2], axis=0)).all(axis=1)]
+    write_cloud(path := tmp_path / "feet.laz", dataclasses.replace(cloud, xyz=cloud.xyz / 0.3048))
+    command = "predict", "asprs", path, "--out", tmp_path / "out.laz"
+    assert "--set unit=foot" in cli(*command, status=2).err
+    cli(*command, "--set", "unit=foot")

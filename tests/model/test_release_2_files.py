@@ -24,12 +24,11 @@ def copy_of(folder, copy):
     return copy
 
 
-@pytest.mark.parametrize("name", ["default", "default.onnx", "fine_tuned", "asprs"])
+@pytest.mark.parametrize("name", ["default", "default.onnx", "fine_tuned"])
 def test_a_stored_model_gives_its_stored_probabilities(release, name):
     stored = np.load(release / "probabilities.npz")[name].astype(np.float32)
     cloud = read_cloud(release.parent / "release-1/input.laz")
-    model = name if name == "asprs" else release / name  # The package still has those weights.
-    result = Predictor(model).predict(cloud).probabilities
+    result = Predictor(release / name).predict(cloud).probabilities
     assert (result.argmax(axis=1) == stored.argmax(axis=1)).mean() >= 0.995
     assert (np.abs(result - stored).max(axis=1) < 2e-3).mean() >= 0.995
 
