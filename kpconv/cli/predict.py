@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -77,20 +77,27 @@ def predict(
 def deliver(
     paths: Clouds,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the delivery.")],
-    model: Annotated[str, Option(metavar="M", help="Any model that has a ground class.")] = "asprs",
+    model: Annotated[
+        str | None,
+        Option(metavar="M", help="Any model that has a ground class. By default, asprs."),
+    ] = None,
     resolution: Annotated[
         float | None, Option(metavar="METRES", help="Of the rasters. By default, from the density.")
     ] = None,
     bands: Annotated[
-        str, Option(metavar="LOW,HIGH", help="The metres at which low and medium vegetation end.")
-    ] = "0.5,2",
+        str | None,
+        Option(
+            metavar="LOW,HIGH",
+            help="The metres at which low and medium vegetation end. By default, 0.5,2.",
+        ),
+    ] = None,
     keep: Annotated[
         str | None, Option(metavar="CODES", help=f"{_KEEP_HELP} With all, no model is run.")
     ] = None,
     ground: Annotated[
-        Literal["model", "supplied"],
+        Literal["model", "supplied"] | None,
         Option(help="Whose ground to take. With supplied, the model labels only the rest."),
-    ] = "model",
+    ] = None,
     edits: Annotated[
         list[Path] | None,
         Option(metavar="EDITS.json", help="The viewer's corrections, for the delivered tiles."),
@@ -105,27 +112,30 @@ def deliver(
     """From raw tiles, write classified LAZ, terrain, surface and canopy rasters, and a report.
 
     Run it again after a delivered LAZ has been corrected, and the rest follows its classes.
+    The folder remembers --keep, --ground, --bands and --resolution.
     """
     from kpconv.products.control import read_control
     from kpconv.products.ordering import Order, carry_out
     from kpconv.report.survey import check_report_name, write_report
 
-    try:
-        heights = [float(height) for height in options.listed(bands)]
-    except ValueError:
-        heights = []
-    keeps_all = keep is not None and keep.strip().lower() == "all"
-    if keeps_all and model != "asprs":
+    settings = options.parse_overrides(overrides)
+    named = {"model": model, "ground": ground, "resolution": resolution, "set": settings or None}
+    given: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
+    if bands is not None:
+        try:
+            given["bands"] = [float(height) for height in options.listed(bands)]
+        except ValueError:
+            given["bands"] = []
+    if keep is not None:
+        words, word = {"all": "all", "default": None}, keep.strip().lower()
+        codes = None if word in words else _codes(keep, "all, or none")
+        given["keep"] = words[word] if codes is None else sorted(set(codes))
+    if given.get("keep") == "all" and model not in (None, "asprs"):
         raise SettingsError("--keep all runs no model. Leave out either it or --model.")
     order = Order(
         paths,
         out,
-        model=None if keeps_all else model,
-        settings=options.parse_overrides(overrides),
-        resolution=resolution,
-        bands=heights,
-        keep=None if keeps_all else _codes(keep, "all, or none"),
-        is_ground_supplied=ground == "supplied",
+        given,
         shard=choose_shard(shard, paths),
         control=control,
         edits=edits or [],

@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from kpconv.config import Config
 from kpconv.data.source import Source
@@ -91,6 +92,7 @@ class FolderRun(Run):
         self.folder, self._shard, self._jobs = folder, shard, dict[Path, Job]()
         self.inputs = list[Path]()  # that fall to this process
         self.outcome = Outcome(folder)
+        self.recorded: dict[str, Any] = {}  # in the manifest, with each job
         self._options = options_digest(self.engine, self.config, f"{votes} {product}")
 
     def has_labelled(self, out: Path) -> bool:
@@ -136,6 +138,8 @@ class FolderRun(Run):
                     out,
                 )
             self.outcome.done.add(out)
+        elif self._keeps_its_classes(path, out, job):
+            self.outcome.done.add(out)
         elif job.edited() and job.was_asked_before():
             names = ", ".join(map(str, job.edited()))
             _log.warning("Edited, so all that was made of %s is left as it is: %s", path, names)
@@ -155,6 +159,10 @@ class FolderRun(Run):
             self.product.check(path, out, config)
             self._check_replaceable(source)
             return True
+        return False
+
+    def _keeps_its_classes(self, path: Path, out: Path, job: Job) -> bool:
+        """Whether an output stays, though this run would make another."""
         return False
 
     def _holds_corrections(self, path: Path, out: Path, job: Job) -> bool:
@@ -178,7 +186,7 @@ class FolderRun(Run):
         self._check_replaceable(source)
         for file in self._files_of(source):
             remove_remains(file)
-        job = self._jobs[source.files[0]].described(unread)
+        job = self._jobs[source.files[0]].described(unread) | self.recorded
         yield functools.partial(write_output, folder=self.folder, job=job)
         self.outcome.written.add(self.outputs[source.files[0]])
         count = len(self.outcome.written)

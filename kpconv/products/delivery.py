@@ -19,11 +19,14 @@ from kpconv.errors import DataError, KPConvError, SettingsError
 from kpconv.inference.driver import Writer, decoding_mosaic_once, label_files, mosaics_to_do
 from kpconv.inference.engine import Engine
 from kpconv.inference.folders import FolderRun, pair_outputs
+from kpconv.inference.jobs import Job
 from kpconv.inference.labelling import Mosaic
 from kpconv.inference.mosaics import MOST_POINTS_IN_A_MOSAIC
 from kpconv.inference.output import check_las_codes
 from kpconv.io.decoded import decoding_once
 from kpconv.io.formats import read_extent
+from kpconv.io.ownership import State
+from kpconv.products.choices import Asked, Choices
 from kpconv.products.codes import Scheme, las_scheme
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.layout import Grid, Layout, choose_grid, map_scales
@@ -38,17 +41,21 @@ def deliver(
     engine: Engine | Config,
     paths: Sequence[Path],
     out: Path,
+    asked: Asked | None = None,
     shard: tuple[int, int] = (0, 1),
-    resolution: float | None = None,
-    bands: Sequence[float] = (0.5, 2),
-    keep: Sequence[int] | None = None,
-    is_ground_supplied: bool = False,
     not_tiles: Sequence[Path] = (),
-) -> tuple[FolderRun, list[str]]:
+) -> tuple["DeliveryRun", list[str]]:
     """Returns what was done, and the name of every tile among the `paths`.
 
     With settings in place of an engine, the files keep all their own classes.
     """
+    asked = asked or Asked({"model": engine}, Choices(unrecorded=["model"]), has_edits=False)
+    choices = asked.choices
+    keep = None if choices.keep == "all" else choices.keep
+    bands, is_ground_supplied = (
+        [float(band) for band in choices.bands],
+        choices.ground == "supplied",
+    )
     if len(bands) != 2 or not 0 <= bands[0] <= bands[1]:
         raise SettingsError("--bands needs two heights in metres, the lower first, such as 0.5,2.")
     check_las_codes(keep)
@@ -56,7 +63,7 @@ def deliver(
         _log.info("With --keep 2 the model adds to the files' ground. --ground supplied adds none.")
     folder, classifier = DeliveryFolder(out), None
     if isinstance(engine, Engine):
-        scheme, keep = las_scheme(engine.config), None if keep is None else sorted(set(keep))
+        scheme = las_scheme(engine.config)
         engine = _with_codes_of_las(engine, scheme)
         classifier = Classifier(scheme, keep, is_ground_supplied, tuple(bands))
     config = engine.config if isinstance(engine, Engine) else engine
@@ -68,9 +75,11 @@ def deliver(
     # Measuring the density reads files too. Those of one mosaic can wait on disk to be labelled.
     is_one_mosaic = layout.points <= MOST_POINTS_IN_A_MOSAIC and shard[1] == 1
     with decoding_once(outputs.keys() if is_one_mosaic else set(), layout.points):
-        grid = choose_grid(resolution, layout, _standing_resolutions(folder, set(names.values())))
+        grid = choose_grid(
+            choices.resolution, layout, _standing_resolutions(folder, set(names.values()))
+        )
         delivery = Delivery(grid, classifier, folder, layout, names, config)
-        run = FolderRun(engine, outputs, delivery, 1, out, shard)
+        run = DeliveryRun(engine, outputs, delivery, shard, asked)
         if classifier is None:
             _deliver_as_classified(run, delivery)
         else:
@@ -150,6 +159,46 @@ class Delivery:
             products.add_margin(source, labelling)
         write = products.finish()
         return lambda _, path, out, opener: write(path, opener)
+
+
+class DeliveryRun(FolderRun):
+    """Labels no delivered tile again merely because an option was left out."""
+
+    def __init__(
+        self,
+        engine: Engine | Config,
+        outputs: dict[Path, Path],
+        delivery: Delivery,
+        shard: tuple[int, int],
+        asked: Asked,
+    ) -> None:
+        super().__init__(engine, outputs, delivery, 1, delivery.folder.path, shard)
+        self._delivered, self._asked = delivery.folder, asked
+        self.held = set[Path]()  # the tiles that keep the classes of other options
+        self.recorded = {"choices": asked.choices.model_dump()}
+
+    def _keeps_its_classes(self, path: Path, out: Path, job: Job) -> bool:
+        if job.state_of(out) is not State.UNCHANGED or not job.has_other_options():
+            return False
+        folder, name = self._delivered, self._delivered.name_of(out)
+        options = " and ".join(f"--{option}" for option in self._asked.left_out(folder, name))
+        if not job.had_this_input(out):
+            if options:
+                job.check_same_input()
+                raise DataError(
+                    f"{path} has changed, and was delivered with other options. Give {options}."
+                )
+            return False
+        only_corrects = self._asked.only_corrects(folder, name)
+        if options and not only_corrects:
+            _log.warning(
+                "%s was delivered with other options, so it keeps its classes. "
+                "To label it again, give %s.",
+                *(out, options),
+            )
+        if options or only_corrects:
+            self.held.add(out)
+        return out in self.held
 
 
 def _deliver_as_classified(run: FolderRun, delivery: Delivery) -> None:

@@ -7,10 +7,11 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
+import logging
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from kpconv.io.finding import files_below
 from kpconv.io.formats import SUFFIXES
 from kpconv.io.ownership import PRIVATE
 from kpconv.model.catalogue import BUILT_IN
+from kpconv.products.choices import Asked, Choices, standing_choices
 from kpconv.products.drafts import draft_edits
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.layout import Grid, Layout, choose_grid
@@ -32,6 +34,8 @@ from kpconv.settings import Reading
 if TYPE_CHECKING:
     from kpconv.inference.engine import Engine
 
+_log = logging.getLogger(__name__)
+
 _NOTE_VERSION = 1
 
 
@@ -39,15 +43,18 @@ _NOTE_VERSION = 1
 class Order:
     paths: Sequence[Path]
     out: Path
-    model: str | None  # None keeps all the files' own classes.
-    settings: dict[str, Any]
-    resolution: float | None
-    bands: Sequence[float]
-    keep: Sequence[int] | None
-    is_ground_supplied: bool
+    given: dict[str, Any]  # by name: model, set, and the options among the `Choices`
     shard: tuple[int, int]
     control: Path | None
     edits: Sequence[Path]
+
+    @property
+    def model(self) -> str:
+        return str(self.given.get("model", "asprs"))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.given.get("set", {}))
 
     @property
     def reading(self) -> Reading:
@@ -68,7 +75,9 @@ class Result:
 
 def carry_out(order: Order, load_engine: Callable[[str], "Engine"]) -> Result:
     inputs, delivered = _files_named(order)
-    folder, note = DeliveryFolder(order.out), _Note(order, inputs)
+    folder = DeliveryFolder(order.out)
+    choices = standing_choices(folder, {file.stem for file in inputs}).after(order.given)
+    note = _Note(order, choices, inputs)
     if order.edits and order.shard[1] > 1:
         raise SettingsError("--edits corrects the whole folder at once. Add --shard 0/1.")
     edits = {path: read_edits(path) for path in order.edits}
@@ -79,7 +88,7 @@ def carry_out(order: Order, load_engine: Callable[[str], "Engine"]) -> Result:
         result = Result(Outcome(order.out, done=set(map(folder.laz, names))), names, folder.names())
     else:
         note.forget()
-        result = _label(order, folder, load_engine)
+        result = _label(order, choices, folder, load_engine)
 
     with tempfile.TemporaryDirectory(prefix="kpconv-") as scratch:
         drafts, changes = draft_edits(edits, folder, Path(scratch))
@@ -110,43 +119,48 @@ def _without_inputs(order: Order, folder: DeliveryFolder, note: "_Note") -> Resu
         raise DataError(
             f"{order.out} is no delivery, but holds the inputs in laz. Choose another --out."
         )
-    if order.keep is not None or order.is_ground_supplied or order.model not in (None, "asprs"):
+    given = Choices().after(order.given)
+    if isinstance(given.keep, list) or given.ground == "supplied" or order.model != "asprs":
         raise SettingsError(
             f"{order.paths[0]} is the delivery's own, whose classes stay as they are. Leave out "
             "--model, --keep and --ground; or name the inputs, to label them again."
         )
     own = names[order.shard[0] :: order.shard[1]]
     result = Result(Outcome(order.out, done=set(map(folder.laz, own))), names, own)
-    if order.resolution is not None:
+    if given.resolution is not None:
         layout = Layout(list(map(folder.laz, names)), order.reading)
-        result.grids = dict.fromkeys(names, choose_grid(order.resolution, layout))
+        result.grids = dict.fromkeys(names, choose_grid(given.resolution, layout))
         note.forget()
     return result
 
 
-def _label(order: Order, folder: DeliveryFolder, load_engine: Callable[[str], "Engine"]) -> Result:
+def _label(
+    order: Order, choices: Choices, folder: DeliveryFolder, load_engine: Callable[[str], "Engine"]
+) -> Result:
     from kpconv.products.delivery import Delivery, deliver
 
+    keeps_all = choices.keep == "all"
+    if options := _remembered(choices, order.given):
+        _log.info("As %s was delivered: %s.", order.out, options)
     run, names = deliver(
-        Config(**order.settings) if order.model is None else load_engine(order.model),
+        Config(**order.settings) if keeps_all else load_engine(order.model),
         order.paths,
         order.out,
+        Asked(order.given, choices, bool(order.edits)),
         order.shard,
-        order.resolution,
-        order.bands,
-        order.keep,
-        order.is_ground_supplied,
         # The surveyed points may lie in the folder of tiles.
         not_tiles=[order.control] if order.control else [],
     )
     assert isinstance(run.product, Delivery)
     result = Result(run.outcome, names, folder.names(), failures=run.failures)
-    if order.model is not None:
+    if not keeps_all:
         result.changes = run.changes
     settled = run.outcome.done | run.outcome.written
+    if "resolution" not in order.given:
+        settled -= run.held
     result.grids = dict.fromkeys(map(folder.name_of, settled), run.product.grid)
     if order.shard[1] == 1:
-        result.is_all_labelled = not (run.failures or run.outcome.left_alone)
+        result.is_all_labelled = not (run.failures or run.outcome.left_alone or run.held)
     else:
         # While other shards have tiles to label, the folder lacks what lies around ours.
         waiting = set(names) - folder.failures().keys()
@@ -155,11 +169,21 @@ def _label(order: Order, folder: DeliveryFolder, load_engine: Callable[[str], "E
     return result
 
 
+def _remembered(choices: Choices, given: dict[str, Any]) -> str:
+    """The options that a call takes from the folder, as they would be typed."""
+    words = []
+    for name, value in choices.model_dump(exclude_defaults=True).items():
+        if name not in (*given, "unrecorded"):
+            text = ",".join(f"{n:g}" for n in value) if isinstance(value, list) else value
+            words.append(f"--{name} {text or 'none'}")
+    return " ".join(words)
+
+
 class _Note:
     """Says that this very order has been labelled, which otherwise only its model could tell."""
 
-    def __init__(self, order: Order, inputs: list[Path]) -> None:
-        self._order, self._folder = order, DeliveryFolder(order.out)
+    def __init__(self, order: Order, choices: Choices, inputs: list[Path]) -> None:
+        self._order, self._choices, self._folder = order, choices, DeliveryFolder(order.out)
         self._path = order.out / PRIVATE / ".labelled"
         self._signature = self._sign(inputs)  # now, since an input may change while it is labelled
 
@@ -185,10 +209,17 @@ class _Note:
 
     def _sign(self, inputs: list[Path]) -> str:
         order, files = self._order, list(inputs)
-        if order.model is not None:
+        if self._choices.keep != "all":
             files += [BUILT_IN[order.model].weights] if order.model in BUILT_IN else []
             files += [Path(order.model), *Path(order.model).glob("checkpoints/*")]
         stamps = sorted(stamp_of(file) for file in files if file.is_file())
-        asked = replace(order, edits=(), control=None)
+        asked = (
+            order.paths,
+            order.out,
+            order.model,
+            order.settings,
+            order.shard,
+            self._choices.model_dump_json(),
+        )
         text = repr([importlib.metadata.version("kpconv"), asked, stamps])
         return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
