@@ -1,7 +1,7 @@
 """`kpconv apply`: writes a file again with the viewer's corrections, on every point."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +41,13 @@ def apply_edits(edits_path: Path, path: Path, out: Path, config: CellSettings) -
     check_output(path, out)
     if not edits_fit(edits, read_chunks(path, config.columns)):
         raise DataError(f"{edits_path} was made for {edits.file}, and {_misfit(edits, path)}")
+    return write_corrected(edits, path, out, config)
 
+
+def write_corrected(
+    edits: Edits, path: Path, out: Path, config: CellSettings, later: Sequence[Edits] = ()
+) -> CodeChanges:
+    """The points of the `later` edits, which the file has already, stay as they are."""
     # The field that took a prediction's classes follows them.
     first = next(read_chunks(path, config.columns))
     field, classes, ours = edits.field_in(first), edits.classes_in(first), first.predicted_fields
@@ -56,6 +62,8 @@ def apply_edits(edits_path: Path, path: Path, out: Path, config: CellSettings) -
     new_codes, revived, changes, kept = GrowingArray(), GrowingArray(), CodeChanges(), 0
     for cloud in read_chunks(path, config.columns):
         old, new = codes_in(cloud, field), edits.replay(cloud)[0]
+        for rows in (rows for other in later for rows in other.rows_taken(cloud)):
+            new[rows] = old[rows]
         is_changed = new != old
         # Only a stroke that named a class of noise changes it, and such points count again.
         is_revived = is_changed & np.isin(old, LAS_NOISE) & ~np.isin(new, LAS_NOISE)

@@ -35,7 +35,7 @@ class Facts(pydantic.BaseModel):
     blunders: list[Place] = []
 
     laz: str | None = None  # the SHA-256 of the file that the rest was made from
-    edits: list[str] = []  # and those of the files of edits that it has taken
+    edits: list[str] = []  # the digests of the strokes that it has taken, or of whole files of them
     sums: dict[str, str] = {}  # a digest of each block of its own pixels
     marks: dict[str, list[str]] = {}  # for each block of its rasters, from `Scene.marks`
 

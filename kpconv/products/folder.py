@@ -60,7 +60,7 @@ class DeliveryFolder:
         return [file for file in rasters if standing_of(file, trust_time=True).state not in ours]
 
     def edits_taken(self, name: str, facts: Facts | None) -> list[str]:
-        """The digests of the files of edits that are in a tile's LAZ, unless it was put back."""
+        """The digests of the strokes that are in a tile's LAZ, unless it was put back."""
         is_as_labelled = standing_of(self.laz(name), trust_time=True).state is State.UNCHANGED
         return [] if facts is None or is_as_labelled else facts.edits
 
