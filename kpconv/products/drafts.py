@@ -14,7 +14,7 @@ from kpconv.config import Config
 from kpconv.data.edits import Edits, edits_fit
 from kpconv.errors import DataError
 from kpconv.io.formats import read_chunks
-from kpconv.io.ownership import digest_of
+from kpconv.io.ownership import State, digest_of, standing_of
 from kpconv.products.codes import is_standard
 from kpconv.products.corrections import write_corrected
 from kpconv.products.facts import Facts
@@ -56,8 +56,8 @@ def draft_edits(
     rounds = [
         _Round(path, edits, _digests(edits), digest_of(path)) for path, edits in files.items()
     ]
-    noted = folder.tiles()
-    for number, name in enumerate(sorted(noted.keys() - folder.repeats(noted).keys())):
+    noted, held = folder.tiles(), folder.names()
+    for number, name in enumerate(sorted(set(held) - folder.repeats(held).keys())):
         laz, facts = folder.laz(name), noted.get(name)
         draft = Draft(laz, folder.edits_taken(name, facts))
         taken = set(draft.edits).union(*(r.digests for r in rounds if r.whole in draft.edits))
@@ -70,7 +70,14 @@ def draft_edits(
                 # Not compressed, since it is written again with its heights.
                 copy = scratch / f"{turn}_{number}.las"
                 later = [other.edits for other, is_in in parts[turn + 1 :] if is_in]
-                changes += write_corrected(part.edits, draft.path, copy, Config(), later)
+                changed = write_corrected(part.edits, draft.path, copy, Config(), later)
+                if changed and facts is None and standing_of(laz).state is State.EDITED:
+                    _log.warning(
+                        "The notes of %s are lost, so it takes all of %s, over any correction "
+                        "that was made to those points since.",
+                        *(laz, part.path),
+                    )
+                changes += changed
                 drafts[name] = draft = Draft(copy, sorted({*draft.edits, *taken, *part.digests}))
                 used.update(part.digests)
     for path, edits, digests, _ in rounds:

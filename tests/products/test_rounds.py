@@ -55,3 +55,14 @@ def test_the_later_stroke_of_a_call_counts_though_it_was_taken_first(again):
     again(late := edits("late", ("water", 5, 15)))
     again(edits("early", ("ground", 0, 10)), late)
     assert codes_of("a")[:16].tolist() == [2] * 5 + [9] * 10 + [6]
+
+
+def test_edits_fit_a_tile_whose_notes_are_lost(again):
+    again(first := edits("first", ("water", 0, 10)))
+    before = codes_of("a")
+    shutil.rmtree("out/.kpconv")
+    assert "are lost" not in again(first).err
+    assert np.array_equal(codes_of("a"), before)
+    correct("out/laz/a.laz", 2, lambda xyz: np.arange(len(xyz)) < 10)
+    again(first)
+    assert (codes_of("a")[:10] == 2).all()
