@@ -30,6 +30,7 @@ from kpconv.products.choices import Asked, Choices
 from kpconv.products.codes import Scheme, las_scheme
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.layout import Grid, Layout, choose_grid, map_scales
+from kpconv.products.legend import Legend
 from kpconv.products.making import Classifier, MosaicProducts
 from kpconv.products.surfaces import REACH
 from kpconv.settings import CellSettings
@@ -64,6 +65,8 @@ def deliver(
     folder, classifier = DeliveryFolder(out), None
     if isinstance(engine, Engine):
         scheme = las_scheme(engine.config)
+        if scheme.names:
+            scheme = Legend(folder).recode_scheme(scheme)
         engine = _with_codes_of_las(engine, scheme)
         classifier = Classifier(scheme, keep, is_ground_supplied, tuple(bands))
     config = engine.config if isinstance(engine, Engine) else engine

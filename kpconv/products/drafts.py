@@ -19,6 +19,7 @@ from kpconv.products.codes import is_standard
 from kpconv.products.corrections import write_corrected
 from kpconv.products.facts import Facts
 from kpconv.products.folder import DeliveryFolder
+from kpconv.products.legend import Legend
 
 _log = logging.getLogger(__name__)
 
@@ -53,8 +54,10 @@ def draft_edits(
     drafts, changes, used = dict[str, Draft](), Counter[tuple[int, int]](), set[str]()
     if not files:
         return drafts, changes
+    legend = Legend(folder)
     rounds = [
-        _Round(path, edits, _digests(edits), digest_of(path)) for path, edits in files.items()
+        _Round(path, legend.recode_edits(edits), _digests(edits), digest_of(path))
+        for path, edits in files.items()
     ]
     noted, held = folder.tiles(), folder.names()
     for number, name in enumerate(sorted(set(held) - folder.repeats(held).keys())):

@@ -12,6 +12,10 @@ from viewing import write_strokes
 
 from kpconv import read_cloud, write_cloud
 from kpconv.io.ownership import digest_of
+from kpconv.products.codes import las_scheme
+from kpconv.products.folder import DeliveryFolder
+from kpconv.products.legend import Legend
+from kpconv.settings import ClassScheme
 
 CODES = {"ground": [2], "building": [6], "water": [9]}
 
@@ -66,3 +70,28 @@ def test_edits_fit_a_tile_whose_notes_are_lost(again):
     correct("out/laz/a.laz", 2, lambda xyz: np.arange(len(xyz)) < 10)
     again(first)
     assert (codes_of("a")[:10] == 2).all()
+
+
+@pytest.mark.parametrize("calls", ["one", "several", "notes lost"])
+def test_a_new_class_has_one_code_in_all_tiles(again, calls):
+    files = [edits("1", ("fence", 0, 5)), edits("2", ("shed", 0, 5), tile="c")]
+    files.append(edits("3", ("shed", 5, 10)))
+    for some in [files] if calls == "one" else zip(files):
+        if calls == "notes lost":
+            shutil.rmtree("out/.kpconv")
+        again(*some)
+    assert codes_of("a")[:10].tolist() == [23] * 5 + [24] * 5 and (codes_of("c")[:5] == 24).all()
+
+
+def test_a_new_class_takes_no_code_that_another_tile_has(again):
+    correct("out/laz/c.laz", 23, lambda xyz: np.arange(len(xyz)) < 5)
+    again()
+    again(edits("1", ("fence", 0, 5)))
+    assert (codes_of("a")[:5] == 24).all()
+
+
+def test_a_models_own_classes_get_the_deliverys_codes(again):
+    again(edits("1", ("fence", 0, 5)))
+    model = las_scheme(ClassScheme(classes={"ground": [2], "shed": [23], "fence": [24]}))
+    scheme = Legend(DeliveryFolder(Path("out"))).recode_scheme(model)
+    assert scheme.codes.tolist() == [2, 25, 23] and scheme.names == {25: "shed", 23: "fence"}
