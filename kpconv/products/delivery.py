@@ -181,6 +181,13 @@ class DeliveryRun(FolderRun):
         self.recorded = {"choices": asked.choices.model_dump()}
 
     def _keeps_its_classes(self, path: Path, out: Path, job: Job) -> bool:
+        if job.state_of(out) is State.EDITED and not job.had_this_input(out):
+            job.check_same_input()
+            raise DataError(
+                f"{path} has changed since it was delivered, and {out} holds corrections. "
+                "Restore the input; or move that LAZ away, and the new input is delivered "
+                "without them."
+            )
         if job.state_of(out) is not State.UNCHANGED or not job.has_other_options():
             return False
         folder, name = self._delivered, self._delivered.name_of(out)

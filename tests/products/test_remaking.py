@@ -193,7 +193,8 @@ def test_corrections_outlast_other_options_and_refuse_another_input(again, tmp_p
     assert "a.laz holds corrections" in again("--resolution", 2).err
     assert read_raster("out/dtm/a.tif")[1].a == 2
     write_cloud("in/a.laz", a_strip()["a"][:3000])
-    assert "has changed since kpconv wrote it" in again(status=2).err
+    said = again(status=2).err
+    assert "in/a.laz has changed since it was delivered" in said and "holds corrections" in said
     assert np.array_equal(read_cloud("out/laz/a.laz").fields["classification"], codes)
 
 
