@@ -45,12 +45,16 @@ class Doubts:
                 "vegetation" if code in LAS_VEGETATION else name_of_code(code, names)
                 for code, _ in codes.most_common(2)
             )
-            words = f"The model is unsure of {codes.total():,} points, which it took for {taken}."
+            words = f"{unsure_of(codes.total())}, which it took for {taken}."
             corners = np.column_stack([np.real(squares), np.imag(squares)])
             box = tuple((np.append(corners.min(axis=0), corners.max(axis=0) + 1) * side).tolist())
             x, y = (worst.real + 0.5) * side, (worst.imag + 0.5) * side
             found.append(Place("doubt", cost, words, x, y, box))
         return found
+
+
+def unsure_of(points: int) -> str:
+    return f"The model is unsure of {points:,} point{'' if points == 1 else 's'}"
 
 
 def still_open(doubts: list[Place], before: Pixels, after: Pixels) -> list[Place]:

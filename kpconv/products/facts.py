@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from kpconv.products.doubts import SQUARE
+from kpconv.products.doubts import SQUARE, unsure_of
 from kpconv.products.places import Place
 
 FORMAT_VERSION = 3
@@ -64,7 +64,7 @@ def upgrade(stored: dict[str, Any], side: float, corners: np.ndarray, crs: str |
         place(
             "doubt",
             count / 2 / stored["density"],
-            f"The model is unsure of {count:,} points.",
+            f"{unsure_of(count)}.",
             x,
             y,
             SQUARE,

@@ -14,6 +14,8 @@ from kpconv.datasets.simulator import simulate_survey
 from kpconv.io.geopackage import read_points
 from kpconv.products.blunders import find_blunders
 from kpconv.products.control import read_control
+from kpconv.products.doubts import Doubts
+from kpconv.products.points import POINT
 
 X, Y = np.indices((240, 240)) * 0.5 - 60
 RADIUS = np.hypot(X, Y)
@@ -168,3 +170,9 @@ def test_places_never_replace_a_users_file(cli, survey, tmp_path):
     command = ["test", "asprs", survey / "val", "--places"]
     assert "may be your own work" in cli(*command, tmp_path / "a.gpkg", status=2).err
     assert "must end in .gpkg" in cli(*command, tmp_path / "a.csv", status=2).err
+
+
+def test_a_single_doubtful_point_is_named_in_the_singular():
+    doubts, points = Doubts(), np.array([((0, 0, 0), 2, False, True)], POINT)
+    doubts.add(points, np.array([0.5]), 1)
+    assert "unsure of 1 point, which" in doubts.places(1, 1, {})[0].description

@@ -10,7 +10,7 @@ from test_choices import codes_of, deliver  # noqa: F401
 from test_remaking import correct
 from viewing import write_strokes
 
-from kpconv import read_cloud, write_cloud
+from kpconv import read_cloud
 from kpconv.io.ownership import digest_of
 from kpconv.products.codes import las_scheme
 from kpconv.products.folder import DeliveryFolder
