@@ -38,6 +38,7 @@ class Legend:
                     self._codes.setdefault(name, code)
 
     def recode_edits(self, edits: Edits) -> Edits:
+        edits = _renamed(edits, {f"class_{code}": name for name, code in self._codes.items()})
         listed = {name: codes[0] for name, codes in edits.all_classes.items()}
         # A page sees only its own tiles, so the code of its new class may be a supplier's.
         codes = self._enter(listed, is_new=set(edits.added))
@@ -72,3 +73,18 @@ class Legend:
                 self._used.add(self._codes[name])
             codes[name] = self._codes[name]
         return codes
+
+
+def _renamed(edits: Edits, names: dict[str, str]) -> Edits:
+    """A class that the page had no name for joins any that the user added under its name."""
+    strokes = []
+    for stroke in edits.strokes:
+        if outline := stroke.outline:
+            sources = [name and names.get(name, name) for name in outline.sources]
+            outline = outline.model_copy(update={"sources": sources})
+        target = names.get(stroke.target, stroke.target)
+        strokes.append(stroke.model_copy(update={"target": target, "outline": outline}))
+    classes = {names.get(name, name): codes for name, codes in edits.classes.items()}
+    added = {names.get(name, name): codes for name, codes in edits.added.items()}
+    added = {name: codes for name, codes in added.items() if name not in classes}
+    return edits.model_copy(update={"strokes": strokes, "classes": classes, "added": added})

@@ -95,3 +95,12 @@ def test_a_models_own_classes_get_the_deliverys_codes(again):
     model = las_scheme(ClassScheme(classes={"ground": [2], "shed": [23], "fence": [24]}))
     scheme = Legend(DeliveryFolder(Path("out"))).recode_scheme(model)
     assert scheme.codes.tolist() == [2, 25, 23] and scheme.names == {25: "shed", 23: "fence"}
+
+
+def test_a_class_that_a_page_showed_by_its_number_joins_that_of_its_name(again):
+    again(edits("1", ("fence", 0, 5)))
+    path = edits("2", ("fence", 0, 5), ("class_23", 5, 10), tile="c")
+    classes = {"classes": {"class_23": [23]}, "added": {"fence": [24]}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | classes))
+    again(path)
+    assert (codes_of("c")[:10] == 23).all()
