@@ -131,7 +131,7 @@ class FolderRun(Run):
         if job.is_done(config):
             self.outcome.done.add(out)
         elif self._holds_corrections(path, out, job):
-            if job.has_other_options():
+            if self._asks_for_other_classes(out, job):
                 _log.warning(
                     "%s holds corrections, so it keeps its classes under the new model or options. "
                     "To label it again, move it away.",
@@ -160,6 +160,9 @@ class FolderRun(Run):
             self._check_replaceable(source)
             return True
         return False
+
+    def _asks_for_other_classes(self, out: Path, job: Job) -> bool:
+        return job.has_other_options()
 
     def _keeps_its_classes(self, path: Path, out: Path, job: Job) -> bool:
         """Whether an output stays, though this run would make another."""

@@ -180,6 +180,10 @@ class DeliveryRun(FolderRun):
         self.held = set[Path]()  # the tiles that keep the classes of other options
         self.recorded = {"choices": asked.choices.model_dump()}
 
+    def _asks_for_other_classes(self, out: Path, job: Job) -> bool:
+        name = self._delivered.name_of(out)
+        return job.has_other_options() and not self._asked.only_corrects(self._delivered, name)
+
     def _keeps_its_classes(self, path: Path, out: Path, job: Job) -> bool:
         if job.state_of(out) is State.EDITED and not job.had_this_input(out):
             job.check_same_input()

@@ -43,6 +43,7 @@ def test_edits_label_no_tile_again(deliver, tmp_path, options):
     edits = write_strokes(tmp_path / "e.json", read_cloud("in/a.laz"), strokes, {"shed": [23]})
     assert "0 delivered" in deliver("--edits", edits).out
     assert (codes_of("a")[:9] == 23).all() and np.array_equal(codes_of("c"), before)
+    assert "label it again" not in deliver("--edits", edits).err
 
 
 def test_tiles_of_calls_with_other_options_keep_their_classes(deliver, tmp_path):
