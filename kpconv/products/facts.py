@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from kpconv.products.doubts import SQUARE
+from kpconv.products.doubts import SQUARE, unsure_of
 from kpconv.products.places import Place
 
 FORMAT_VERSION = 3
@@ -35,7 +35,7 @@ class Facts(pydantic.BaseModel):
     blunders: list[Place] = []
 
     laz: str | None = None  # the SHA-256 of the file that the rest was made from
-    edits: list[str] = []  # and those of the files of edits that it has taken
+    edits: list[str] = []  # the digests of the strokes that it has taken, or of whole files of them
     sums: dict[str, str] = {}  # a digest of each block of its own pixels
     marks: dict[str, list[str]] = {}  # for each block of its rasters, from `Scene.marks`
 
@@ -64,7 +64,7 @@ def upgrade(stored: dict[str, Any], side: float, corners: np.ndarray, crs: str |
         place(
             "doubt",
             count / 2 / stored["density"],
-            f"The model is unsure of {count:,} points.",
+            f"{unsure_of(count)}.",
             x,
             y,
             SQUARE,
