@@ -85,7 +85,8 @@ def test_an_example_runs(name, length, words, survey, tmp_path, monkeypatch, cap
 def test_an_example_is_short_and_uses_public_names_alone(script):
     text = script.read_text()
     assert len(text.splitlines()) < 60
-    assert set(re.findall(r"kpconv\.(\w+)", text)) <= {*kpconv.__all__, "nn", "geometry"}
+    public = {*kpconv.__all__, "nn", "geometry", "products"}
+    assert set(re.findall(r"kpconv\.(\w+)", text)) <= public
     for module, names in re.findall(r"^from (kpconv\S*) import (.*)", text, re.MULTILINE):
         assert set(names.split(", ")) <= set(importlib.import_module(module).__all__)
 
