@@ -116,7 +116,7 @@ def test_the_lowest_versions_that_the_package_allows_work(sources, tmp_path):
     lowest = [requirement.replace(">=", "==") for requirement in allowed]
     lowest[0] = f"torch=={torch.__version__.partition('+')[0]}"  # An older build takes gigabytes.
     install = [sys.executable, "-m", "pip", "--python", interpreter, "install", "--no-compile"]
-    run(*install, sources["wheel"], *lowest, "pytest", "hypothesis")
+    run(*install, sources["wheel"], *lowest, "pytest", "hypothesis", "playwright")
 
     threads = "import scipy.linalg, threadpoolctl; print(threadpoolctl.threadpool_info())"
     assert "openblas" in run(interpreter, "-c", threads).stdout
