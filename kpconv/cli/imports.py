@@ -11,10 +11,10 @@ from typer import Option
 from kpconv.errors import SettingsError
 
 
-def _import_all(modules: list[str] | None) -> list[str] | None:
+def _import_all(modules: list[str] | None) -> list[str]:
     for module in modules or ():
         _import(module)
-    return modules
+    return modules or []  # Older versions of Typer fail on None.
 
 
 def _import(module: str) -> None:
