@@ -102,11 +102,10 @@ class Engine:
         for part, own in zip(parts, counts, strict=True):
             self._check_density(part.source.name, own.density)
 
+        wanted = with_surroundings(cells) if self.config.judge_objects else cells
+        results = self._decide(name, wanted, cutting, with_probabilities)
         if self.config.judge_objects:
-            results = self._decide(name, with_surroundings(cells), cutting, with_probabilities)
             judge_objects(cells, results, self.config)
-        else:
-            results = self._decide(name, cells, cutting, with_probabilities)
         if self.config.check_airborne and all(part.lacks_unit for part in parts):
             check_unit(name, cells, results, self._mean_confidence)
 
