@@ -66,6 +66,7 @@ BLOCKS = {
     **_variants("simple", BlockSpec("blocks.Simple", convolves=True, width_share=0.5)),
     **_variants("resnetb", BlockSpec("blocks.Bottleneck", convolves=True)),
     "stem": BlockSpec("blocks.Simple", convolves=True),
+    "stem_slim": BlockSpec("blocks.SlimStem", convolves=True),
     "kpconvd": BlockSpec("blocks.Inverted", convolves=True),
     "kpconvx": BlockSpec("blocks.Inverted", convolves=True, gated=True),
     "stem_paper": BlockSpec("blocks.ShellStem", convolves=True),

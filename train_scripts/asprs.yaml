@@ -1,4 +1,4 @@
-# The built-in model's network, and how to train it from scratch. train_asprs.py reads them.
+# The built-in model's network, and how to train it. train_asprs.py reads them.
 format_version: 1
 # 70 to 74 are partial labels. The classes that `aerial` merges stand together.
 classes:
@@ -16,7 +16,7 @@ features: [one, returns, above_terrain, ground_and_gaps]
 # The default network, with three more blocks and wider coarse levels.
 network: kpconvd_context
 architecture: [
-  stem, cell_pool, kpconvd_slim, kpconvd_slim, cell_pool, kpconvd_slim,
+  stem_slim, cell_pool, kpconvd_slim, kpconvd_slim, cell_pool, kpconvd_slim,
   context, kpconvd_slim, kpconvd_slim, cell_pool, kpconvd_slim, kpconvd_slim,
   nearest_upsample, unary, kpconvd_slim, nearest_upsample, unary, kpconvd_slim,
   nearest_upsample, unary, kpconvd_slim, nearest_upsample, unary,
@@ -26,7 +26,7 @@ cell_size: 0.3
 crop_shape: cylinder
 crop_radius: 9
 sampling: tempered
-class_weights: [1, 0.6, 1, 1, 1, 2, 2, 1.5, 1, 1]
+class_weights: [0.85, 0.7, 1, 1, 1.4, 3, 2, 2, 1, 1]
 crops_per_batch: 8
 batch_points: 20000
 neighbor_limits: [16, 24, 28, 28, 26]
@@ -34,10 +34,18 @@ augment_scale: [0.85, 1.2]
 augment_noise: 0.01
 augment_returns_drop: 0.3
 batch_norm_momentum: 0.02
-learning_rate: 0.006
+learning_rate: 0.003
 weight_decay: 0.03
 warmup: 0.02
 steps_per_epoch: 500
 val_steps: 8
-epochs: 160
-checkpoint_every: 1000
+epochs: 34
+checkpoint_every: 4
+average_weights: 0.998
+frozen_norms: 0.3
+# A run that starts from a model is free to leave its answers.
+remember: 0
+rehearse: false
+# For prediction.
+judge_objects: true
+check_airborne: true

@@ -62,14 +62,15 @@ kinds:
   mansards: {count: 8, land: streets, edits: [add_mansard_hall, add_mansard_hall, add_mansard_hall], side: 150, density: [1, 12]}
   high_rises: {count: 8, land: streets, edits: [add_high_rise, add_high_rise, add_high_rise], side: 170, density: [0.7, 10]}
   hill_villages: {count: 14, land: flat, edits: [add_house, add_house, add_house, add_hills, add_terraces], side: 240}
-  sparse_hill_towns: {count: 24, land: streets, side: 340, density: [0.15, 3],
+  sparse_hill_towns: {count: 40, land: streets, side: 340, density: [0.15, 3],
     edits: [add_hills, add_terraces, add_hall, add_house, add_house, add_house, add_house]}
 
   # Earthworks.
   quarries: {count: 18, land: flat, edits: [level, add_quarry], side: 160, density: [0.4, 12]}
   dense_quarries: {count: 8, land: flat, edits: [level, add_quarry], side: 110, density: [4, 12]}
   spoil_heaps: {count: 10, land: flat, edits: [add_quarry, add_heap, add_terraces], side: 260, density: [0.15, 12]}
-  sparse_quarries: {count: 14, land: wooded, edits: [add_clearing, add_hills, add_quarry, add_terraces], side: 340, density: [0.15, 3]}
+  sparse_quarries: {count: 28, land: wooded, edits: [add_clearing, add_hills, add_quarry, add_terraces], side: 340, density: [0.15, 3]}
+  bare_sparse_quarries: {count: 24, land: lowland, edits: [add_hills, add_quarry, add_quarry, add_terraces], side: 420, density: [0.12, 1]}
   cliffs: {count: 14, land: flat, edits: [add_cliff, add_house], side: 180}
 
   # Woods.
@@ -81,15 +82,18 @@ kinds:
   sea_cliffs: {count: 32, land: wild, edits: [add_sea_cliff], side: 240, density: [0.7, 8]}
   islets: {count: 14, land: wild, edits: [add_islet], side: 190, density: [0.7, 8]}
   rock_faces: {count: 20, land: wild, edits: [add_rock_face], side: 150, density: [0.5, 12]}
+  sparse_rock_faces: {count: 14, land: wild, edits: [add_rock_face, add_heap], side: 380, density: [0.12, 0.8]}
   outcrops: {count: 16, land: wild, edits: [add_outcrops, add_house, add_house], side: 170, density: [0.5, 10]}
   boulders: {count: 8, land: wild, edits: [add_boulders, add_hills], side: 110, density: [2, 12]}
-  ridges: {count: 20, land: lowland, edits: [add_ridge], side: 130, density: [0.6, 14]}
+  ridges: {count: 30, land: lowland, edits: [add_ridge], side: 130, density: [0.6, 14]}
 
   # Water, and dry land that is as level.
   seas: {count: 30, land: lowland, edits: [add_sea], side: 280, density: [0.6, 8]}
   rivers: {count: 26, land: lowland, edits: [add_river], side: 220, density: [0.6, 10]}
   ponds: {count: 22, land: lowland, edits: [add_pond, add_house], side: 220, density: [0.5, 10]}
   forest_lakes: {count: 22, land: wooded, edits: [add_undergrowth, add_pond, add_lake], side: 250, density: [0.4, 6]}
+  still_forest_lakes: {count: 36, land: wooded, edits: [add_undergrowth, add_still_lake], side: 240, density: [0.4, 6]}
+  still_ponds: {count: 18, land: lowland, edits: [add_still_lake, add_house], side: 200, density: [0.5, 10]}
   fields_by_water: {count: 14, land: lowland, edits: [add_level_field, add_river], side: 240, density: [0.5, 8]}
   level_fields: {count: 22, land: lowland, edits: [add_level_field, add_house], side: 220, density: [0.4, 8]}
   playing_fields: {count: 12, land: flat, edits: [add_playing_field, add_house, add_hall], side: 220, density: [0.4, 12]}

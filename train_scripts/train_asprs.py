@@ -18,19 +18,20 @@ def write_training_tiles(data: Path, tiles: Path, workers: int | None = None) ->
     return write_tiles(recipe, data, tiles, workers)
 
 
-def train(run: Path, tiles: Path, data: Path) -> None:
+def train(run: Path, tiles: Path, data: Path, start: str | None) -> None:
     settings = read_settings(Path(__file__).with_name("asprs.yaml"))
     settings |= {"train_data": tiles, "val_data": [data / "surveys/val", data / "aerial/val"]}
     if run.exists():
         resume_run(run, {}, None, None)
     else:
-        start_run(settings, run)
+        start_run(settings, run, finetune=start)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the training tiles and the run")
     parser.add_argument("--data", type=Path, required=True, help="with aerial/ and surveys/ in it")
+    parser.add_argument("--start", metavar="MODEL", help="weights to begin with, such as asprs")
     parser.add_argument("--install", action="store_true", help="make the result the built-in")
     parser.add_argument("--tiles-only", action="store_true", help="write the tiles, and stop")
     parser.add_argument("--workers", type=int, help="processes that write tiles; one for each core")
@@ -42,7 +43,7 @@ def main() -> None:
     logging.info("%s has its %d tiles.", tiles, len(written))
     if arguments.tiles_only:
         return
-    train(run, tiles, data)
+    train(run, tiles, data, arguments.start)
     if arguments.install:
         load_checkpoint(run, last=True).without_paths().save(BUILT_IN["asprs"].weights)
 

@@ -111,9 +111,9 @@ Floats run_chain(const Layers& layers, const Floats& x, const std::vector<LayerA
                  const Indices& rows, int threads, const std::optional<Floats>& shortcut,
                  const std::optional<Indices>& shortcut_rows,
                  const std::optional<LevelArrays>& level, const std::optional<KernelArrays>& kernel,
-                 std::optional<AssignmentArrays> assignment) {
+                 int64_t channels, std::optional<AssignmentArrays> assignment) {
     Chain chain{};
-    chain.x = x.data(), chain.x_width = x.shape(1);
+    chain.x = x.data(), chain.x_width = x.shape(1), chain.channels = channels;
     for (const auto& [matrix, bias, inputs, slope, takes_shortcut] : weights)
         chain.layers.push_back(
             {matrix.data(), bias.data(), inputs, bias.size(), slope, takes_shortcut});
@@ -165,7 +165,7 @@ void bind_layers(py::module_ module) {
         .def("assign", &assign, "level"_a, "kernel"_a, "rows"_a, "threads"_a)
         .def("run_chain", &run_chain, "x"_a, "layers"_a, "rows"_a, "threads"_a,
              "shortcut"_a = py::none(), "shortcut_rows"_a = py::none(), "level"_a = py::none(),
-             "kernel"_a = py::none(), "assignment"_a = py::none())
+             "kernel"_a = py::none(), "channels"_a = 0, "assignment"_a = py::none())
         .def("pool", &pool, "x"_a, "parents"_a, "rows"_a, "size"_a)
         .def("softmax", &softmax, "logits"_a, "groups"_a);
     module.def("new_floats", &new_floats, "rows"_a, "width"_a);

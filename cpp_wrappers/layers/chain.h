@@ -74,7 +74,8 @@ inline void depthwise(const Chain& chain, int64_t query, float* out) {
 }
 
 // The first half of a rigid KPConv with linear influence: each channel's sum at each kernel point,
-// as [channels, K]. A linear layer does the rest. Up to a vector past the end is overwritten.
+// as [channels, K], and then the query's own row if the layer takes it. A linear layer does the
+// rest. Up to a vector past the end is overwritten.
 inline void sum_at_kernel_points(const Chain& chain, const float (&kernel)[3][kVector],
                                  int64_t query, std::vector<float>& strengths, float* out) {
     const Level& level = chain.level;
@@ -93,7 +94,7 @@ inline void sum_at_kernel_points(const Chain& chain, const float (&kernel)[3][kV
         store(&strengths[i * kVector], larger(multiply_add(distances, rate, splat(1)), splat(0)));
     }
     constexpr int kChannels = 5;  // at a time
-    const int64_t channels = chain.layers[0].inputs / chain.kernel.size;
+    const int64_t channels = chain.channels;
     for (int64_t first = 0; first < channels; first += kChannels) {
         Vector sums[kChannels];
         int64_t columns[kChannels];
@@ -107,6 +108,10 @@ inline void sum_at_kernel_points(const Chain& chain, const float (&kernel)[3][kV
         }
         for (int c = 0; c < kChannels; ++c) store(out + columns[c] * chain.kernel.size, sums[c]);
     }
+    const int64_t summed = channels * chain.kernel.size;
+    const float* own = chain.x + query * chain.x_width;
+    for (int64_t c = 0; summed + c < chain.layers[0].inputs; c += kVector)
+        store(out + summed + c, load(own + c));
 }
 
 void run_chain(const Chain& chain, Rows rows, float* out) {

@@ -46,8 +46,8 @@ struct Assignment {
 
 // A layer with its norm folded in, and the slope of the leaky ReLU that follows it.
 struct Layer {
-    // [outputs / 16, inputs, 16], where a KPConv has K inputs for each channel. Depthwise: [K,
-    // outputs].
+    // [outputs / 16, inputs, 16]. A KPConv has K inputs for each channel that it sums, and any
+    // more are the query's own row. Depthwise: [K, outputs].
     const float* weights;
     const float* bias;
     int64_t inputs, outputs;
@@ -65,6 +65,7 @@ struct Chain {
     const int32_t* shortcut_rows;  // null if each row takes its own
     Level level;                   // for either convolution
     Kernel kernel;                 // for a KPConv; of 16 points at most
+    int64_t channels;              // that a KPConv sums
     Assignment assignment;         // for a depthwise layer
 };
 

@@ -9,10 +9,11 @@ from kpconv.errors import SettingsError
 from kpconv.features.table import input_width
 from kpconv.geometry.kernels import shell_points
 from kpconv.nn.convolutions import KPConv, KPConvD, KPConvX
-from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Projection, Upsampled, normalize
+from kpconv.nn.layers import NO_ACTIVATION, SLOPE, Block, Linear, Projection, Upsampled, normalize
 from kpconv.ops.depthwise import Assignment
 from kpconv.ops.reference import add_and_activate
 from kpconv.settings import Architecture
+from kpconv.specs import BlockSpec
 
 
 class Unary(Block):
@@ -25,23 +26,27 @@ class Unary(Block):
         return self.project(x, None, SLOPE)
 
 
+def _kpconv(spec: BlockSpec, in_channels: int, width: int, settings: Architecture) -> KPConv:
+    cell = settings.cell_at(spec.level)
+    return KPConv(
+        in_channels,
+        width,
+        radius=settings.conv_radius * cell,
+        extent=settings.extent * cell,
+        kernel_size=settings.kernel_size,
+        influence=settings.influence,
+        aggregation=settings.aggregation,
+        fixed_kernel_points=settings.fixed_kernel_points,
+        deformable=spec.deformable,
+        modulated=spec.deformable and settings.modulated,
+    )
+
+
 class Simple(Block):
     """KPConv, norm, activation. A strided one gives features to the points of the next level."""
 
     def build(self, in_channels: int, width: int, settings: Architecture) -> None:
-        cell = settings.cell_at(self.level)
-        self.conv = KPConv(
-            in_channels,
-            width,
-            radius=settings.conv_radius * cell,
-            extent=settings.extent * cell,
-            kernel_size=settings.kernel_size,
-            influence=settings.influence,
-            aggregation=settings.aggregation,
-            fixed_kernel_points=settings.fixed_kernel_points,
-            deformable=self.spec.deformable,
-            modulated=self.spec.deformable and settings.modulated,
-        )
+        self.conv = _kpconv(self.spec, in_channels, width, settings)
         self.norm = self.norms(width)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -65,6 +70,28 @@ class ShellStem(Simple):
         )
         self.conv.kernel_points.copy_(torch.from_numpy(radius * shells))
         self.norm = self.norms(width)
+
+
+class SlimStem(Block):
+    """A stem that mixes each point's inputs, and convolves only the first few of the results.
+
+    Most inputs, such as heights above the terrain, say little of a neighbour that its offset does
+    not. The point itself gives all of them, at a third of a full stem's cost.
+    """
+
+    MIXED, CONVOLVED = 32, 5  # channels
+
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
+        self.mix = Projection(in_channels, self.MIXED, self.norms)
+        self.conv = _kpconv(self.spec, self.CONVOLVED, width, settings)
+        self.own = Linear(self.MIXED, width, bias=False)
+        self.norm = self.norms(width)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x, points = self.mix(x, None, SLOPE), batch.points[self.level]
+        few = x[:, : self.CONVOLVED].contiguous()
+        convolved = self.conv(few, points, points, batch.neighbors[self.level])
+        return normalize(self.norm, convolved + self.own(x), None, SLOPE)
 
 
 class Bottleneck(Block):

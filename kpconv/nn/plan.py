@@ -63,7 +63,7 @@ def _is_untouched(part: nn.Module) -> bool:
 
 def _has_a_step(block: Any, following: nn.Module | None) -> bool:
     """By exact types, since a subclass may compute anything."""
-    if type(block) is blocks.Simple and type(conv := block.conv) is KPConv:
+    if type(block) in (blocks.Simple, blocks.SlimStem) and type(conv := block.conv) is KPConv:
         is_rigid = (conv.influence, conv.aggregation, conv.offset_conv) == ("linear", "sum", None)
         return is_rigid and not block.spec.step and len(conv.kernel_points) <= VECTOR
     if type(block) in (blocks.Inverted, blocks.Slim):
@@ -181,6 +181,9 @@ class Plan(nn.Module):
                 _append(into, block.level, _projection(block.project, SLOPE))
             elif isinstance(block, blocks.Simple):
                 into.append(_stem(block))
+            elif isinstance(block, blocks.SlimStem):
+                _append(into, block.level, _projection(block.mix, SLOPE))
+                into.append(_stem(block))
             elif isinstance(block, blocks.Inverted):
                 into.append(_depthwise(block))
             elif isinstance(block, blocks.MaxPool):
@@ -212,11 +215,14 @@ def _projection(projection: Projection, slope: float) -> Layer:
     return _linear(*_folded(projection), slope)
 
 
-def _stem(block: blocks.Simple) -> steps.Convolution:
+def _stem(block: blocks.Simple | blocks.SlimStem) -> steps.Rigid:
     scale, shift = block.norm.folded()
-    layer = _linear((block.conv.weights * scale).permute(2, 1, 0).flatten(1), shift, SLOPE)
+    weight = block.conv.weights.permute(2, 1, 0).flatten(1)
+    if isinstance(block, blocks.SlimStem):
+        weight = torch.cat([weight, block.own.weight], dim=1)
+    layer = _linear(weight * scale[:, None], shift, SLOPE)
     kernel = Kernel(block.conv.kernel_points.numpy(), block.conv.extent)
-    return steps.Convolution(block.level, [layer], kernel)
+    return steps.Rigid(block.level, [layer], kernel, block.conv.weights.shape[1])
 
 
 def _depthwise(block: blocks.Inverted) -> steps.Depthwise:

@@ -78,7 +78,7 @@ class Linear:
 
 @dataclass
 class Convolution(Linear):
-    """Its first layer is a rigid KPConv."""
+    """Its first layer looks at each row's neighbours."""
 
     kernel: Kernel
 
@@ -87,10 +87,17 @@ class Convolution(Linear):
         mask[rows] = True  # for a shortcut
         return _rows_in(mask)
 
+
+@dataclass
+class Rigid(Convolution):
+    """Its first layer is a rigid KPConv of the first `channels`, and may take the row itself."""
+
+    channels: int
+
     def run(self, x: np.ndarray, rows: np.ndarray, this: Pass) -> np.ndarray:
-        level = this.levels[self.level].linked
+        level, kernel = this.levels[self.level].linked, self.kernel
         return this.native.run_chain(
-            x, self.layers, rows, this.threads, level=level, kernel=self.kernel
+            x, self.layers, rows, this.threads, level=level, kernel=kernel, channels=self.channels
         )
 
 
@@ -168,7 +175,7 @@ def run_steps(steps: Sequence[Step], x: np.ndarray, rows: np.ndarray, this: Pass
     needed = [rows.astype(np.int32)]
     for step in steps[:0:-1]:
         needed.append(step.needs(needed[-1], this))
-    x = x if type(steps[0]) in (Linear, Convolution) else padded(x)
+    x = x if type(steps[0]) in (Linear, Rigid) else padded(x)
     for step in steps:
         x = step.run(x, needed.pop(), this)
     return x

@@ -20,6 +20,7 @@ NETWORKS = {
     "odd widths": {"network": "kpconvd", "width": 24},
     "subclasses": {"subclasses": {"ground": 2}, "features": "one,above_terrain,ground_and_gaps"},
     "no stem": {"architecture": ["kpconvd", "cell_pool", "unary", "stem", "cell_pool", *UP * 2]},
+    "slim stem": {"architecture": ["stem_slim", "cell_pool", "stem_slim", *UP]},
     "shapes": {"network": "kpconvd", "task": "classification"},
 }
 

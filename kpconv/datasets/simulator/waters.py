@@ -57,6 +57,16 @@ def add_pond(scene: Scene) -> None:
     fill_with_calm_water(scene, dig(scene, shore, _inland_bank(scene)))
 
 
+def add_still_lake(scene: Scene) -> None:
+    """Right below the aircraft, or full of weed, it sends back as many pulses as the land does.
+
+    Only its level, and the shore that rises all around it, say that it is water.
+    """
+    shore = from_ragged_ring(scene, scene.side * scene.draw(0.05, 0.4))
+    bank = Bank(scene.draw(0.1, 1.5), scene.draw(3, 40), overhang=scene.rng.uniform(0, 3))
+    fill_with_calm_water(scene, dig(scene, shore, bank), shares=(0.4, 3))
+
+
 def add_level_field(scene: Scene) -> None:
     """A polder, a flood plain or a pitch: sunk like a pond, but every pulse comes back."""
     frame, halves = central_frame(scene), scene.side * scene.rng.uniform(0.12, 0.5, 2)
@@ -141,11 +151,13 @@ def fill_with_sea(scene: Scene, basin: Basin) -> None:
     _mirror_pulses_away(scene, basin, scene.draw(0.02, 1.5), scene.draw(5, 80))
 
 
-def fill_with_calm_water(scene: Scene, basin: Basin) -> None:
-    """Most of it is a hole in the scan."""
+def fill_with_calm_water(
+    scene: Scene, basin: Basin, shares: tuple[float, float] = (0.002, 0.6)
+) -> None:
+    """The share of pulses that come back is drawn from `shares`. Usually, most of it is a hole."""
     ripples, height = texture(scene, scene.draw(2, 20), 0.8), scene.draw(0.003, 0.05)
     _submerge(scene, basin, lambda xy: basin.level + height * ripples(xy))
-    _mirror_pulses_away(scene, basin, scene.draw(0.002, 0.6), scene.draw(0.15, 2))
+    _mirror_pulses_away(scene, basin, scene.draw(*shares), scene.draw(0.15, 2))
 
 
 def _submerge(scene: Scene, basin: Basin, surface: Field) -> None:
