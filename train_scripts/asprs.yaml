@@ -39,7 +39,7 @@ weight_decay: 0.03
 warmup: 0.02
 steps_per_epoch: 500
 val_steps: 8
-epochs: 34
+epochs: 24
 checkpoint_every: 4
 average_weights: 0.998
 frozen_norms: 0.3

@@ -22,7 +22,7 @@ def train(run: Path, tiles: Path, data: Path, start: str | None) -> None:
     settings = read_settings(Path(__file__).with_name("asprs.yaml"))
     settings |= {"train_data": tiles, "val_data": [data / "surveys/val", data / "aerial/val"]}
     if run.exists():
-        resume_run(run, {}, None, None)
+        resume_run(run, {"epochs": settings["epochs"]}, None, None)
     else:
         start_run(settings, run, finetune=start)
 
