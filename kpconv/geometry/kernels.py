@@ -73,6 +73,7 @@ def shell_points() -> np.ndarray:
 
 def _repulsion(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For (trial, K, 3): the inverse distance of each pair, and the push on each point."""
-    gaps = points[:, :, None] - points[:, None]
-    closeness = 1 / (np.linalg.norm(gaps, axis=-1) + np.diag(np.full(points.shape[1], np.inf)))
-    return closeness, (gaps * closeness[..., None] ** 3).sum(axis=2)
+    by_axis = np.ascontiguousarray(np.moveaxis(points, 2, 0))  # Every start of a model runs this.
+    gaps = by_axis[..., None] - by_axis[:, :, None]
+    closeness = 1 / np.sqrt((gaps * gaps).sum(axis=0) + np.diag(np.full(points.shape[1], np.inf)))
+    return closeness, np.einsum("atij,tij->tia", gaps, closeness * closeness * closeness)
