@@ -39,3 +39,9 @@ class Config(Facts, Training, Batching, Splitting):
         if isinstance(weights, list) and not any(weights):
             raise ValueError("class_weights needs a value above zero.")
         return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_rehearsal(self) -> Self:
+        if self.rehearse and self.instances:
+            raise ValueError("rehearse adds crops that have no instances. Set rehearse=false.")
+        return self

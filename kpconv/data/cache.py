@@ -23,6 +23,7 @@ from numpy.lib import format as npy
 
 from kpconv.batch import IGNORED
 from kpconv.data.cells import CellCounts, Cells, refuse_own_labels
+from kpconv.data.instances import subsample_with_centres
 from kpconv.data.source import Source
 from kpconv.data.subsampler import subsample_source
 from kpconv.errors import DataError
@@ -155,8 +156,13 @@ class CloudSet:
     def __getitem__(self, cloud: int) -> Cells:
         return self._open(int(cloud))
 
+    def _subsample(self, source: Source) -> tuple[Cells, CellCounts]:
+        if self._settings.instances:
+            return subsample_with_centres(source, self._settings)
+        return subsample_source(source, self._settings, labelled=True)
+
     def _build(self, source: Source) -> tuple[dict, Iterable[np.ndarray]]:
-        cells, counts = subsample_source(source, self._settings, labelled=True)
+        cells, counts = self._subsample(source)
         if missing := [
             name for name in self._settings.batch_fields if name not in cells.fields_by_name
         ]:
@@ -169,7 +175,7 @@ class CloudSet:
     def _load(self, cloud: int) -> Cells:
         source, path = self.sources[cloud], self._paths[cloud]
         if not source.cached:
-            return subsample_source(source, self._settings, labelled=True)[0]
+            return self._subsample(source)[0]
         if not path.exists():  # The cache was cleared during the run.
             ensure_entry(path, functools.partial(self._build, source))
         return Cells(*open_entry(path)[1])

@@ -102,6 +102,7 @@ _RECIPE = {
     name: value for name, value in LARGE_RECIPE.items() if name not in ("classes", "dataset")
 }
 _RECIPE |= {"held_out": ["val"], "rooms": False, "cell_size": 0.02, "crop_radius": 1.5}
+_RECIPE["no_instance"] = -1  # Its instances count from 0.
 
 POINTCEPT = common.Benchmark(
     name="Pointcept",

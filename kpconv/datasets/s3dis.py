@@ -46,7 +46,7 @@ def _area_of(source: Source) -> str:
 
 
 def _read(files: list[Path]) -> Iterator[Cloud]:
-    for file in files:
+    for number, file in enumerate(files, 1):
         name = file.stem.rpartition("_")[0].replace("stairs", "clutter")
         if name not in _CLASSES:
             raise DataError(f"{file}: {name!r} is not a class of S3DIS.")
@@ -56,9 +56,9 @@ def _read(files: list[Path]) -> Iterator[Cloud]:
             content = b"\n".join(map(_repair, content.split(b"\n")))
         rows = common.parse_rows(io.BytesIO(content), file, columns=6)
         fields = dict(zip(("red", "green", "blue"), rows[:, 3:].T, strict=True))
-        yield Cloud(
-            rows[:, :3], {**fields, "class": np.full(len(rows), _CLASSES[name][0])}, name=str(file)
-        )
+        fields["class"] = np.full(len(rows), _CLASSES[name][0])
+        fields["instance"] = np.full(len(rows), number, np.int32)
+        yield Cloud(rows[:, :3], fields, name=str(file))
 
 
 def _repair(line: bytes) -> bytes:

@@ -127,7 +127,8 @@ class _Sequence:
             raise DataError(
                 f"{self._label_file(scan)} has {len(raw)} labels for {len(cloud)} points."
             )
-        return replace(cloud, fields={**cloud.fields, "class": self.labels.from_raw[raw & 0xFFFF]})
+        truth = {"class": self.labels.from_raw[raw & 0xFFFF], "instance": raw >> 16}
+        return replace(cloud, fields=cloud.fields | truth)
 
     def _seen_from(self, scan: Path, earlier: list[Path]) -> Iterator[Cloud]:
         for other in earlier:

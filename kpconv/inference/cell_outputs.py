@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kpconv.data.cells import Cells, Role
-from kpconv.io.disk import release, take
+from kpconv.io.disk import GrowingArray, release, row_slices, take
 
 Shapes = dict[str, tuple[int, ...]]  # of one point's value of each output
 
@@ -31,3 +31,14 @@ class CellOutputs:
             name: part.reshape(len(part), *shape)
             for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
         }
+
+    @np.errstate(invalid="ignore")
+    def of_cells(self, name: str) -> np.ndarray:
+        """(cells, C) of one output. A cell that no piece held has NaN."""
+        sizes = [math.prod(shape) for shape in self.shapes.values()]
+        place, means = list(self.shapes).index(name), GrowingArray()
+        first = sum(sizes[:place])
+        for rows in row_slices(len(self.sums)):
+            means.append(self.sums[rows, first : first + sizes[place]] / self.sums[rows, -1:])
+            release(self.sums)
+        return means.finish()

@@ -76,6 +76,10 @@ class Run:
             self.product.check(path, out, self.config)
         return sources
 
+    def numbered(self, mosaic: Mosaic) -> Mosaic:
+        """With its instances under the numbers that they have in all the run's files."""
+        return mosaic
+
     @contextlib.contextmanager
     def attempting(self, *sources: Source) -> Iterator[None]:
         yield
@@ -124,6 +128,7 @@ def _label_mosaic(run: Run, engine: Engine, group: list[Source], cutting: Cuttin
         mosaic = engine.label_cells(
             cells, parts, counts, cutting, margins, run.product.needs_probabilities
         )
+        mosaic = run.numbered(mosaic)
 
         # A point takes its cell's result as its file is written again.
         write = run.product.writer(mosaic)

@@ -20,12 +20,13 @@ from kpconv.errors import DataError, ModelError
 from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.airborne import check_airborne
 from kpconv.inference.cell_outputs import CellOutputs, Shapes
-from kpconv.inference.cutting import Cutting
+from kpconv.inference.cutting import Cutting, with_surroundings
 from kpconv.inference.feet import check_unit
 from kpconv.inference.fused_tiles import FusedTiles
-from kpconv.inference.labelling import CellResults, Labelling, Mosaic, best_classes
+from kpconv.inference.instances import find_instances
+from kpconv.inference.labelling import CellResults, Instances, Labelling, Mosaic, best_classes
 from kpconv.inference.mosaics import plan_mosaics
-from kpconv.inference.objects import judge_objects, with_surroundings
+from kpconv.inference.objects import judge_objects
 from kpconv.inference.tiles import Tiles
 from kpconv.inference.voting import plan_voting
 from kpconv.inference.windows import Windows
@@ -38,7 +39,7 @@ from kpconv.nn.plan import Plan, can_fuse, plan_for
 from kpconv.progress import progress
 from kpconv.runtime import autocast, evaluating
 from kpconv.settings.network import LOGITS
-from kpconv.specs import NETWORKS
+from kpconv.specs import NETWORKS, TO_CENTRE
 from kpconv.tasks import task_for
 
 _log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ _log = logging.getLogger(__name__)
 _FAR_DENSITY = 3  # times the densest, or the sparsest, training cloud
 _LONG_RUN = 200  # rows
 
-# "best" is the likeliest class and its probability.
+# "best" is the likeliest class, its probability, and any way to the centre of an instance.
 Result = Literal["probabilities", "best", "outputs", "embedding"]
 Averaged = Literal["outputs", "embedding"]
 # For each piece: the rows of its cells, their weighted results, and the share that is done.
@@ -102,12 +103,14 @@ class Engine:
         for part, own in zip(parts, counts, strict=True):
             self._check_density(part.source.name, own.density)
 
-        wanted = with_surroundings(cells) if self.config.judge_objects else cells
+        wanted = with_surroundings(cells, self.config)
         results = self._decide(name, wanted, cutting, with_probabilities)
         if self.config.judge_objects:
             judge_objects(cells, results, self.config)
         if self.config.check_airborne and all(part.lacks_unit for part in parts):
             check_unit(name, cells, results, self._mean_confidence)
+        if self.config.instance_sizes:
+            results = results._replace(instances=self._instances(name, cells, wanted, results))
 
         def labelling(part: Part, own: CellCounts) -> tuple[Source, Labelling]:
             return part.source, Labelling(self.task, cells.for_points(part.points), own, results)
@@ -122,8 +125,14 @@ class Engine:
             votes = self._add_up(name, cells, cutting, "probabilities")
             return CellResults.of_votes(self.task, cells, votes)
         # One tile decides a cell, so the votes need not wait on disk for others.
-        classes, confidence = self._add_up(name, cells, cutting, "best").T
-        return CellResults(classes, confidence, votes=None)
+        best = self._add_up(name, cells, cutting, "best")
+        return CellResults(best[:, 0], best[:, 1], votes=None, to_centres=best[:, 2:])
+
+    def _instances(self, name: str, cells: Cells, wanted: Cells, results: CellResults) -> Instances:
+        """Those of the cells that are owned, from the votes of all that are `wanted`."""
+        if (ways := results.to_centres) is None:
+            ways = self.cell_outputs(name, wanted, "outputs").of_cells(TO_CENTRE)
+        return find_instances(cells, results, ways, self.config)
 
     def _mean_confidence(self, xyz: np.ndarray) -> float:
         upright = self.config.replace(up="z", swap_up=False)
@@ -188,7 +197,9 @@ class Engine:
             if result == "probabilities":
                 return plan.probabilities(outputs)
             if result == "best":
-                return np.stack(best_classes(plan.probabilities(outputs)), axis=1, dtype=np.float32)
+                columns = best_classes(plan.probabilities(outputs))
+                ways = plan.head_values(outputs, TO_CENTRE).T if self.config.instance_sizes else ()
+                return np.stack([*columns, *ways], axis=1, dtype=np.float32)
             values = plan.logits(outputs) if result == "outputs" else outputs
             return np.pad(values, [(0, 0), (0, 1)], constant_values=1)
 

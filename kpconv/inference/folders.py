@@ -13,7 +13,9 @@ from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError
 from kpconv.inference.driver import Product, Run
 from kpconv.inference.engine import Engine
+from kpconv.inference.instance_numbers import with_survey_numbers
 from kpconv.inference.jobs import Job, options_digest
+from kpconv.inference.labelling import Mosaic
 from kpconv.inference.mosaics import shard_of
 from kpconv.inference.outcome import Outcome
 from kpconv.io.files import remove_remains
@@ -125,6 +127,9 @@ class FolderRun(Run):
                     self._jobs[source.files[0]] = job
                     wanted.append(source)
         return wanted
+
+    def numbered(self, mosaic: Mosaic) -> Mosaic:
+        return with_survey_numbers(mosaic, self.folder)
 
     def _must_do(self, source: Source, job: Job) -> bool:
         path, out, config = source.files[0], self.outputs[source.files[0]], self.config

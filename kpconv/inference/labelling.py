@@ -25,11 +25,22 @@ class Prediction:
         labels: (N,) the first code of each point's class.
         confidence: (N,) float32, the probability of that class.
         probabilities: (N, classes) float32, in the order of `config.classes`.
+        instances: (N,) uint32, from 1, and 0 for a point in none. None if the model has none.
     """
 
     labels: np.ndarray
     confidence: np.ndarray
     probabilities: np.ndarray
+    instances: np.ndarray | None = None
+
+
+class Instances(NamedTuple):
+    """Those of a mosaic. Each has a place from 1 in `scores` and `numbers`; 0 is for none."""
+
+    of_cells: np.ndarray  # each cell's place
+    peaks: list[tuple[int, ...]]  # from place 1: what names it in any mosaic that has a part of it
+    scores: np.ndarray  # higher for the surer
+    numbers: np.ndarray  # that the user sees
 
 
 class CellResults(NamedTuple):
@@ -38,6 +49,8 @@ class CellResults(NamedTuple):
     classes: np.ndarray  # the place of its class in the settings; whole numbers of any type
     confidence: np.ndarray
     votes: np.ndarray | None  # (M, classes): weighted sums of probabilities, if they were asked for
+    to_centres: np.ndarray | None = None  # (M, 3), if the pass that gave the classes gave them too
+    instances: Instances | None = None
 
     @classmethod
     def of_votes(cls, task: Task, cells: Cells, votes: np.ndarray) -> "CellResults":
@@ -104,8 +117,16 @@ class Labelling:
         votes = self._at(points, self.results.votes)
         return votes / _totals(votes)[:, None] * is_member[:, None]
 
+    def instances(self, points: slice) -> np.ndarray:
+        found = self.results.instances
+        assert found is not None
+        is_member = self.cells.point_roles[points] == Role.MEMBER
+        return found.numbers.take(self._at(points, found.of_cells) * is_member)
+
     def prediction(self, points: slice) -> Prediction:
-        return Prediction(self.codes(points), self.confidence(points), self.probabilities(points))
+        instances = self.instances(points) if self.results.instances else None
+        classes = self.codes(points), self.confidence(points), self.probabilities(points)
+        return Prediction(*classes, instances)
 
     def add_to(self, tally: Tally) -> None:
         for points in self.task.scored_together(len(self)):

@@ -9,14 +9,13 @@ Classes are known by their LAS codes.
 """
 
 import itertools
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from kpconv.data.cells import Cells, buckets_within, rows_of
 from kpconv.data.labels import class_codes
-from kpconv.geometry import nearest_neighbors, radius_neighbors
+from kpconv.geometry import radius_neighbors
 from kpconv.geometry.extension import extension
 from kpconv.inference.labelling import CellResults
 from kpconv.inference.tiles import plan_tiles
@@ -42,18 +41,6 @@ class _Pieces(NamedTuple):
     places: np.ndarray  # (P, 3) int32: the pixel, and the class's place in _SURFACE_CODES
     means: np.ndarray  # (P, 3): their mean z, their mean confidence, and their number
     buckets: np.ndarray  # as those of cells
-
-
-def with_surroundings(cells: Cells) -> Cells:
-    """Have the land labelled that an object may reach into, so that no cut changes its class."""
-    owned = np.array(cells.bucket_owned)
-    if owned.all() or not owned.any():
-        return cells
-    places = np.pad(cells.buckets[:, :2], [(0, 0), (0, 1)]).astype(float)
-    own, others = places[owned], places[~owned]
-    distances = np.linalg.norm(own[nearest_neighbors(others, own)[:, 0]] - others, axis=1)
-    owned[~owned] = distances <= OBJECT_REACH
-    return replace(cells, bucket_owned=owned)
 
 
 def judge_objects(cells: Cells, results: CellResults, settings: CellSettings) -> None:

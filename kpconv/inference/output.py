@@ -91,6 +91,8 @@ class Output:
             if "probabilities" in self.extra:
                 columns = labelling.probabilities(points).T
                 added.update(zip(_probability_names(config), columns, strict=True))
+            if self.extra and labelling.results.instances:
+                added["instance"] = labelling.instances(points)
             return added
 
         def merge(old: np.ndarray | None, points: slice) -> np.ndarray:

@@ -116,6 +116,11 @@ class Plan(nn.Module):
         """As the network gives them, with any other heads' values after them."""
         return torch.cat(self._of_each_head(torch.from_numpy(outputs)), dim=1).numpy()
 
+    def head_values(self, outputs: np.ndarray, name: str) -> np.ndarray:
+        """The columns of one of the other heads, in what `run_near` gives."""
+        parts = np.split(outputs, np.cumsum(self._head_widths), axis=1)
+        return parts[1 + list(self.net.other_heads).index(name)]
+
     def forward(self, batch: Batch) -> Any:
         x = self._run_batch(batch)
         if not self._has_head:

@@ -6,9 +6,9 @@ from typing import Literal, Protocol
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import to_rgba_array
+from matplotlib.colors import hsv_to_rgb, to_rgba_array
 
-from kpconv.cloud import Cloud
+from kpconv.cloud import Cloud, match_field
 from kpconv.report.summary import FileLabels, find_output, stored_codes
 from kpconv.settings import CellSettings
 
@@ -42,6 +42,7 @@ class Layer:
     names: list[str] = field(default_factory=list)
     low: float = 0.0  # the ends of a ramp
     high: float = 1.0
+    ids: np.ndarray | None = None  # of each point's instance, which the colours stand for
 
     def paint(self) -> np.ndarray:
         """(N, 3) bytes."""
@@ -113,6 +114,23 @@ def _ramp(name: str, values: np.ndarray, colormap: str, low: float, high: float)
     return Layer(name, "ramp", values.astype(np.float32), colors, low=float(low), high=float(high))
 
 
+def _instance_layers(cloud: Cloud, config: CellSettings) -> list[Layer]:
+    """Those that kpconv found, and the file's own."""
+    ours = next((name for name in cloud.predicted_fields if name.endswith("instance")), None)
+    others = cloud.fields.keys() - {ours}
+    fields = {"Instance": ours, "Own instance": match_field(config.instances or "instance", others)}
+    layers = []
+    for title, name in fields.items():
+        if name and (ids := cloud.fields[name]).ndim == 1 and ids.dtype.kind in "iuf":
+            ids = np.nan_to_num(ids, nan=-1, posinf=-1, neginf=-1).astype(np.float64)
+            # Steps of the golden ratio give instances that were numbered in turn unlike hues.
+            hsv = np.c_[ids * 0.618034 % 1, 0.5 + ids % 3 / 5, 0.8 + ids % 2 / 5]
+            colors = np.round(255 * hsv_to_rgb(hsv)).astype(np.uint8)
+            colors[(ids < 0) | (ids == config.no_instance)] = _as_bytes([_UNSCORED])
+            layers.append(Layer(title if ours else "Instance", "rgb", colors, ids=ids))
+    return layers
+
+
 def layers_of(summary: Sampled, config: CellSettings) -> list[Layer]:
     """Each that the file's fields allow; height at the least."""
     cloud, labels = summary.sample, summary.labels
@@ -122,6 +140,7 @@ def layers_of(summary: Sampled, config: CellSettings) -> list[Layer]:
         labels.places(predicted) if labels.has_prediction else None,
         labels.true_places(truth) if labels.has_truth else None,
     )
+    layers += _instance_layers(cloud, config)
     if (confidence := find_output(cloud, "confidence")) is not None and confidence.ndim == 1:
         values = np.nan_to_num(confidence, posinf=0, neginf=0)
         layers.append(_ramp("Confidence", values, "magma", 0, max(1, values.max())))

@@ -6,6 +6,14 @@ from typing import Any
 from kpconv.metrics import Scores
 from kpconv.progress import printable
 
+_PANOPTIC_TITLES = {
+    "pq": "PQ",
+    "sq": "SQ",
+    "rq": "RQ",
+    "ap50": "AP50",
+    "pq_things": "PQ of instances",
+}
+
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
     """The first column to the left and the others to the right. Control characters are escaped."""
@@ -22,6 +30,8 @@ def fraction(value: float | None) -> str:
 
 
 def _title(key: str) -> str:
+    if key in _PANOPTIC_TITLES:
+        return _PANOPTIC_TITLES[key]
     return key.replace("miou", "mIoU").replace("rmse", "RMSE, m").replace("_", " ")
 
 
@@ -45,7 +55,17 @@ def format_scores(scores: Scores) -> str:
     rows.append([""] * 3)
     rows += [[_title(key), fraction(value), ""] for key, value in scores.totals.items()]
     files = _format_files(scores.details.get("files", []))
-    return "\n".join(filter(None, [files, format_table(rows), scores.protocol]))
+    panoptic = _format_panoptic(scores.details.get("panoptic", {}))
+    return "\n".join(filter(None, [files, panoptic, format_table(rows), scores.protocol]))
+
+
+def _format_panoptic(by_class: dict[str, dict[str, float]]) -> str:
+    keys = ("pq", "sq", "rq", "ap50")
+    rows = [
+        [name, *(fraction(own[key]) if key in own else "" for key in keys)]
+        for name, own in by_class.items()
+    ]
+    return format_table([["class", *map(_title, keys)], *rows]) + "\n" if rows else ""
 
 
 def _format_files(files: list[dict[str, Any]]) -> str:

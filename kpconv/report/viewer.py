@@ -24,7 +24,6 @@ from kpconv.settings import CellSettings, ClassScheme
 
 MOST_POINTS = 2_000_000
 _SCRIPTS = ("drawing", "camera", "strokes", "edits", "profile", "places", "page")
-_ARRAY_TYPES = {"float32": "Float32Array", "uint16": "Uint16Array", "uint8": "Uint8Array"}
 _METRES_IN_A_DEGREE = 111_320
 _UNIT_NAMES = {1: "m", 0.305: "ft", 0.01: "cm", 0.001: "mm"}
 _DOUBTS, _DOUBT_SIDE = 40, 15  # how many places, and their side in the spacing of the points
@@ -55,6 +54,7 @@ def view_file(
     xyz = (viewed.sample.xyz - origin) * units
     if out.suffix.lower() == ".png":
         by_class = [layer for layer in layers.values() if layer.kind == "classes"]
+        by_class += [layer for layer in layers.values() if layer.ids is not None]
         shown = chosen or by_class or [[*layers.values()][-1]]
         save(out, png_of(draw_layers(xyz[:, config.upright_axes], shown, f"{title}: {caption}")))
     else:
@@ -178,7 +178,7 @@ def _caption(viewed: Viewed) -> str:
 
 def _packed(values: np.ndarray) -> dict[str, str]:
     data = zlib.compress(values.astype(values.dtype.newbyteorder("<")).tobytes(), 1)
-    return {"type": _ARRAY_TYPES[values.dtype.name], "data": base64.b64encode(data).decode()}
+    return {"type": f"{values.dtype.name.title()}Array", "data": base64.b64encode(data).decode()}
 
 
 def _scene(xyz: np.ndarray, layers: list[Layer]) -> dict[str, Any]:
@@ -189,6 +189,7 @@ def _scene(xyz: np.ndarray, layers: list[Layer]) -> dict[str, Any]:
     described: list[dict[str, Any]] = [
         vars(layer)
         | {"values": _packed(layer.values), "colors": layer.colors.tolist()}
+        | {"ids": None if layer.ids is None else _packed(layer.ids)}
         | {"counts": np.bincount(layer.values).tolist() if layer.kind == "classes" else []}
         for layer in layers
     ]

@@ -32,6 +32,7 @@ function colorOf(layer, i) {
 }
 
 function valueOf(layer, i) {
+  if (layer.ids) return String(layer.ids[i]);
   if (layer.kind === "rgb") return colorOf(layer, i).join(", ");
   return layer.kind === "classes" ? layer.names[layer.values[i]] : layer.values[i].toFixed(3);
 }
@@ -243,7 +244,9 @@ async function start() {
   if (!gl) return alarm("This browser has no WebGL 2. Draw a picture with --out x.png instead.");
   canvas.addEventListener("webglcontextlost", () =>
     alarm("The browser has taken WebGL away. Save your edits, then load the page again."));
-  for (const layer of scene.layers) Object.assign(layer, { values: await unpack(layer.values), hidden: [] });
+  for (const layer of scene.layers) {
+    Object.assign(layer, { values: await unpack(layer.values), ids: layer.ids && await unpack(layer.ids), hidden: [] });
+  }
   scene.kept = await unpack(scene.kept);
   if (scene.score) scene.score.truth = await unpack(scene.score.truth);
   new Page(gl, await unpack(scene.positions));

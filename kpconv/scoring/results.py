@@ -30,6 +30,8 @@ def write_clouds(folder: Path, source: Source, labelling: Labelling) -> None:
         for points, xyz in source.positions():
             prediction = labelling.prediction(points)
             fields = {"preds": prediction.labels, "confidence": prediction.confidence}
+            if prediction.instances is not None:
+                fields["instance"] = prediction.instances
             ours = tuple(fields)
             if source.labelled:
                 fields["class"] = label_codes(config)[truth[points]]

@@ -34,6 +34,7 @@ from kpconv.products.pixels import Pixels
 from kpconv.products.places import Entry, rank_places, save_places
 from kpconv.products.surfaces import Terrain
 from kpconv.scoring.disagreements import Disagreements
+from kpconv.scoring.instances import InstanceJudge
 from kpconv.scoring.tester import Judge
 from kpconv.settings import CellSettings
 from kpconv.specs import SHAPE_TASKS
@@ -64,6 +65,7 @@ class _SceneJudge(Judge):
         self._model, self._files = task.config, list[dict[str, Any]]()
         self._config, self._places = _match_classes(task.config, classes)
         self.tally, self._ground = Tally(self._config), ground_class(self._config)
+        self.instances = InstanceJudge(self._model, self._config, self._places)
         self._review = review
         self._disagreements = Disagreements(self._config, self._model, self._places)
 
@@ -146,9 +148,8 @@ def _match_classes(
         match = owners[0] if name not in classes and len(owners) == 1 else name
         scored.setdefault(match, [spare + number])
         places.append(list(scored).index(match))
-    return CellSettings(
-        **model.model_dump(include=set(CellSettings.model_fields)) | {"classes": scored}
-    ), np.array(places)
+    shared = model.model_dump(include=set(CellSettings.model_fields) - {"instance_sizes"})
+    return CellSettings(**shared | {"classes": scored}), np.array(places)
 
 
 class _GroundCheck:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -35,6 +36,7 @@ from kpconv.model.loading import (
 from kpconv.nn.networks import with_outputs_of
 from kpconv.progress import progress
 from kpconv.runtime import choose_device
+from kpconv.scoring.instances import InstanceJudge
 from kpconv.scoring.results import SUBMISSION, all_codes, pack_submission, write_clouds
 from kpconv.specs import SHAPE_TASKS
 from kpconv.tasks import task_for
@@ -116,6 +118,7 @@ class ModelTester:
             for done, (source, labelling) in enumerate(results, 1):
                 refuse_own_labels(source, labelling.counts)
                 judge.add(source, labelling)
+                judge.instances.add(source, labelling)
                 points += len(labelling)
                 if out is not None and ply:
                     write_clouds(Path(out), source, labelling)
@@ -132,7 +135,8 @@ class ModelTester:
                 "a label of the model's classes. Give the files' own codes with --class, or "
                 "their field with --set label_field=NAME."
             )
-        return replace(scores, protocol=f"{self._weights}, {voting.words}")
+        details = judge.instances.scores() | scores.details
+        return replace(scores, protocol=f"{self._weights}, {voting.words}", details=details)
 
 
 class Judge:
@@ -141,6 +145,9 @@ class Judge:
     def __init__(self, task: Task) -> None:
         self.tally, self.unlisted = task.tally_type(task.config), Counter[int]()
         self.by_file: list[Scores] = []  # of scenes; shapes go straight to the tally
+        self.instances = InstanceJudge(
+            task.config, task.config, np.arange(len(task.config.classes))
+        )
 
     def add(self, source: Source, labelling: Labelling) -> None:
         self.unlisted.update(dict(labelling.counts.unlisted))

@@ -1,5 +1,6 @@
 """Settings of the data: how files are read, what their codes mean, the splits, and the cells."""
 
+import math
 import os
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -23,7 +24,7 @@ from kpconv.settings.base import (
     Settings,
     as_list,
 )
-from kpconv.specs import BUCKET_IN_CELLS, METRES_IN_UNIT, SHAPE_TASKS
+from kpconv.specs import BUCKET_IN_CELLS, INSTANCE_REACH, METRES_IN_UNIT, SHAPE_TASKS
 
 MOST_CLASSES = 1000
 PATHS = {"train_data", "val_data", "edits"}  # the settings that name a user's files
@@ -108,6 +109,17 @@ class ClassScheme(Settings):
     label_field: Annotated[str | None, READING | PREDICTION] = None
     edits: Annotated[_Paths, RUN] = []
     batch_fields: Annotated[list[str], Listed, READING] = []
+    instances: Annotated[str | None, READING | PREDICTION] = None
+    no_instance: Annotated[int, Field(ge=-1, lt=2**63), TRAINING | PREDICTION] = 0
+    instance_sizes: Annotated[dict[str, tuple[Length, Length, Positive]], TRAINING] = {}
+
+    @pydantic.model_validator(mode="after")
+    def _check_instances(self) -> Self:
+        if self.instances and self.task in SHAPE_TASKS:
+            raise ValueError(f"instances are for scenes, and not for the task {self.task}.")
+        if self.classes and (unknown := self.instance_sizes.keys() - self.classes.keys()):
+            raise ValueError(f"instance_sizes names {min(unknown)!r}, which is no class.")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _check_classes(self) -> Self:
@@ -177,6 +189,12 @@ class CellSettings(Inputs, ClassScheme, Reading):
     normalize_shapes: Annotated[bool, CELLS] = False
     # Above zero, a file may lack its return numbers.
     augment_returns_drop: Annotated[float, Field(ge=0, le=1), CELLS | INPUT] = 0.0
+
+    @property
+    def instance_reach(self) -> int:
+        """From how many buckets away a cell can change another's instance."""
+        radii = [across for across, _, _ in self.instance_sizes.values()]
+        return math.ceil(INSTANCE_REACH * max(radii) / self.bucket_size) + 2 if radii else 0
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -29,6 +29,7 @@ from kpconv.specs import (
     NETWORKS,
     OWN_BLOCKS,
     OWN_NETWORKS,
+    TO_CENTRE,
     BlockSpec,
     PyramidSpec,
     links_of,
@@ -228,6 +229,7 @@ class Batching(Architecture, CellSettings):
     def field_kinds(self) -> dict[str, str]:
         """The fields that follow the augmentation, each as a "vector" or a "length"."""
         vectors = dict.fromkeys(self.vector_fields, "vector")
+        vectors |= {TO_CENTRE: "vector"} if self.instances else {}
         return vectors | dict.fromkeys(self.length_fields, "length")
 
     @pydantic.model_validator(mode="after")

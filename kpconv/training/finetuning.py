@@ -74,7 +74,7 @@ def inherited_settings(
     defaults = overlay({"task": old.task, **recipe}, layers)
     if (defaults | given)["task"] != old.task:
         return defaults
-    defaults["architecture"] = old.architecture
+    defaults |= {"architecture": old.architecture, "instances": old.instances}
     new = Config(**overlay(defaults, given))
     if start.card and not (new.classes or new.edits or new.dataset):
         defaults["classes"] = _with_new_codes(old, new)
@@ -93,7 +93,8 @@ def inherited_settings(
     final = Config(**overlay(defaults, given)).replace(classes=new.classes)
     if recipe or start.own_network or not can_remember(old, final):
         return defaults
-    rehearses = start.card is not None and not new.batch_fields  # The towns have no such fields.
+    # The towns have no such fields.
+    rehearses = start.card is not None and not (new.batch_fields or new.instances)
     limits = {"neighbor_limits": old.neighbor_limits, "rehearse": rehearses}
     known = {"trained_density": old.trained_density} if start.card else {}
     return _GENTLE | limits | known | {"judge_objects": old.judge_objects} | defaults

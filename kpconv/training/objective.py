@@ -16,13 +16,15 @@ from kpconv.nn.losses import CrossEntropy, OwnLoss, Terms
 from kpconv.nn.networks import with_outputs_of
 from kpconv.nn.outputs import find_logits
 from kpconv.runtime import evaluating
+from kpconv.specs import TO_CENTRE
 from kpconv.tasks import task_for
 from kpconv.tasks.task import Task
+from kpconv.training.instances import CentreLoss
 from kpconv.training.own_code import check_same_part, name_of
 
 _log = logging.getLogger(__name__)
 
-_OURS = "classes"  # the cross-entropy, among the terms of a loss
+_OURS, _CENTRES = "classes", "centres"  # among the terms of a loss
 
 LossFunction = Callable[[Any, Batch], Tensor | Terms]
 
@@ -86,11 +88,14 @@ def settings_with_loss(net: nn.Module, config: Config, objective: Objective) -> 
         raise SettingsError(
             "A network without class scores needs a loss: ModelTrainer(net, config, loss=...)."
         )
-    if loss is None and config.heads:
+    unused = config.heads.keys() - ({TO_CENTRE} if config.instances else set())
+    if loss is None and unused:
         raise SettingsError(
-            f"The head {next(iter(config.heads))!r} would learn nothing without a loss. Give one, "
+            f"The head {min(unused)!r} would learn nothing without a loss. Give one, "
             "as in ModelTrainer(net, config, extra_loss=...)."
         )
+    if loss is not None and not is_extra and config.instances:
+        raise SettingsError("Your loss would replace that of the instances. Give it as extra_loss.")
     changes_ours = config.label_smoothing or config.focal_gamma or config.lovasz_weight
     if loss is not None and not is_extra and changes_ours:
         _log.warning("Your loss replaces label_smoothing, focal_gamma and lovasz_weight.")
@@ -113,17 +118,22 @@ def choose_loss(
     if own is not None and not (is_extra or _gives_class_scores(net, task, loader, device)):
         return OwnLoss(own, None)
     ours = task.loss(task.target_counts(loader.clouds), device)
-    if own is None:
+    centres = CentreLoss(task.config, device) if task.config.instances else None
+    if own is None and centres is None:
         return ours
 
-    def both(outputs: Any, batch: Batch) -> Terms:
-        extra = own(outputs, batch)
-        terms = extra if isinstance(extra, dict) else {"extra": extra}
-        if _OURS in terms:
-            raise SettingsError(f"kpconv's own term is named {_OURS!r}. Give yours another name.")
-        return {_OURS: ours.mean(outputs, batch), **terms}
+    def together(outputs: Any, batch: Batch) -> Terms:
+        terms = {_OURS: ours.mean(outputs, batch)}
+        terms |= {_CENTRES: centres(outputs, batch)} if centres else {}
+        extra = {} if own is None else own(outputs, batch)
+        extra = extra if isinstance(extra, dict) else {"extra": extra}
+        if taken := terms.keys() & extra.keys():
+            raise SettingsError(
+                f"kpconv's own term is named {min(taken)!r}. Give yours another name."
+            )
+        return terms | extra
 
-    return OwnLoss(both if is_extra else own, ours)
+    return OwnLoss(together if own is None or is_extra else own, ours)
 
 
 def _gives_class_scores(net: nn.Module, task: Task, loader: Loader, device: torch.device) -> bool:

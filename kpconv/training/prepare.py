@@ -17,6 +17,7 @@ from kpconv.datasets.registry import dataset_for, dataset_of_clouds
 from kpconv.datasets.user import refuse_shared_files
 from kpconv.errors import DataError, SettingsError
 from kpconv.tasks import task_for
+from kpconv.training.instances import with_instance_facts
 from kpconv.training.own_code import name_of
 from kpconv.training.rehearsal import crops_to_remember
 
@@ -72,6 +73,8 @@ def prepare(
         config = config.replace(holdout=0)
         return prepare(config, train, val, transform=transform, val_transform=val_transform)
     _check_labels(training, validation, config)
+    if config.instances:
+        config = with_instance_facts(config, training)
     counts = zip(config.classes, validation.class_points, strict=False)
     config = calibrate(training, config.replace(val_classes=[name for name, n in counts if n]))
     _log.info(_describe(config, training, validation, dataset.describe(config, "val")))

@@ -4,10 +4,12 @@ import contextlib
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
 from kpconv.batch import Batch
@@ -18,10 +20,12 @@ from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.engine import Engine
 from kpconv.metrics import Scores
 from kpconv.nn.losses import CrossEntropy, OwnLoss
+from kpconv.nn.outputs import logits_of
 from kpconv.nn.plan import plan_for
 from kpconv.runtime import autocast, evaluating
 from kpconv.tasks.task import CropResult, Task, Validation
 from kpconv.training.diagnostics import explain_divergence
+from kpconv.training.instances import CentreLoss
 from kpconv.training.ranks import Ranks
 from kpconv.training.run_folder import VALIDATION_LOSS
 
@@ -142,6 +146,27 @@ class LossValidationPass(ValidationPass):
         return result.tolist()
 
 
+class InstanceValidationPass(ValidationPass):
+    """Classes are soon learnt, so the best model is also the one whose cells vote on target."""
+
+    def run(self, epoch: int, most_seconds: float) -> tuple[Scores, dict[str, str]]:
+        self._centres = CentreLoss(self._engine.config, self._engine.device)
+        self._hits = torch.zeros(2, device=self._engine.device)
+        scores, lines = super().run(epoch, most_seconds)
+        hits, cells = self._ranks.total(self._hits).tolist()
+        return replace(scores, details={"on_target": hits / cells if cells else None}), lines
+
+    def _usual_headline(self, scores: Scores) -> Headline:
+        known = [score for score in (scores.miou, scores.details["on_target"]) if score is not None]
+        return Headline("mIoU times votes on target", math.prod(known), is_cost=False)
+
+    def _result(self, net: nn.Module, batch: Batch) -> np.ndarray:
+        with autocast(self._engine.config.precision, self._engine.device):
+            outputs = net(batch)
+        self._hits += self._centres.hits(outputs, batch)
+        return to_numpy(self._engine.task.point_probabilities(logits_of(outputs), batch))
+
+
 def validation_for(
     engine: Engine, loader: Loader, ranks: Ranks, folder: Path, loss: CrossEntropy | OwnLoss
 ) -> ValidationPass:
@@ -152,4 +177,5 @@ def validation_for(
             "Class scores are validated on the data as it is. Leave val_transform out: it is for a "
             "run that is judged by its loss."
         )
-    return ValidationPass(engine, loader, ranks, folder)
+    kind = InstanceValidationPass if engine.config.instances else ValidationPass
+    return kind(engine, loader, ranks, folder)
