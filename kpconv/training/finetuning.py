@@ -140,6 +140,13 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
     if not fitting & dict(net.named_parameters()).keys():
         raise ModelError(f"No weight of {checkpoint.path} fits this network.")
     fresh = {name: tensor.clone() for name, tensor in net.state_dict().items()}
+    # Otherwise one of the two is mostly a part of the other, as an encoder or a backbone is.
+    if len(fitting) < min(len(old_weights), len(fresh)) / 2:
+        raise ModelError(
+            f"Most of {checkpoint.path} does not fit this network, which would learn nearly from "
+            "scratch. Keep its network and features, as kpconv.finetuning_config does, or train "
+            "without it."
+        )
     weights = {name: checkpoint.weights[name] for name in fitting}
     # Kernel points are stored in metres, and must follow a new cell size.
     stretch = (config.cell_size * config.conv_radius) / (old.cell_size * old.conv_radius)
@@ -155,12 +162,6 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
         len(new),
         f" ({named})" if new else "",
     )
-    if len(weights) < len(old_weights) / 2:
-        _log.warning(
-            "Most of %s does not fit this network, and is not used. kpconv.finetuning_config gives "
-            "the settings under which it does.",
-            checkpoint.path,
-        )
 
 
 def _weights_for(stack: BlockStack, prefix: str, checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -116,7 +116,7 @@ def test_an_export_keeps_every_head(cli, tile, tmp_path):
         assert_matches(found[name], values)
 
 
-def test_the_built_in_model_is_fine_tuned_whole_beside_a_new_head(survey, tmp_path, caplog):
+def test_the_built_in_model_is_fine_tuned_whole_beside_a_new_head(survey, tmp_path):
     def echoes(outputs, batch):
         return (outputs["echoes"][:, 0] - batch.fields["number_of_returns"]).square().mean()
 
@@ -126,9 +126,8 @@ def test_the_built_in_model_is_fine_tuned_whole_beside_a_new_head(survey, tmp_pa
     net = KPFCNN(config, heads={"echoes": 1})
     trainer = kpconv.ModelTrainer(net, config, "asprs", True, out=tmp_path / "a", extra_loss=echoes)
     assert trainer.train(*loaders).accuracy > 0.85
-    assert "does not fit" not in caplog.text
 
     config = config.replace(network="kpconvd_context", remember=0)
     config = config.replace(architecture=kpconv.Config().architecture, width_growth=1.25)
-    kpconv.ModelTrainer(KPFCNN(config), config, "asprs", True, out=tmp_path / "b")
-    assert "does not fit this network" in caplog.text
+    with pytest.raises(kpconv.KPConvError, match="does not fit this network"):
+        kpconv.ModelTrainer(KPFCNN(config), config, "asprs", True, out=tmp_path / "b")
