@@ -15,6 +15,8 @@ from kpconv.data.source import Source
 from kpconv.errors import DataError, SettingsError
 from kpconv.inference import instances, mosaics
 from kpconv.inference.labelling import CellResults
+from kpconv.report.colors import layers_of
+from kpconv.report.viewer_points import read_view
 from kpconv.specs import TO_CENTRE
 
 CLASSES = {"ground": [2], "bush": [5]}
@@ -191,3 +193,14 @@ def test_benchmarks_give_their_instances(real_data, name, thing, stuff):
     config, *_ = kpconv.prepare(Config(instances="instance", **where, **sizes))
     assert thing in config.instance_sizes
     assert stuff not in config.instance_sizes
+
+
+def test_a_picture_colours_the_found_instances_and_the_files_own(cli, run, tmp_path):
+    cli("predict", run, run.parent / "val.laz", "--out", tmp_path / "a.laz")
+    config = Config(instances="bush_id")
+    viewed = read_view([tmp_path / "a.laz"], None, config, 10**6)
+    layers = {layer.name: layer.paint() @ [1, 256, 65536] for layer in layers_of(viewed, config)}
+    for name, field in (("Instance", "instance"), ("Own instance", "bush_id")):
+        ids = viewed.sample.fields[field]
+        assert_same_partition(layers[name] - layers[name][ids == 0][0], ids)
+    cli("view", tmp_path / "a.laz", "--out", tmp_path / "a.png", "--color", "instance")

@@ -4,10 +4,12 @@ import dataclasses
 import io
 import re
 
+import matplotlib.colors
 import matplotlib.image
 import numpy as np
 import pytest
 from helpers import CLASS_OPTIONS, TINY_OPTIONS
+from playwright.sync_api import expect
 from viewing import drag_through, save, settle
 
 from kpconv import Cloud, read_cloud, write_cloud
@@ -230,3 +232,16 @@ def test_the_report_of_a_real_run_can_be_read(visit, cli, survey, tmp_path):
     assert page.get_by_alt_text("Where the mistakes are").evaluate("image => image.naturalWidth")
     losses = np.loadtxt(tmp_path / "run/training.txt", skiprows=1)[:, 2]
     assert f"{losses[-6:].mean():.3f}" in text
+
+
+def test_instances_have_a_colour_each_and_a_click_names_one(view, cloud, tmp_path):
+    ids = np.where(cloud.xyz[:, 0] > np.median(cloud.xyz[:, 0]), 70_000_001, 70_000_002)
+    fields = {"instance": ids.astype(np.uint32)}
+    write_cloud(tmp_path / "a.ply", Cloud(cloud.xyz, fields, predicted_fields=("instance",)))
+    page = view(tmp_path / "a.ply")
+    page.get_by_role("button", name="Instance").click()
+    colors = picture(page).reshape(-1, 3)
+    hues = matplotlib.colors.rgb_to_hsv(colors[np.ptp(colors, axis=1) > 0.15])[:, 0]
+    assert (np.histogram(hues, 5, (0, 1))[0] > 0.2 * len(hues)).sum() == 2
+    page.mouse.click(500, 300)
+    expect(page.locator("body")).to_contain_text(re.compile("7000000[12]"))
