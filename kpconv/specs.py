@@ -14,7 +14,7 @@ SHAPE_TASKS = ("classification", "part_segmentation")
 # Seen from above, cells are stored in squares of this side. Context cells are cubes of it.
 BUCKET_IN_CELLS = 16
 OBJECT_REACH = 32  # in buckets: how far the land around a cell has a say in its object's class
-INSTANCE_REACH = 16  # the same for an instance, in the radii of its class's typical one
+INSTANCE_REACH = 22  # the same for an instance, in the radii of its class's typical one
 # The head, and the field of a batch, with each cell's way to the centre of its instance. The head
 # gives it in buckets.
 TO_CENTRE = "to_centre"

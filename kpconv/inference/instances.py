@@ -23,8 +23,12 @@ from kpconv.specs import INSTANCE_REACH
 _BINS_IN_A_RADIUS = np.array([5, 5, 1.5])  # of the class's typical instance, along x, y and z
 # In bins: how far a vote counts, how far apart peaks are, and how far a vote goes to its peak.
 _BLUR, _APART, _CATCHMENT = 2.5, 3.5, 10
-# Two cells affect each other through a vote of each, and the lengths above.
-_LONGEST_VOTE = (INSTANCE_REACH * _BINS_IN_A_RADIUS[0] - _BLUR - _APART - _CATCHMENT) / 2 - 2
+# A peak joins a higher one if either lies within the other's body, which ends this many standard
+# deviations out. It does so over a few bins at most, and then once more.
+_BODY, _WIDEST_JOIN = 2.25, 15
+# Two cells affect each other through a vote of each, and all the lengths above.
+_BETWEEN_VOTES = _BLUR + _APART + _CATCHMENT + 2 * _WIDEST_JOIN
+_LONGEST_VOTE = (INSTANCE_REACH * _BINS_IN_A_RADIUS[0] - _BETWEEN_VOTES) / 2 - 2
 _LOWEST_PEAK = 0.05  # of a typical instance's cells
 _CELLS_AT_ONCE, _BINS_AT_ONCE = 400_000, 20_000
 
@@ -52,10 +56,9 @@ def find_instances(
         found = []
         for label, name in enumerate(settings.classes):
             if name in settings.instance_sizes and (is_own & (chosen := classes == label)).any():
-                *radii, typical_cells = settings.instance_sizes[name]
                 votes = np.nan_to_num(ways[rows[chosen]]) * settings.bucket_size
-                bins = _bins_of(take(cells.xyz, rows[chosen]), votes, *radii)
-                members, peaks, scores = _gather(bins, typical_cells)
+                xyz, size = take(cells.xyz, rows[chosen]), settings.instance_sizes[name]
+                members, peaks, scores = _gather(xyz, votes, *size)
                 is_kept = is_own[chosen] & (members >= 0)
                 peaks = np.pad(peaks, [(0, 0), (1, 0)], constant_values=label)
                 found.append(_Found(rows[chosen][is_kept], members[is_kept], peaks, scores))
@@ -75,30 +78,57 @@ def find_instances(
     return Instances(of_cells, list(places), np.array(scores), np.arange(len(scores), dtype="u4"))
 
 
-def _bins_of(xyz: np.ndarray, votes: np.ndarray, across: float, upright: float) -> np.ndarray:
+def _gather(
+    xyz: np.ndarray, ways: np.ndarray, across: float, upright: float, typical_cells: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From the votes of one class's cells: each one's peak or -1, and each peak's bin and score."""
     sides = np.array([across, across, upright]) / _BINS_IN_A_RADIUS
-    steps = votes / sides
+    steps = ways / sides
     steps /= np.maximum(np.linalg.norm(steps, axis=1, keepdims=True) / _LONGEST_VOTE, 1)
-    return np.floor(xyz / sides + steps).astype(np.int64)
+    votes = np.floor(xyz / sides + steps)
+    _, bins, bounds = group(votes)
+    peaks, heights = _peaks(bins, bounds[:, 1] - bounds[:, 0], _LOWEST_PEAK * typical_cells)
+    if len(peaks) == 0:
+        return np.full(len(xyz), -1), peaks.astype(np.int64), heights
+
+    nearest = radius_neighbors(votes, peaks, _CATCHMENT, 1, threads=1)[:, 0]
+    is_central = np.linalg.norm(votes - peaks.take(nearest, axis=0, mode="clip"), axis=1) <= _BLUR
+    joined = _join(peaks, nearest[is_central], steps[is_central])
+    return np.append(joined, -1)[nearest], peaks.astype(np.int64), heights / typical_cells
 
 
-def _gather(votes: np.ndarray, typical_cells: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """From the bin of each vote: its peak or -1, each peak's bin, and each peak's score."""
-    order, bins, bounds = group(votes)
-    counts = bounds[:, 1] - bounds[:, 0]
+def _peaks(bins: np.ndarray, counts: np.ndarray, lowest: float) -> tuple[np.ndarray, np.ndarray]:
+    """The bins that stand above all around them, and their heights; the lowest first."""
     heights = _blurred(bins, counts)
+    # The bins are sorted, so equal heights come in the same order in any tile.
+    order = heights.argsort(kind="stable")[(heights < lowest).sum() :]
+    is_peak = np.zeros(len(order), bool)
+    for rows, table in _neighbors(bins[order], _APART):
+        highest = np.where(table < len(order), table, -1).max(axis=1)
+        is_peak[rows] = highest == np.arange(len(order))[rows]
+    return bins[order[is_peak]], heights[order[is_peak]]
 
-    # Of equal heights the last bin wins. Bins are sorted, so it is the same one in any tile.
-    high = np.flatnonzero(heights >= _LOWEST_PEAK * typical_cells)
-    ranks = np.append(heights[high].argsort(kind="stable").argsort(), -1)
-    best = [ranks[table].max(axis=1) for _, table in _neighbors(bins[high], _APART)]
-    peaks = high[np.concatenate([ranks[:0], *best]) == ranks[:-1]]
 
-    members = np.full(len(votes), -1)
-    if len(peaks):
-        nearest = radius_neighbors(bins * 1.0, bins[peaks] * 1.0, _CATCHMENT, 1, threads=1)
-        members[order] = np.where(nearest < len(peaks), nearest, -1)[:, 0].repeat(counts)
-    return members, bins[peaks], heights[peaks] / typical_cells
+def _join(peaks: np.ndarray, voted: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """The peak that each one ends in. An instance that is larger than usual has several.
+
+    `steps` are the ways of the votes that lie at the peaks `voted`, so they show each one's body.
+    """
+    moments = np.zeros((len(peaks), 3, 3))
+    np.add.at(moments, voted, steps[:, :, None] * steps[:, None])
+    moments /= np.bincount(voted, minlength=len(peaks)).clip(min=1)[:, None, None]
+
+    own = np.arange(len(peaks))
+    others = radius_neighbors(peaks, peaks, _WIDEST_JOIN, threads=1)  # Itself comes first.
+    others = np.where(others < len(peaks), others, own[:, None])
+    gaps = peaks[others] - peaks[:, None]
+    variances = np.maximum(  # along each gap, times its squared length
+        np.einsum("pni,pij,pnj->pn", gaps, moments, gaps),
+        np.einsum("pni,pnij,pnj->pn", gaps, moments[others], gaps),
+    )
+    is_within = np.square(gaps).sum(axis=2) ** 2 < _BODY**2 * variances
+    joined = others[own, (is_within & (others > own[:, None])).argmax(axis=1)]
+    return joined[joined]
 
 
 def _blurred(bins: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -112,7 +142,6 @@ def _blurred(bins: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def _neighbors(bins: np.ndarray, radius: float) -> Iterator[tuple[slice, np.ndarray]]:
     """A few rows of the table at a time, since each may be long."""
-    places = bins.astype(float)
     for first in range(0, len(bins), _BINS_AT_ONCE):
         rows = slice(first, first + _BINS_AT_ONCE)
-        yield rows, radius_neighbors(places[rows], places, radius, threads=1)
+        yield rows, radius_neighbors(bins[rows], bins, radius, threads=1)
