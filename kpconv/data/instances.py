@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kpconv.cloud import Cloud
+from kpconv.cloud import Cloud, match_field
 from kpconv.data.blocks import group
 from kpconv.data.cells import CellCounts, Cells
 from kpconv.data.source import Source
@@ -22,19 +22,30 @@ from kpconv.specs import TO_CENTRE
 INSTANCE_ID = "instance_id"  # among the fields of cells and of batches
 
 
+def lack_of_ids(cloud: Cloud, scheme: ClassScheme) -> str | None:
+    """Why the cloud has no true instances; None if it has."""
+    if (name := match_field(scheme.instances or "", cloud.fields)) is None:
+        fields = ", ".join(cloud.fields) or "none"
+        return f"it lacks the field {scheme.instances!r}. It has: {fields}"
+    return f"its field {name!r} is a prediction" if name in cloud.predicted_fields else None
+
+
 def read_ids(cloud: Cloud, scheme: ClassScheme) -> np.ndarray:
-    """(N,) int64. Many programs save them as floats, where NaN is no instance."""
-    name = scheme.instances or ""
-    if (ids := cloud.find(name)) is None:
+    """(N,) int64. Many programs save them as floats, where NaN or a huge value is no instance."""
+    if reason := lack_of_ids(cloud, scheme):
         raise DataError(
-            f"{cloud.name} lacks the field {name!r}, which the setting instances names. "
-            f"It has: {', '.join(cloud.fields) or 'none'}."
+            f"{cloud.name} has no true instances: {reason}. Name them with --set instances=FIELD, "
+            "or do without them with --set instances=null."
         )
+    ids = cloud.fields[match_field(scheme.instances or "", cloud.fields) or ""]
     if ids.dtype.kind == "f":
-        ids = np.nan_to_num(ids, nan=-1, posinf=0.5, neginf=0.5)
+        ids = np.where(np.abs(ids) < 2**62, ids, -1)
     if ids.ndim > 1 or ids.dtype.kind not in "iuf" or (ids % 1).any():
-        raise DataError(f"{cloud.name}: {name!r} must hold a whole number for each point.")
-    return ids.astype(np.int64)
+        raise DataError(
+            f"{cloud.name}: {scheme.instances!r} must hold a whole number for each point."
+        )
+    # The top bit of a 64-bit hash must not make it negative.
+    return (ids % np.uint64(2**63 - 1) if ids.dtype == np.uint64 else ids).astype(np.int64)
 
 
 def subsample_with_centres(source: Source, settings: CellSettings) -> tuple[Cells, CellCounts]:

@@ -13,7 +13,7 @@ from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError
 from kpconv.inference.driver import Product, Run
 from kpconv.inference.engine import Engine
-from kpconv.inference.instance_numbers import with_survey_numbers
+from kpconv.inference.instance_numbers import numbering_of, with_survey_numbers
 from kpconv.inference.jobs import Job, options_digest
 from kpconv.inference.labelling import Mosaic
 from kpconv.inference.mosaics import shard_of
@@ -95,7 +95,8 @@ class FolderRun(Run):
         self.inputs = list[Path]()  # that fall to this process
         self.outcome = Outcome(folder)
         self.recorded: dict[str, Any] = {}  # in the manifest, with each job
-        self._options = options_digest(self.engine, self.config, f"{votes} {product}")
+        numbering = numbering_of(folder) if self.config.instance_sizes else ""
+        self._options = options_digest(self.engine, self.config, f"{votes} {product}{numbering}")
 
     def has_labelled(self, out: Path) -> bool:
         """Whether any process has written that output with these options, or a user has since."""

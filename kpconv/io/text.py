@@ -131,7 +131,7 @@ def _predicted_fields(names: list[str]) -> tuple[str, ...]:
     """Text cannot mark a column as ours, so they are known by their names and by coming last."""
     plain = [name.rpartition("kp_")[2] for name in names]
     start = max((i for i, name in enumerate(plain[:-1]) if name == "preds"), default=len(names))
-    ours = all(name == "confidence" or name.startswith("prob_") for name in plain[start + 1 :])
+    ours = all(re.fullmatch(r"confidence|instance|prob_.*", name) for name in plain[start + 1 :])
     return tuple(names[start:]) if ours else ()
 
 

@@ -75,7 +75,9 @@ def write_corrected(
         kept += int(is_kept.sum())
         new_codes.append(np.where(counted, new, np.nan))
         for name, column in columns.items():
-            column.append(new if name == field else cloud.fields[name])
+            values = new if name == field else cloud.fields[name]
+            # An instance is of one class, so a point that changes its class leaves it.
+            column.append(values * ~is_changed if name.endswith("instance") else values)
     if kept:
         _log.info("%s", f"{kept:,} kept, noise or withheld points keep their {into}.")
     stored, codes = {name: c.finish() for name, c in columns.items()}, new_codes.finish()

@@ -11,6 +11,7 @@ import pyproj
 
 from kpconv.config import Config
 from kpconv.data.frame import in_metres
+from kpconv.data.instances import lack_of_ids
 from kpconv.data.labels import find_label_field, holds_predictions, usable_points
 from kpconv.datasets.registry import dataset_for
 from kpconv.errors import KPConvError
@@ -144,6 +145,8 @@ def _problems_of(summary: FileSummary, config: Config) -> Iterator[str]:
     if len(cloud) == 0:
         yield f"{name} has no points."
         return
+    if config.instances and (reason := lack_of_ids(cloud, config)):
+        yield f"{name} has no true instances: {reason}."
     if unusable := (~usable_points(cloud, config)).mean():
         yield (
             f"{name}: {100 * unusable:.2g}% of the points are noise or withheld. They are left "

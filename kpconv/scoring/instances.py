@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from kpconv.batch import IGNORED
-from kpconv.cloud import Cloud, match_field
-from kpconv.data.instances import read_ids
+from kpconv.data.instances import lack_of_ids, read_ids
 from kpconv.data.labels import classes_of, read_meant_codes, usable_points
 from kpconv.data.source import Source
 from kpconv.inference.labelling import Labelling
@@ -27,11 +26,16 @@ class InstanceJudge:
 
     def add(self, source: Source, labelling: Labelling) -> None:
         settings, tally, done = self._scored, self._tally, 0
-        if (instances := labelling.results.instances) is None or not source.labelled:
+        instances = labelling.results.instances
+        if instances is None or not (source.labelled and settings.instances):
             return
         overlaps = Counter[tuple[Segment, Segment]]()
         for cloud in source.read():
-            if not self._has_truth(cloud):
+            if reason := lack_of_ids(cloud, settings):
+                warn_once(
+                    f"A file's instances are not scored: {reason}. If the true ones are in "
+                    "another field, add --set instances=FIELD."
+                )
                 return
             rows = slice(done, done := done + len(cloud))
             labels = classes_of(read_meant_codes(cloud, settings), settings)
@@ -43,17 +47,8 @@ class InstanceJudge:
         tally.add(overlaps, dict(zip(instances.numbers.tolist(), instances.scores, strict=True)))
 
     def scores(self) -> dict[str, Any]:
+        """Nothing without a true instance, since the other classes alone would flatter them."""
         scores = self._tally.scores()
-        return scores if scores["panoptic"] else {}
-
-    def _has_truth(self, cloud: Cloud) -> bool:
-        if not (wanted := self._scored.instances):
-            return False
-        name = match_field(wanted, cloud.fields)
-        if name is None or name in cloud.predicted_fields:
-            warn_once(
-                f"Instances are not scored in a file whose field {wanted!r} is missing, or is a "
-                "prediction. If its true ones are in another, add --set instances=FIELD."
-            )
-            return False
-        return True
+        if scores["panoptic"] and scores["ap50"] is None:
+            warn_once("Instances are not scored, since no point of their classes has an id.")
+        return {} if scores["ap50"] is None else scores

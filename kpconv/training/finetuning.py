@@ -26,7 +26,7 @@ from kpconv.nn.networks import KPFCNN, LAST_LAYER
 from kpconv.nn.stack import BlockStack
 from kpconv.runtime import evaluating
 from kpconv.settings.base import INPUT, NETWORK
-from kpconv.specs import NETWORKS, overlay
+from kpconv.specs import NETWORKS, TO_CENTRE, overlay
 
 _log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def inherited_settings(
     defaults = overlay({"task": old.task, **recipe}, layers)
     if (defaults | given)["task"] != old.task:
         return defaults
-    defaults |= {"architecture": old.architecture, "instances": old.instances}
+    defaults["architecture"] = old.architecture
     new = Config(**overlay(defaults, given))
     if start.card and not (new.classes or new.edits or new.dataset):
         defaults["classes"] = _with_new_codes(old, new)
@@ -83,6 +83,7 @@ def inherited_settings(
         defaults["classes"] = classes_to_fine_tune(new.edits, old.classes)
         new = new.replace(classes=defaults["classes"])
     new = dataset_for(new).propose(new)
+    defaults |= _kept_instances(old, new)
     merged = {n: m for n, m in match_classes(old, new).items() if m in old.subclasses}
     defaults["subclasses"] = {name: old.subclasses[match] for name, match in merged.items()}
     # The built-in model knows every density, whatever cells would be proposed for it.
@@ -98,6 +99,14 @@ def inherited_settings(
     limits = {"neighbor_limits": old.neighbor_limits, "rehearse": rehearses}
     known = {"trained_density": old.trained_density} if start.card else {}
     return _GENTLE | limits | known | {"judge_objects": old.judge_objects} | defaults
+
+
+def _kept_instances(old: Config, new: Config) -> dict[str, Any]:
+    """A model goes on learning instances. Strokes have none, so there it keeps its old votes."""
+    if not new.edits:
+        return {"instances": old.instances}
+    sizes = {name: size for name, size in old.instance_sizes.items() if name in new.classes}
+    return {"instance_sizes": sizes, "heads": {TO_CENTRE: 3}} if sizes else {}
 
 
 def _with_new_codes(old: Config, new: Config) -> dict[str, list[int]]:
@@ -125,7 +134,7 @@ def can_remember(old: Config, new: Config) -> bool:
         "cell_size",
     }
     is_same = old.model_dump(include=shared) == new.model_dump(include=shared)
-    is_same &= not old.heads and old.network in NETWORKS  # Its answers must be logits alone.
+    is_same &= old.heads.keys() <= {TO_CENTRE} and old.network in NETWORKS  # We know its answers.
     return is_same and old.task == "cloud_segmentation" and len(match_classes(old, new)) >= 2
 
 

@@ -88,7 +88,7 @@ def settings_with_loss(net: nn.Module, config: Config, objective: Objective) -> 
         raise SettingsError(
             "A network without class scores needs a loss: ModelTrainer(net, config, loss=...)."
         )
-    unused = config.heads.keys() - ({TO_CENTRE} if config.instances else set())
+    unused = config.heads.keys() - ({TO_CENTRE} if config.instance_sizes else set())
     if loss is None and unused:
         raise SettingsError(
             f"The head {min(unused)!r} would learn nothing without a loss. Give one, "

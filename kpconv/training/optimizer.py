@@ -11,7 +11,6 @@ from kpconv.batch import Batch
 from kpconv.errors import SettingsError
 from kpconv.nn import deformation_regularizer
 from kpconv.nn.losses import CrossEntropy, OwnLoss, Terms
-from kpconv.nn.outputs import logits_of
 from kpconv.runtime import autocast
 from kpconv.settings import Training
 from kpconv.training.muon import Muon
@@ -36,7 +35,7 @@ class Optimizer:
         loss: CrossEntropy | OwnLoss,
         device: torch.device,
         ranks: Ranks | None = None,
-        retention: Callable[[Tensor, Batch], Tensor] | None = None,
+        retention: Callable[[Any, Batch], Tensor] | None = None,
         own: torch.optim.Optimizer | None = None,
     ) -> None:
         self._retention, self._is_own = retention, own is not None
@@ -111,7 +110,7 @@ class Optimizer:
             terms[name] = terms.get(name, 0) + part.detach() / totals[:1]
         regularizer = deformation_regularizer(self._net) * (self._training.deform_power / batches)
         if self._retention:
-            regularizer = regularizer + self._retention(logits_of(outputs), batch) / batches
+            regularizer = regularizer + self._retention(outputs, batch) / batches
         # DDP averages the ranks' gradients, but each rank holds a share of a sum.
         ((loss + regularizer) * self._ranks.count).backward()
         return torch.stack([loss, regularizer, accuracy]).detach()

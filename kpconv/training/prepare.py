@@ -58,6 +58,8 @@ def prepare(
     """
     if not (config.train_data or config.dataset) and train is None:
         raise SettingsError("There is no training data. Name its files or folders in train_data.")
+    if config.edits and config.instances:
+        raise SettingsError("edits hold classes, and no instances. Leave out one of the two.")
     for name, given in (("transform", transform), ("val_transform", val_transform)):
         if given is not None and not callable(given):
             raise SettingsError(f"{name} must be a function of (crop, rng), not {given!r}.")

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +16,10 @@ from kpconv.data.source import Source
 from kpconv.inference.engine import Engine
 from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import build_network, load_weights
+from kpconv.nn.outputs import logits_of
 from kpconv.nn.plan import plan_for
 from kpconv.settings import Reading
+from kpconv.specs import TO_CENTRE
 from kpconv.tasks.task import Tally
 from kpconv.training.finetuning import match_classes
 from kpconv.training.rehearsal import BARE_TOWN, are_painted
@@ -28,6 +31,7 @@ _ON_REHEARSAL, _ON_OWN_DATA = 3, 0.05
 # While a new class is taught: on an old class's unlabelled points, each class alike. The second
 # is a price, which things that are much like the labelled ones can still pay.
 _ON_OLD_CLASSES, _ON_TAKING = 1, 0.5
+_ON_VOTES = 3  # for the centres of instances, where the new data has none
 _FEWEST_CELLS = 200  # A class with fewer in a batch counts for less.
 _MOST_OF_A_CLASS, _FEWEST_TO_WARN = 0.5, 100  # a share; points
 _MOST_SECONDS = 20  # after which no further cloud is compared
@@ -49,6 +53,9 @@ class Retention:
         self.old, self._weight = old.config, config.remember
         self.net = load_weights(build_network(old.config), old).to(device).eval()
         self._plan = plan_for(self.net)
+        self._keeps_votes = (
+            TO_CENTRE in config.heads.keys() & self.old.heads and not config.instances
+        )
         matches = match_classes(old.config, config)
         # (old classes, new classes). A dropped class has a row of zeros, and a new one a column.
         self.becomes = np.array(
@@ -70,13 +77,14 @@ class Retention:
         unshown = (1 - counts / max(counts[is_new].sum(), 1)).clip(min=0)
         self._prices = torch.tensor(_ON_TAKING * unshown, dtype=torch.float32, device=device)
 
-    def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, outputs: Any, batch: Batch) -> Tensor:
         assert batch.labels is not None and batch.clouds is not None
         with torch.no_grad():
-            answers = self._becomes.T @ self._plan(batch).float().T.contiguous().softmax(dim=0)
+            before = self._plan(batch)
+            answers = self._becomes.T @ logits_of(before).float().T.contiguous().softmax(dim=0)
         clouds = batch.clouds.repeat_interleave(batch.lengths[0])
         is_rehearsed = clouds < 0
-        now = logits.float().T.contiguous().softmax(dim=0)
+        now = logits_of(outputs).float().T.contiguous().softmax(dim=0)
         # A new class may take the user's points, and what stands in a garden: it could be a class
         # of shrubs. It may not take the rest, or a class of water would flood the streets.
         is_held = (clouds == BARE_TOWN) | is_rehearsed & self._is_surface[:, None]
@@ -87,6 +95,9 @@ class Retention:
         loss = _ON_REHEARSAL * means[0] + _ON_OWN_DATA * means[1]
         if self._is_teaching:
             loss = loss + self._guard_old_classes(answers, now, is_own, batch.labels)
+        if self._keeps_votes:
+            moves = outputs[TO_CENTRE].float() - before[TO_CENTRE].float()
+            loss = loss + _ON_VOTES * moves.abs().mean()
         return self._weight * loss
 
     def _guard_old_classes(

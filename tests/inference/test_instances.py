@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import SMALL, as_options
+from helpers import SMALL, as_options, edits_for
 
 import kpconv
 from kpconv import Cloud, Config, Predictor, read_cloud, write_cloud
@@ -66,11 +66,64 @@ def test_a_model_learns_instances_and_is_scored_on_them(cli, run):
     assert f"{scores['ap50']:.3f}" in cli("test", run).out
 
 
-def test_a_prediction_is_no_truth(cli, run, tmp_path):
-    cli("predict", run, run.parent / "val.laz", "--out", tmp_path / "a.laz")
-    said = cli("test", run, tmp_path / "a.laz", "--set", "instances=instance", "--json")
+@pytest.mark.parametrize("name", ["a.laz", "a.csv"])
+def test_a_prediction_is_no_truth(cli, run, tmp_path, name):
+    write_cloud(tmp_path / "raw.laz", orchard(2, 2))
+    cli("predict", run, tmp_path / "raw.laz", "--out", tmp_path / name)
+    ours = "--set", "instances=instance"
+    said = cli("test", run, tmp_path / name, *ours, "--json")
     assert "pq" not in json.loads(said.out)
     assert "is a prediction" in said.err
+    assert "is a prediction" in cli("inspect", tmp_path / name, *ours).out
+    refused = cli("train", tmp_path / name, *ours, "--out", tmp_path / "r", status=2)
+    assert "is a prediction" in refused.err
+
+
+def test_the_ground_alone_gives_no_panoptic_score(cli, run, tmp_path):
+    cloud = orchard(2, 2)
+    cloud.fields["bush_id"][:] = 0
+    write_cloud(tmp_path / "a.laz", cloud)
+    said = cli("test", run, tmp_path / "a.laz", "--json")
+    assert "pq" not in json.loads(said.out)
+    assert "has an id" in said.err
+
+
+def test_a_folder_that_has_lost_its_numbering_is_labelled_again(cli, run, tmp_path):
+    for number in range(2):
+        write_cloud(tmp_path / f"tiles/{number}.laz", orchard(4, 2, corner=(900 * number, 0, 0)))
+    command = "predict", run, tmp_path / "tiles", "--out", tmp_path / "out"
+    cli(*command)
+    assert "2 already done" in cli(*command).out
+    for name in (".kpconv-instances.sqlite", "1.laz"):
+        (tmp_path / "out" / name).unlink()
+    cli(*command)
+    a, b = (read_cloud(tmp_path / f"out/{n}.laz").fields["instance"] for n in range(2))
+    assert set(a) & set(b) == {0}
+
+
+def test_corrections_leave_the_instances_of_the_other_points(cli, run, tmp_path):
+    cli("predict", run, run.parent / "val.laz", "--out", tmp_path / "a.laz")
+    before = read_cloud(tmp_path / "a.laz")
+    edits = json.loads(edits_for(tmp_path / "a.laz").read_text())
+    edits |= {"classes": before.predicted_classes, "added": {}, "is_prediction": True}
+    bush = {"sources": ["high_vegetation"], "path": [[500_008, 4_000_008]], "radius": 2}
+    edits["strokes"][0] |= bush | {"target": "ground"}
+    (tmp_path / "e.json").write_text(json.dumps(edits))
+    cli("apply", tmp_path / "e.json", tmp_path / "a.laz", "--out", tmp_path / "b.laz")
+    after = read_cloud(tmp_path / "b.laz").fields
+    changed = after["preds"] != before.fields["preds"]
+    assert 50 < changed.sum() < 1000
+    np.testing.assert_array_equal(after["instance"], before.fields["instance"] * ~changed)
+
+    options = as_options({"steps_per_epoch": 10, "epochs": 1})
+    start = "--finetune", run, "--edits", tmp_path / "e.json"
+    cli("train", tmp_path / "a.laz", *start, "--out", tmp_path / "r", *options)
+    tuned = Predictor(tmp_path / "r").config
+    assert tuned.remember and tuned.instance_sizes == Predictor(run).config.instance_sizes
+    scored = cli(
+        "test", tmp_path / "r", run.parent / "val.laz", "--set", "instances=bush_id", "--json"
+    )
+    assert json.loads(scored.out)["pq_things"] > 0.7
 
 
 def test_a_users_own_field_of_that_name_is_kept(cli, run, tmp_path):
@@ -139,6 +192,8 @@ def test_the_ways_to_the_centres_turn_with_the_points():
         (lambda ids: ids.astype(int) - 1, -1),
         (lambda ids: np.where(ids, ids, np.nan), -1),
         (lambda ids: ids.astype(np.float32), 0),
+        (lambda ids: np.where(ids, ids, np.finfo(float).max), -1),
+        (lambda ids: np.where(ids, ids + np.uint64(2**63), 0).astype(np.uint64), 0),
         (lambda ids: ids + 1, 0),  # The ground is one instance, which makes it none.
     ],
 )
