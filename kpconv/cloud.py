@@ -1,5 +1,6 @@
 """A point cloud in memory, whatever file it came from."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -94,7 +95,8 @@ class Cloud:
         if self._sample is not None:
             return self._sample
         some = self.xyz[:: 1 + len(self) // _SAMPLE_POINTS]
-        return some[(np.abs(some) < 1e12).all(axis=1)]
+        is_sane = np.abs(some) < 1e12
+        return some.copy() if is_sane.all() else some[is_sane.all(axis=1)]
 
     def find(self, name: str) -> np.ndarray | None:
         """Look up a field, in any letter case or under one of its usual other names.
@@ -109,6 +111,7 @@ class Cloud:
         return None if found is None else self.fields[found]
 
 
+@functools.lru_cache(1024)
 def _loosely(name: str) -> str:
     return re.sub(rf"^scalar_|[(\[]{_UNIT}[)\]]|[\W_]", "", name.lower())
 

@@ -76,6 +76,7 @@ BLOCKS = {
     "cell_pool": BlockSpec("blocks.MaxPool", step=1, link="cells"),
     "cell_pool_paper": BlockSpec("blocks.RealMaxPool", step=1, link="cells"),
     "global_average": BlockSpec("blocks.GlobalAverage", summarizes=True),
+    "global_pool": BlockSpec("blocks.GlobalPool", summarizes=True),
     "nearest_upsample": BlockSpec("blocks.Upsample", step=-1),
     "abstraction": _ABSTRACTION,
     "abstraction_msg": replace(_ABSTRACTION, balls=(Ball(0.5, 16), Ball(1, 32))),

@@ -34,7 +34,7 @@ from kpconv.settings.base import CELLS, READING, Shapes
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 14  # Raise it whenever the code changes what an entry holds.
+_VERSION = 15  # Raise it whenever the code changes what an entry holds.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
 _CHECKSUM_SIZE = 4
@@ -54,16 +54,22 @@ def describe_cache() -> str:
     return f"{cache_folder()}: {len(sizes):,} entries, {sum(sizes) / 1e6:,.1f} MB"
 
 
-def entry_path(source: Source, settings: CellSettings, shaped_by: Shapes) -> Path:
-    if not (source.files or source.variant):
-        raise ValueError(f"{source.name} is in no file, so it cannot be cached")
-    files = []
-    for file in source.files:
-        status = file.stat()
-        files.append([str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+def entry_path(
+    sources: Sequence[Source], settings: CellSettings, shaped_by: Shapes, content: str
+) -> Path:
+    """`content` tells apart the kinds of entry that the same sources can have."""
+    described, resolved = [], functools.cache(os.path.realpath)
+    for source in sources:
+        if not (source.files or source.variant):
+            raise ValueError(f"{source.name} is in no file, so it cannot be cached")
+        described.append([source.variant])
+        for file in source.files:
+            (folder, name), status = os.path.split(file), file.stat()
+            stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            described[-1] += [resolved(folder), name, stamp]
     shaping = settings.model_dump(mode="json", include=settings.that_shape(shaped_by))
     key = json.dumps(
-        [_VERSION, files, source.variant, shaping, CELLS in shaped_by and settings.has_context]
+        [_VERSION, content, described, shaping, CELLS in shaped_by and settings.has_context]
     )
     return cache_folder() / (hashlib.sha256(key.encode()).hexdigest()[:32] + _SUFFIX)
 
@@ -131,7 +137,7 @@ class CloudSet:
 
     def __init__(self, sources: Sequence[Source], settings: CellSettings) -> None:
         self.sources, self._settings = sources, settings
-        self._paths = [entry_path(source, settings, READING | CELLS) for source in sources]
+        self._paths = [entry_path([s], settings, READING | CELLS, "cells") for s in sources]
         self._open = functools.lru_cache(_OPEN_AT_ONCE)(self._load)
         all_counts = []
         with progress("Subsampling") as report:
@@ -157,13 +163,7 @@ class CloudSet:
 
     def _build(self, source: Source) -> tuple[dict, Iterable[np.ndarray]]:
         cells, counts = subsample_source(source, self._settings, labelled=True)
-        if missing := [
-            name for name in self._settings.batch_fields if name not in cells.fields_by_name
-        ]:
-            raise DataError(
-                f"{source.name} lacks the field {missing[0]!r}, which batch_fields names. "
-                f"It has: {', '.join(next(iter(source.read())).fields) or 'none'}."
-            )
+        check_batch_fields(source, cells, self._settings)
         return asdict(counts), vars(cells).values() if source.cached else ()
 
     def _load(self, cloud: int) -> Cells:
@@ -173,6 +173,14 @@ class CloudSet:
         if not path.exists():  # The cache was cleared during the run.
             ensure_entry(path, functools.partial(self._build, source))
         return Cells(*open_entry(path)[1])
+
+
+def check_batch_fields(source: Source, cells: Cells, settings: CellSettings) -> None:
+    if missing := [name for name in settings.batch_fields if name not in cells.fields_by_name]:
+        raise DataError(
+            f"{source.name} lacks the field {missing[0]!r}, which batch_fields names. "
+            f"It has: {', '.join(next(iter(source.read())).fields) or 'none'}."
+        )
 
 
 def report_unlisted(unlisted: Counter[int], where: str) -> None:

@@ -5,6 +5,7 @@ coordinates check all three.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -54,13 +55,21 @@ def in_metres(cloud: Cloud, reading: Reading) -> np.ndarray:
     return xyz
 
 
+def in_unit_ball(xyz: np.ndarray) -> np.ndarray:
+    """A shape, centred on its box and scaled so that its farthest point is at 1."""
+    axes = np.array(xyz.T, order="C")  # NumPy is several times faster along long rows.
+    axes -= (axes.min(axis=1, keepdims=True) + axes.max(axis=1, keepdims=True)) / 2
+    axes /= np.sqrt(np.square(axes).sum(axis=0).max()) or 1
+    return np.ascontiguousarray(axes.T)
+
+
 def units_for(cloud: Cloud, reading: Reading) -> Units:
     """The units that the cloud's coordinates are read in."""
     stated = cloud.units or units_of(cloud.crs)
     if reading.force_unit or stated is None:
         unit = METRES_IN_UNIT[reading.force_unit or reading.unit]
         stated = unit, unit, cloud._height_unit or (1.0 if np.isnan(unit) else unit)
-        is_mixed = not (np.isnan(unit) or np.isclose(stated[2], unit, rtol=1e-5))
+        is_mixed = not (np.isnan(unit) or math.isclose(stated[2], unit, rel_tol=1e-5))
         if is_mixed and not reading.force_unit:
             raise DataError(
                 f"{cloud.name} states the {unit_name(stated[2])} as the unit of its heights, and "
@@ -84,6 +93,8 @@ def frame_of(cloud: Cloud, reading: Reading) -> Frame:
     sample, scales, axes = cloud._sampled(), tuple(units_for(cloud, reading)), reading.upright_axes
     if len(sample) == 0:
         return Frame((1, 1, 1))
+    if reading.crop_shape == "whole" and not np.isnan(scales[0]):
+        return Frame(scales, axes)
     middle, spans = np.median(sample, axis=0), np.ptp(sample, axis=0)
     could_be_degrees = abs(middle[0]) <= 360 and abs(middle[1]) <= 90
     if np.isnan(scales[0]):
@@ -96,8 +107,6 @@ def frame_of(cloud: Cloud, reading: Reading) -> Frame:
             raise _in_degrees(cloud, "has")
         height = 1.0 if np.isnan(scales[2]) else scales[2]
         return Frame((1, 1, height), globe=_LONGITUDE_AND_LATITUDE, meridian=_meridian(middle[0]))
-    if reading.crop_shape == "whole":
-        return Frame(scales, axes)
     is_needle = len(sample) >= _FEWEST_TO_JUDGE and 0 < 200 * max(spans[:2]) < min(spans[2], 200)
     if could_be_degrees and is_needle and not reading.force_unit:
         raise _in_degrees(cloud, "seems to have")

@@ -1,7 +1,7 @@
 """From the codes in a file to the places of classes in the settings, and back."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -136,13 +136,22 @@ def allowed_classes(scheme: ClassScheme) -> np.ndarray:
 
 def classes_of(codes: np.ndarray, scheme: ClassScheme) -> np.ndarray:
     """The label of each code, as a row of `allowed_classes`, or IGNORED: int16."""
+    return class_lookup(scheme)(codes)
+
+
+def class_lookup(scheme: ClassScheme) -> Callable[[np.ndarray], np.ndarray]:
+    """`classes_of`, prepared for many calls."""
     if not scheme.classes:
-        return np.zeros(len(codes), np.int16)
+        return lambda codes: np.zeros(len(codes), np.int16)
     labels = {places: label for label, places in enumerate(_label_sets(scheme))}
     pairs = sorted((code, labels[places]) for code, places in _classes_by_code(scheme).items())
     known, classes = np.array(pairs).T
-    places = np.searchsorted(known, codes).clip(max=len(known) - 1)
-    return np.where(known[places] == codes, classes[places], IGNORED).astype(np.int16)
+
+    def look_up(codes: np.ndarray) -> np.ndarray:
+        places = np.searchsorted(known[:-1], codes)
+        return np.where(known[places] == codes, classes[places], IGNORED).astype(np.int16)
+
+    return look_up
 
 
 def label_codes(scheme: ClassScheme) -> np.ndarray:

@@ -23,6 +23,7 @@ from kpconv.data.cache import CloudSet
 from kpconv.data.cells import Role
 from kpconv.data.crops import Context, Crop
 from kpconv.data.labels import find_label_field
+from kpconv.data.packed import open_clouds
 from kpconv.data.sampling import (
     BalancedSampler,
     Potentials,
@@ -77,7 +78,7 @@ class Loader(IterableDataset[Batch]):
     @property
     def clouds(self) -> CloudSet:
         if self._clouds is None:
-            self._clouds = CloudSet(self.sources, self.config)
+            self._clouds = open_clouds(self.sources, self.config)
         return self._clouds
 
     @functools.cached_property

@@ -72,9 +72,10 @@ class BalancedSampler:
 
     def __init__(self, clouds: CloudSet, settings: Batching) -> None:
         self._clouds, self._settings = clouds, settings
+        self._is_present = clouds.class_cells.any(axis=0)
 
     def draw(self, rng: np.random.Generator) -> Crop:
-        label = _pick(self._clouds.class_cells.sum(axis=0) > 0, rng)
+        label = _pick(self._is_present, rng)
         weights = self._clouds.class_cells[:, label]
         # Whole shapes count alike, whatever their size.
         cloud = _pick(weights if self._settings.crop_axes.any() else weights > 0, rng)

@@ -67,12 +67,11 @@ class Source:
 
 def sources_of_files(paths: Sequence[Path], columns: Sequence[str]) -> list[Source]:
     """Named after their files, with a number where two files share a name."""
-    counts = Counter(path.stem for path in paths)
+    stems = [path.stem for path in paths]
+    counts = Counter(stems)
     return [
-        Source.of_file(
-            path, path.stem if counts[path.stem] == 1 else f"{path.stem}_{number}", columns
-        )
-        for number, path in enumerate(paths)
+        Source.of_file(path, stem if counts[stem] == 1 else f"{stem}_{number}", columns)
+        for number, (path, stem) in enumerate(zip(paths, stems, strict=True))
     ]
 
 

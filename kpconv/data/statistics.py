@@ -1,7 +1,8 @@
 """Measures a source in one pass: its labels, its fields, its extent and its spacing."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -10,12 +11,14 @@ from kpconv.data.cache import ensure_entry, entry_path
 from kpconv.data.frame import in_metres
 from kpconv.data.labels import count_codes, has_las_labels, read_meant_codes, usable_points
 from kpconv.data.source import Source
+from kpconv.data.workers import map_groups
 from kpconv.errors import DataError
 from kpconv.geometry import nearest_neighbors
 from kpconv.settings import CellSettings
 from kpconv.settings.base import READING
 from kpconv.settings.data import MOST_CLASSES
 
+_SHAPES_IN_A_SAMPLE = 64
 _PROBES = 500
 _PROBE_NEIGHBORS = 12
 _SAMPLE_STRIDE = 101  # A prime, so that it cannot match the period of a scan pattern.
@@ -39,8 +42,30 @@ class Statistics:
 
 
 def measure_source(source: Source, settings: CellSettings) -> Statistics:
-    path = entry_path(source, settings, READING)
+    path = entry_path([source], settings, READING, "statistics")
     return Statistics(**ensure_entry(path, lambda: (asdict(_measure(source, settings)), ())))
+
+
+def measure_shapes(sources: Sequence[Source], settings: CellSettings) -> list[Statistics]:
+    """Of an even sample of many shapes. Unless the classes are known, each has the codes of all."""
+    measured = [_measure(source, settings) for source in even_sample(sources)]
+    if settings.classes:
+        return measured
+
+    def count(group: Sequence[Source]) -> Counter[int]:
+        clouds = (c[usable_points(c, settings)] for source in group for c in source.read())
+        return sum((count_codes(read_meant_codes(c, settings)) for c in clouds), Counter())
+
+    def count_all() -> tuple[list[tuple[int, int]], tuple[()]]:
+        codes = sum((codes for _, codes in map_groups(count, sources)), Counter[int]())
+        return sorted(codes.items()), ()
+
+    codes = ensure_entry(entry_path(sources, settings, READING, "codes"), count_all)
+    return [replace(statistics, codes=codes) for statistics in measured]
+
+
+def even_sample(sources: Sequence[Source]) -> Sequence[Source]:
+    return sources[:: 1 + (len(sources) - 1) // _SHAPES_IN_A_SAMPLE]
 
 
 def _measure(source: Source, settings: CellSettings) -> Statistics:

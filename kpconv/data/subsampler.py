@@ -15,7 +15,7 @@ from kpconv.cloud import Cloud, join_clouds
 from kpconv.data.batch_fields import FieldReader
 from kpconv.data.blocks import group, subsample_blocks
 from kpconv.data.cells import CellCounts, Cells, Role
-from kpconv.data.frame import frame_of, in_metres, lacks_unit
+from kpconv.data.frame import frame_of, in_metres, in_unit_ball, lacks_unit
 from kpconv.data.labels import (
     allowed_classes,
     classes_of,
@@ -205,8 +205,7 @@ class Subsampler:
             xyz = xyz * STEPS_IN_A_METRE
             np.divide(np.rint(xyz, out=xyz), STEPS_IN_A_METRE, out=xyz)
         if settings.normalize_shapes and len(xyz):
-            xyz = xyz - (xyz.min(axis=0) + xyz.max(axis=0)) / 2
-            xyz /= np.linalg.norm(xyz, axis=1).max() or 1
+            xyz = in_unit_ball(xyz)
         channels = reader.read(cloud, xyz, find_label_field(cloud, settings))
         indices = (first + usable).astype(np.int32)
         return Points(xyz, channels, indices, labels, self._fields.read(cloud))

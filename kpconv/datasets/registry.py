@@ -1,7 +1,6 @@
 """The data set that the settings name."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +33,11 @@ BENCHMARKS = {
     )
 }
 _LARGE_S3DIS = "S3DIS_large"
-_OWN_DATA = {
-    "cloud_segmentation": UserFiles(),
-    "slam_segmentation": UserFiles(),
-    "part_segmentation": UserShapes(),
-    "classification": UserShapeClasses(),
+_OWN_DATA: dict[str, type[UserFiles]] = {
+    "cloud_segmentation": UserFiles,
+    "slam_segmentation": UserFiles,
+    "part_segmentation": UserShapes,
+    "classification": UserShapeClasses,
 }
 
 
@@ -48,7 +47,7 @@ def find_benchmark(name: str) -> Benchmark | None:
 
 def dataset_for(config: Config) -> Dataset:
     if config.dataset is None:
-        return _OWN_DATA[config.task]
+        return _OWN_DATA[config.task]()
     if benchmark := find_benchmark(config.dataset):
         return benchmark
     raise SettingsError(
@@ -73,7 +72,7 @@ def dataset_of_clouds(
             f"{shared[0].name} and {contents[shared[0].variant]} are the same cloud. "
             "Its score would mean nothing: keep it in one split."
         )
-    return replace(_OWN_DATA[config.task], train=training, val=validation)
+    return _OWN_DATA[config.task](train=training, val=validation)
 
 
 def recipe_settings(name: str) -> dict[str, Any]:

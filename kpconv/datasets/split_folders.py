@@ -12,6 +12,7 @@ SPLIT_OF_NAME: dict[str, Split] = {
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_Names = tuple[str, ...]  # of folders, from the top down
 
 
 class Place(NamedTuple):
@@ -23,18 +24,18 @@ class Place(NamedTuple):
 
 def places_of(files: Sequence[Path], paths: Sequence[str]) -> dict[Path, Place]:
     """Splits lie side by side, at one depth. A lone folder named `train` may be a class."""
-    named, below = set(map(Path, paths)), defaultdict[Path, dict[Path, tuple[str, ...]]](dict)
-    for file in files:
+    named, below = set(map(Path, paths)), defaultdict[Path, dict[_Names, _Names]](dict)
+    for parts, file in {file.parts[:-1]: file for file in files}.items():
         top = next((folder for folder in file.parents if folder in named), file.parent)
-        below[top][file] = file.parts[len(top.parts) : -1]
-    places = {}
+        below[top][parts] = parts[len(top.parts) :]
+    places = {}  # of each folder
     for group in below.values():
         depth = _depth_of_splits(set(group.values()))
-        for file, folders in group.items():
+        for parts, folders in group.items():
             split = None if depth is None else _split_at(folders, depth)
             rest = tuple(name for n, name in enumerate(folders) if not (split and n == depth))
-            places[file] = Place(split, rest)
-    return places
+            places[parts] = Place(split, rest)
+    return {file: places[file.parts[:-1]] for file in files}
 
 
 def _split_at(folders: tuple[str, ...], depth: int) -> Split | None:

@@ -1,7 +1,7 @@
 """A user's own labelled files, and the part of them that is held out."""
 
 from collections.abc import Iterator, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from kpconv.data.source import Source, sources_of_files
 from kpconv.data.statistics import Statistics, measure_source
 from kpconv.datasets.corrected import Corrected, classes_of_edits
 from kpconv.datasets.dataset import Split
-from kpconv.datasets.split_folders import places_of
+from kpconv.datasets.split_folders import Place, places_of
 from kpconv.errors import DataError
 from kpconv.io.finding import find_clouds
 from kpconv.io.ownership import digest_of
@@ -33,6 +33,16 @@ class UserFiles:
     # What a program gave in place of the files of `train_data` and `val_data`.
     train: list[Source] | None = None
     val: list[Source] | None = None
+    _listed: dict[tuple[str, ...], dict[Path, Place]] = field(default_factory=dict, init=False)
+
+    def _places(self, paths: list[str]) -> dict[Path, Place]:
+        """The files in `paths`. Each folder is searched once, as it may hold thousands."""
+        if (key := tuple(paths)) not in self._listed:
+            self._listed[key] = places_of(find_clouds(paths), paths)
+        return self._listed[key]
+
+    def _splits_in(self, paths: list[str]) -> set[Split | None]:
+        return {place.split for place in self._places(paths).values()}
 
     def _has_val(self, config: Config) -> bool:
         return bool(self.val or config.val_data) or config.has_val_folders
@@ -66,9 +76,12 @@ class UserFiles:
         return Corrected(sources, config)
 
     def _in_splits(self, config: Config, splits: Set[str | None]) -> list[Source]:
-        sources = self.at(config.train_data, config)
-        places = places_of([source.files[0] for source in sources], config.train_data)
-        if chosen := [source for source in sources if places[source.files[0]].split in splits]:
+        pairs = zip(
+            self.at(config.train_data, config),
+            self._places(config.train_data).values(),
+            strict=True,
+        )
+        if chosen := [source for source, place in pairs if place.split in splits]:
             return chosen
         raise DataError(
             f"The settings validate on the {config.val_folders} folders beside train, and "
@@ -78,15 +91,15 @@ class UserFiles:
     def with_val_folders(self, config: Config) -> Config:
         if config.val_folders is not None:
             return config
-        splits = _splits_in(config.train_data)
+        splits = self._splits_in(config.train_data)
         return config.replace(val_folders=next((s for s in ("val", "test") if s in splits), "none"))
 
     def at(self, paths: list[str], config: Config) -> list[Source]:
-        return sources_of_files(find_clouds(paths), config.columns)
+        return sources_of_files(list(self._places(paths)), config.columns)
 
     def is_root(self, paths: list[str], config: Config) -> bool:
         has_folders = config.has_val_folders and not config.val_data
-        return has_folders and config.val_folders in _splits_in(paths)
+        return has_folders and config.val_folders in self._splits_in(paths)
 
     def propose(self, config: Config) -> Config:
         config = self.with_val_folders(config)
@@ -121,10 +134,6 @@ class UserFiles:
         return (
             f"a strip along one side of each training file, with {config.holdout:.0%} of its points"
         )
-
-
-def _splits_in(paths: list[str]) -> set[Split | None]:
-    return {place.split for place in places_of(find_clouds(paths), paths).values()}
 
 
 def refuse_shared_files(training: list[Path], validation: list[Path]) -> None:

@@ -12,11 +12,11 @@ from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.proposal import propose, propose_shape_cell
 from kpconv.data.source import Source
+from kpconv.data.statistics import measure_shapes
 from kpconv.datasets.dataset import Split
-from kpconv.datasets.split_folders import SPLIT_OF_NAME, places_of
-from kpconv.datasets.user import UserFiles, measure_all
+from kpconv.datasets.split_folders import SPLIT_OF_NAME, Place
+from kpconv.datasets.user import UserFiles
 from kpconv.errors import DataError
-from kpconv.io.finding import find_clouds
 
 
 class UserShapes(UserFiles):
@@ -27,7 +27,7 @@ class UserShapes(UserFiles):
             return super().sources(config, split)
         by_folder = defaultdict(list)
         for source in self.train or self.at(config.train_data, config):
-            by_folder[tuple(file.parent for file in source.files)].append(source)
+            by_folder[tuple(file.parts[:-1] for file in source.files)].append(source)
         training, held_out = [], []
         for sources in by_folder.values():
             count = min(max(round(config.holdout * len(sources)), 1), len(sources) - 1)
@@ -40,7 +40,7 @@ class UserShapes(UserFiles):
 
     def propose(self, config: Config) -> Config:
         config = self.with_val_folders(config)
-        measured = measure_all(self.labelled(config), config)
+        measured = measure_shapes(self.labelled(config), config)
         proposal = {"features": ["one"], "cell_size": propose_shape_cell(measured, config)}
         proposal |= {"crops_per_batch": 16, "crop_radius": 1.0}
         given = config.model_dump(exclude_unset=True)
@@ -56,8 +56,7 @@ class UserShapeClasses(UserShapes):
     """Each shape takes the label of its folder."""
 
     def at(self, paths: list[str], config: Config) -> list[Source]:
-        sources = super().at(paths, config)
-        names = _classes_of([source.files[0] for source in sources], paths, config)
+        sources, names = super().at(paths, config), _classes_of(self._places(paths), config)
         labelled = []
         for source, (file, name) in zip(sources, names.items(), strict=True):
             if name not in config.classes:
@@ -72,8 +71,7 @@ class UserShapeClasses(UserShapes):
 
     def propose(self, config: Config) -> Config:
         if not (config.classes or self.train):
-            files = find_clouds(config.train_data)
-            if len(names := set(_classes_of(files, config.train_data, config).values())) < 2:
+            if len(names := set(_classes_of(self._places(config.train_data), config).values())) < 2:
                 raise DataError(
                     "Classification needs a folder of shapes for each of two classes or more."
                 )
@@ -81,17 +79,20 @@ class UserShapeClasses(UserShapes):
         return super().propose(config)
 
 
-def _classes_of(files: list[Path], paths: list[str], config: Config) -> dict[Path, str]:
+def _classes_of(places: dict[Path, Place], config: Config) -> dict[Path, str]:
     """The folder just below the one named, or else the file's own. A split's folder is none."""
-    places = places_of(files, paths)
-    are_splits = all(file.absolute().parent.name.lower() in SPLIT_OF_NAME for file in files)
+    one_each = {file.parts[:-1]: file for file in places}.values()
+    are_splits = all(file.absolute().parent.name.lower() in SPLIT_OF_NAME for file in one_each)
 
     def own_folder(file: Path) -> str:
         folder = file.absolute().parent
         is_class_above = folder.parent.name in config.classes or not config.classes
         return folder.parent.name if are_splits and is_class_above else folder.name
 
-    return {file: next(iter(places[file].folders), None) or own_folder(file) for file in files}
+    return {
+        file: place.folders[0] if place.folders else own_folder(file)
+        for file, place in places.items()
+    }
 
 
 def _read(source: Source, code: int, label_field: str) -> Iterator[Cloud]:

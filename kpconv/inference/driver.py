@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from kpconv.config import Config
+from kpconv.data.shapes import Shape, ShapeSubsampler, takes_whole_shapes
 from kpconv.data.source import Source, sources_of_files
 from kpconv.data.subsampler import Subsampler
 from kpconv.inference.mosaics import plan_mosaics, with_footprints
@@ -23,6 +24,7 @@ if TYPE_CHECKING:  # They load torch, which a run with no model does without.
 
 CodeChanges = Counter[tuple[int, int]]  # the points that went from each old code to each new one
 Writer = Callable[["Labelling", Path, Path, Opener], CodeChanges]  # takes an input and its output
+_SHAPES_AT_ONCE = 128
 
 
 class Product(Protocol):
@@ -90,6 +92,9 @@ def label_files(run: Run) -> None:
     """Label each input of a run, and write its product."""
     assert run.engine is not None
     cutting = run.engine.cutting(run.votes)  # into tiles or windows, which decides the halo
+    if takes_whole_shapes(run.config):
+        _label_shapes(run, run.engine)
+        return
     for group in mosaics_to_do(run, cutting.halo):
         with decoding_mosaic_once(group):
             _label_mosaic(run, run.engine, group, cutting)
@@ -111,6 +116,22 @@ def decoding_mosaic_once(group: list[Source]) -> contextlib.AbstractContextManag
     return decoding_once({source.files[0] for source in group}, points)
 
 
+def _label_shapes(run: Run, engine: Engine) -> None:
+    from kpconv.inference.labelling import Mosaic
+
+    subsampler = ShapeSubsampler(run.config, labelled=False)
+    sources = [source for group in mosaics_to_do(run, halo=0) for source in group]
+    for first in range(0, len(sources), _SHAPES_AT_ONCE):
+        shapes: list[tuple[Source, Shape]] = []
+        for source in sources[first : first + _SHAPES_AT_ONCE]:
+            with run.attempting(source):
+                shapes.append((source, subsampler.subsample(source)))
+        with run.attempting(*(source for source, _ in shapes)):
+            for part in list(engine.label_shapes(shapes, run.votes)):
+                with run.attempting(part[0]):
+                    _write(run, Mosaic([part], [], set()))
+
+
 def _label_mosaic(run: Run, engine: Engine, group: list[Source], cutting: Cutting) -> None:
     subsampler, parts = Subsampler(run.config, labelled=False), []
     for source in group:
@@ -124,10 +145,13 @@ def _label_mosaic(run: Run, engine: Engine, group: list[Source], cutting: Cuttin
         mosaic = engine.label_cells(
             cells, parts, counts, cutting, margins, run.product.needs_probabilities
         )
+        _write(run, mosaic)
 
-        # A point takes its cell's result as its file is written again.
-        write = run.product.writer(mosaic)
-        for source, labelling in mosaic.parts:
-            path = source.files[0]
-            with run.attempting(source), run.writing(source, mosaic.unread) as opener:
-                run.changes += write(labelling, path, run.outputs[path], opener)
+
+def _write(run: Run, mosaic: Mosaic) -> None:
+    """A point takes its cell's result as its file is written again."""
+    write = run.product.writer(mosaic)
+    for source, labelling in mosaic.parts:
+        path = source.files[0]
+        with run.attempting(source), run.writing(source, mosaic.unread) as opener:
+            run.changes += write(labelling, path, run.outputs[path], opener)

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,8 +14,10 @@ from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.batches import prefetch
 from kpconv.data.cells import CellCounts, Cells
+from kpconv.data.shapes import Shape, ShapeSubsampler, takes_whole_shapes
 from kpconv.data.source import Source
 from kpconv.data.subsampler import Margins, Part, Subsampler, subsample_source
+from kpconv.data.workers import map_groups
 from kpconv.errors import DataError, ModelError
 from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.airborne import check_airborne
@@ -26,6 +28,7 @@ from kpconv.inference.fused_tiles import FusedTiles
 from kpconv.inference.labelling import CellResults, Labelling, Mosaic, best_classes
 from kpconv.inference.mosaics import plan_mosaics
 from kpconv.inference.objects import judge_objects, with_surroundings
+from kpconv.inference.shapes import label_shapes
 from kpconv.inference.tiles import Tiles
 from kpconv.inference.voting import plan_voting
 from kpconv.inference.windows import Windows
@@ -74,12 +77,37 @@ class Engine:
         self, sources: Sequence[Source], votes: int | None, labelled: bool = False
     ) -> Iterator[tuple[Source, Labelling]]:
         """Sources with footprints that adjoin come together, whatever their order."""
+        if takes_whole_shapes(self.config):
+            groups = map_groups(ShapeSubsampler(self.config, labelled).subsample_all, sources)
+            shapes = (pair for group in groups for pair in zip(*group, strict=True))
+            yield from self.label_shapes(shapes, votes)
+            return
         for group in plan_mosaics(sources):
             subsampler = Subsampler(self.config, labelled and all(s.labelled for s in group))
             parts = [subsampler.add(source).checked() for source in group]
             margins = subsampler.borrow(parts)
             cells, counts = subsampler.finish(parts)
             yield from self.label_cells(cells, parts, counts, self.cutting(votes), margins).parts
+
+    def label_shapes(
+        self, shapes: Iterable[tuple[Source, Shape]], votes: int | None
+    ) -> Iterator[tuple[Source, Labelling]]:
+        self._check_gives_classes()
+        net = plan_for(self.net)
+
+        def probabilities(batch: Batch) -> np.ndarray:
+            with evaluating(self.net):
+                return to_numpy(self._logits(net, batch).float().softmax(dim=1))
+
+        voting = plan_voting(votes, self.config)
+        return label_shapes(shapes, probabilities, self.task, voting, self.device)
+
+    def _check_gives_classes(self) -> None:
+        if self.config.outputs or not self.config.classes:
+            raise ModelError(
+                "The model gives no class scores, so it cannot label points. In Python, "
+                "Predictor.outputs gives its values."
+            )
 
     def label_cells(
         self,
@@ -91,11 +119,7 @@ class Engine:
         with_probabilities: bool = True,
     ) -> Mosaic:
         """The cells are those of all the `parts`, and `counts` has an entry for each of these."""
-        if self.config.outputs or not self.config.classes:
-            raise ModelError(
-                "The model gives no class scores, so it cannot label points. In Python, "
-                "Predictor.outputs gives its values."
-            )
+        self._check_gives_classes()
         name = parts[0].source.name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
         if self.config.check_airborne:
             check_airborne(name, cells, self.config)
@@ -216,13 +240,16 @@ class Engine:
 
     def probabilities(self, net: nn.Module, batch: Batch) -> Tensor:
         """(N, classes). `net` is this engine's or its plan, and the batch is on the device."""
+        return self.task.point_probabilities(self._logits(net, batch), batch)
+
+    def _logits(self, net: nn.Module, batch: Batch) -> Tensor:
         with autocast(self.config.precision, self.device):
             logits = logits_of(net(batch))
         if logits.shape[1:] != (len(self.config.classes),):
             raise ModelError(
                 f"The network gave {tuple(logits.shape)}, and not a logit for each class."
             )
-        return self.task.point_probabilities(logits, batch)
+        return logits
 
     def _check_density(self, name: str, density: float) -> None:
         low, high = self.config.trained_density or (0, np.inf)

@@ -1,5 +1,6 @@
 """Finds the point-cloud files in folders."""
 
+import functools
 import logging
 import os
 from collections import Counter
@@ -21,15 +22,23 @@ _EPT_INDEX = "ept.json"
 
 def find_clouds(paths: Iterable[PathLike]) -> list[Path]:
     """The files named, and the point-cloud files in and below the folders named, each once."""
-    found: dict[Path, Path] = {}
+    found: dict[str, Path] = {}
+    real_folder = functools.cache(
+        os.path.realpath
+    )  # Resolving each file costs more than reading it.
+
+    def resolved(file: Path) -> str:
+        folder, name = os.path.split(file)
+        return os.path.realpath(file) if file.is_symlink() else real_folder(folder) + os.sep + name
+
     for path in map(Path, paths):
         if not path.exists():
             raise DataError(f"{path} does not exist.")
         for file in _clouds_in(path) if path.is_dir() else [path]:
-            found.setdefault(file.resolve(), file)
+            found.setdefault(resolved(file), file)
     files = []
     for file in found.values():
-        if (tile := _original_of(file)) and tile.resolve() in found:
+        if (tile := _original_of(file)) and resolved(tile) in found:
             _log.info("Skipped %s: it is a copy of %s, as QGIS makes one.", file, tile.name)
         else:
             _refuse_ept(file)
@@ -38,7 +47,7 @@ def find_clouds(paths: Iterable[PathLike]) -> list[Path]:
 
 
 def _clouds_in(folder: Path) -> list[Path]:
-    every = sorted(files_below(folder))
+    every = sorted(files_below(folder), key=lambda file: file.parts)
     if unread := Counter(f.suffix.lower() for f in every if f.suffix.lower() in _NOT_READ):
         counts = ", ".join(f"{count:,} {suffix}" for suffix, count in unread.items())
         warn_once(f"Skipped in {folder}: {counts}. Convert such files to LAZ or PLY.")
@@ -70,7 +79,8 @@ def files_below(folder: Path) -> Iterator[Path]:
             elif not (name.startswith(_NOT_DATA) or real in seen or leads_up):
                 seen.add(real)
                 folders.append(name)
-        yield from (Path(parent, name) for name in files if not name.startswith("."))
+        here = Path(parent)
+        yield from (here / name for name in files if not name.startswith("."))
 
 
 def _tile_named(folder: Path, stem: str) -> Path | None:
@@ -89,9 +99,10 @@ def _original_of(file: Path) -> Path | None:
 
 def _refuse_ept(file: Path) -> None:
     """Each file of an Entwine Point Tile folder is a thinned layer of the land, and no scan."""
-    index = file.parent.parent / _EPT_INDEX
-    if file.name == _EPT_INDEX or (file.parent.name == "ept-data" and index.exists()):
-        index = file if file.name == _EPT_INDEX else index
+    if file.name != _EPT_INDEX and file.parts[-2:-1] != ("ept-data",):
+        return
+    index = file if file.name == _EPT_INDEX else file.parent.parent / _EPT_INDEX
+    if index.exists():
         raise DataError(
             f"{index.parent} is an EPT folder, whose files are layers of one cloud. Make it one "
             f"file first: pdal translate {index} cloud.laz --writers.las.forward=all"

@@ -1,5 +1,6 @@
 """Which module reads and writes which file."""
 
+import functools
 import importlib
 import os
 import re
@@ -33,14 +34,17 @@ SUFFIXES = tuple(_MODULES)
 PathLike = str | os.PathLike[str]
 
 
-def _module(path: Path, verb: str) -> ModuleType:
-    def load(suffix: str) -> ModuleType:
-        return importlib.import_module(f"kpconv.io.{_MODULES[suffix]}")
+@functools.cache
+def _load(suffix: str) -> ModuleType:
+    return importlib.import_module(f"kpconv.io.{_MODULES[suffix]}")
 
-    if path.suffix.lower() not in _MODULES or not hasattr(load(path.suffix.lower()), verb):
-        known = ", ".join(suffix for suffix in _MODULES if hasattr(load(suffix), verb))
+
+def _module(path: Path, verb: str) -> ModuleType:
+    suffix = path.suffix.lower()
+    if suffix not in _MODULES or not hasattr(_load(suffix), verb):
+        known = ", ".join(other for other in _MODULES if hasattr(_load(other), verb))
         raise DataError(f"Cannot {verb} {path}: its name must end in one of {known}.")
-    return load(path.suffix.lower())
+    return _load(suffix)
 
 
 def read_chunks(

@@ -1,7 +1,9 @@
 """PLY, in text or in binary of either byte order."""
 
 import codecs
+import functools
 import io
+import os
 import re
 import tempfile
 import warnings
@@ -22,10 +24,15 @@ from kpconv.progress import warn_once
 
 _LONGEST_HEADER = 1 << 20
 _POINTS_AT_ONCE = 1_000_000
+_END = b"end_header\n"
+_VERTICES = rb"element vertex (\d{1,9})\n((?:property \w+ \w+\n)+)"
 _CLASSES, _OVERWRITTEN = "kpconv classes ", "kpconv overwrote "
 
 
 def read(path: Path, given_columns: Sequence[str]) -> Iterator[Cloud]:
+    if (rows := _small_and_plain(path)) is not None:
+        yield cloud_from_columns(path, {name: rows[name] for name in rows.dtype.names or ()})
+        return
     ply = _open(path)
     vertices = _vertices(ply, path).data
     classes = [text.removeprefix(_CLASSES) for text in ply.comments if text.startswith(_CLASSES)]
@@ -44,6 +51,30 @@ def read(path: Path, given_columns: Sequence[str]) -> Iterator[Cloud]:
             predicted_classes=decode_classes("".join(classes)),
             _overwritten=_marked(ply, _OVERWRITTEN),
         )
+
+
+def _small_and_plain(path: Path) -> np.ndarray | None:
+    """The rows of a small binary file of points alone. Its header would take most of the time."""
+    with path.open("rb", buffering=0) as stream:
+        if os.fstat(stream.fileno()).st_size > _LONGEST_HEADER:
+            return None
+        header, end, body = stream.read().partition(_END)
+    parts = re.fullmatch(
+        rb"(ply\nformat binary.*\n)(?:comment (?!.*kpconv).*\n)*" + _VERTICES, header
+    )
+    dtype = _row_type(parts[1], parts[3]) if parts and end else None
+    if parts is None or dtype is None or len(body) != int(parts[2]) * dtype.itemsize:
+        return None
+    return np.frombuffer(body, dtype)
+
+
+@functools.lru_cache(16)
+def _row_type(start: bytes, properties: bytes) -> np.dtype | None:
+    try:
+        empty = plyfile.PlyData.read(io.BytesIO(start + b"element vertex 0\n" + properties + _END))
+    except (plyfile.PlyParseError, ValueError):  # The full reader explains it.
+        return None
+    return empty["vertex"].dtype(empty.byte_order)
 
 
 def read_whole_rows(path: Path) -> Iterator[Cloud]:

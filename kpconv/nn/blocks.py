@@ -170,3 +170,20 @@ class GlobalAverage(Block):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         sums = batch.members(self.level).to(x.dtype) @ x
         return sums / batch.lengths[self.level].clamp(min=1)[:, None]
+
+
+class GlobalPool(GlobalAverage):
+    """Widens each point's features, and then takes both their mean and their maximum."""
+
+    def build(self, in_channels: int, width: int, settings: Architecture) -> None:
+        self.project = Projection(in_channels, 2 * width, self.norms)
+        self.out_channels = 4 * width
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x, lengths = self.project(x, None, SLOPE), batch.lengths[self.level]
+        # An exported graph cannot take a shape from the data.
+        longest = x.shape[0] if torch.compiler.is_compiling() else int(lengths.max())
+        # A short item repeats its first point, which changes no maximum.
+        back = torch.arange(longest, device=x.device).minimum(lengths[:, None] - 1)
+        members = (lengths.cumsum(0)[:, None] - 1 - back).int()
+        return torch.cat([super().forward(x, batch), ops.max_pool(x, members)], dim=1)

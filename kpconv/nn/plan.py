@@ -72,7 +72,7 @@ def _has_a_step(block: Any, following: nn.Module | None) -> bool:
         return block.spec.link == "cells"
     if type(block) is blocks.Upsample:
         return type(following) is blocks.Unary
-    return type(block) in (blocks.Unary, blocks.Context, blocks.GlobalAverage)
+    return type(block) in (blocks.Unary, blocks.Context, blocks.GlobalAverage, blocks.GlobalPool)
 
 
 class Plan(nn.Module):
@@ -185,7 +185,7 @@ class Plan(nn.Module):
                 into.append(_depthwise(block))
             elif isinstance(block, blocks.MaxPool):
                 into.append(steps.Pool(block.level))
-            width = block.out_channels
+            width = width if block.spec.summarizes else block.out_channels
         return width
 
 

@@ -10,6 +10,7 @@ from kpconv.config import Config
 from kpconv.data.cache import CloudSet, report_unlisted
 from kpconv.data.labels import allowed_classes, class_of_the_rest, label_names
 from kpconv.data.loader import Loader
+from kpconv.data.packed import open_clouds
 from kpconv.data.proposal import calibrate
 from kpconv.data.transforms import Transform
 from kpconv.datasets.dataset import Dataset
@@ -65,7 +66,7 @@ def prepare(
     sources = dataset.sources(config, "train"), dataset.sources(config, "val")
     if config.val_data or config.has_val_folders:
         refuse_shared_files(*([file for s in split for file in s.files] for split in sources))
-    training, validation = (CloudSet(split, config) for split in sources)
+    training, validation = (open_clouds(split, config) for split in sources)
     is_enough = validation.class_points.any() and training.class_cells.sum() >= _FEWEST_CELLS
     if config.holdout_shape == "squares" and config.holdout and not (config.val_data or is_enough):
         _log.warning("The labels are too few to hold any out.")
@@ -106,7 +107,7 @@ def _loader(
     """From complete settings. Unpickling a loader calls this again, without the `clouds`."""
     if clouds is None:
         sources = _dataset(config, train, val).sources(config, "train" if is_training else "val")
-        clouds = CloudSet(sources, config)
+        clouds = open_clouds(sources, config)
     settings = config if is_training else task_for(config).validation_config()
     more_crops = crops_to_remember(config, clouds) if is_training else None
     loader = Loader(clouds.sources, settings, is_training, clouds, more_crops, transform)
@@ -142,7 +143,7 @@ def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> N
 
 def _refuse_ground_only(clouds: CloudSet, config: Config) -> None:
     """Such a file would teach that trees and roofs are of the class of code 1."""
-    for source, counts in zip(clouds.sources, clouds.counts, strict=True):
+    for source, counts in zip(clouds.sources, clouds.counts, strict=False):
         rest = class_of_the_rest(counts.las_codes, config)
         points = sum(counts.class_points) + sum(count for _, count in counts.unlisted)
         if rest is not None and counts.class_points[rest] > _MOST_LEFT_OVER * points:
