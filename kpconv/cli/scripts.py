@@ -45,6 +45,12 @@ def train_benchmark(name: str, arguments: Sequence[str] | None = None) -> None:
         overrides: options.Overrides = None,
         finetune: options.Finetune = None,
         resume: Annotated[bool, Option("--resume", help="Continue RUN.")] = False,
+        folds: Annotated[
+            bool, Option("--folds", help="Train and score a run for each fold, and pool them.")
+        ] = False,
+        seeds: Annotated[
+            int | None, Option(metavar="N", min=2, help="Train and score N runs, and average them.")
+        ] = None,
         demo: Annotated[
             bool, Option("--demo", help="Train a small network on a simulated copy.")
         ] = False,
@@ -56,7 +62,9 @@ def train_benchmark(name: str, arguments: Sequence[str] | None = None) -> None:
             raise SettingsError("--resume needs the RUN to continue.")
         if demo and data:
             raise SettingsError("Give either --demo or --data, not both.")
-        if demo and not resume:
+        if folds and seeds:
+            raise SettingsError("Give either --folds or --seeds, not both.")
+        if demo and (folds or seeds or not resume):
             from kpconv.datasets.registry import recipe_settings
             from kpconv.datasets.simulated_layouts import simulated_root
 
@@ -64,7 +72,16 @@ def train_benchmark(name: str, arguments: Sequence[str] | None = None) -> None:
             length = {} if "epochs" in settings else {"minutes": 0.5}
             root = simulated_root(recipe_settings(name)["dataset"])
             settings = {**_DEMO_SETTINGS, **length, "train_data": root, **settings}
-        run_training(settings, out, device, name, finetune, out if resume else None)
+        if not (folds or seeds):
+            run_training(settings, out, device, name, finetune, out if resume else None)
+            return
+        from kpconv.training.run_folder import new_folder_name
+        from kpconv.training.series import plan_folds, plan_seeds, run_series
+
+        series = plan_seeds(seeds, settings) if seeds else plan_folds(name, settings)
+        out = out or new_folder_name(name)
+        if runs := run_series(series, settings, out, device, name, finetune, resume):
+            _score_models(runs, out=out / "test", ply=False, pool=folds, device=device)
 
     command.__doc__ = f"Train on {name} with its recipe: see docs/benchmarks.md."
     run_alone(command, arguments)

@@ -72,7 +72,7 @@ class BalancedSampler:
 
     def __init__(self, clouds: CloudSet, settings: Batching) -> None:
         self._clouds, self._settings = clouds, settings
-        self._is_present = clouds.class_cells.any(axis=0)
+        self._is_present = clouds.class_cells.sum(axis=0) > 0
 
     def draw(self, rng: np.random.Generator) -> Crop:
         label = _pick(self._is_present, rng)

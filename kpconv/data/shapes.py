@@ -64,13 +64,13 @@ class ShapeSubsampler:
         reader.measure(channels := reader.read(cloud, xyz, find_label_field(cloud, settings)))
         channels *= reader.gains(source.name)
 
-        has_parts = truth.min() < truth.max()  # Otherwise there is nothing to vote on.
-        votes = truth if has_parts else None
+        votes = truth if truth.min() < truth.max() else None  # or there is nothing to vote on
         grid = grid_subsample(
             xyz, settings.cell_size, channels, votes, ignore_label=IGNORED, threads=1
         )
         size = len(grid.points)
-        labels = grid.labels if has_parts else truth[:size]
+        labels = truth[:size] if grid.labels is None else grid.labels
+        assert grid.features is not None
         fields = pool_fields(FieldReader(settings.batch_fields).read(cloud), grid.inverse, size)
         cells = self.as_cells(grid.points, grid.features, labels, fields, grid.inverse, truth)
         class_cells, class_points = cells.bucket_counts[0].tolist(), self._count(truth).tolist()

@@ -113,6 +113,9 @@ class Benchmark:
     find: Callable[[Path, Config], Splits]  # gives no sources where the layout is missing
     # The classes, where the data set's own files or other settings decide them.
     read_classes: Callable[[Path, Config], dict[str, list[int]]] | None = None
+    # Defaults that depend on which copy of it is there.
+    read_settings: Callable[[Path, Config], dict[str, Any]] | None = None
+    folds: Sequence[str] = ()  # the parts that cross-validation holds out in turn
     # What is validated on instead, in a partial copy that lacks the usual held-out part.
     stand_in: Callable[[Path, Config], str | None] | None = None
     scored_split: Split = "val"
@@ -168,6 +171,9 @@ class Benchmark:
         given = config.model_dump(exclude_unset=True)
         located = {"dataset": self.name, "train_data": self.root(config)}
         config = Config(**overlay(self.recipe, given | located))
+        if self.read_settings is not None:
+            found = self.read_settings(self.root(config), config)
+            config = config.replace(**{n: value for n, value in found.items() if n not in given})
         if self.read_classes is not None and "classes" not in given:
             config = config.replace(classes=self.read_classes(self.root(config), config))
         return config

@@ -8,11 +8,13 @@ from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.source import Source, sources_of_clouds
 from kpconv.datasets.dataset import Benchmark, Dataset, Split
+from kpconv.datasets.modelnet import MODELNET40
+from kpconv.datasets.oakland import OAKLAND
 from kpconv.datasets.outdoor import DALES, NPM3D, SENSATURBAN, TORONTO3D
 from kpconv.datasets.pointcept import POINTCEPT, SCANNET
 from kpconv.datasets.s3dis import LARGE_RECIPE, S3DIS
 from kpconv.datasets.semantic_kitti import SEMANTIC_KITTI
-from kpconv.datasets.shapes import MODELNET40, SHAPENET_PART
+from kpconv.datasets.shapes import SHAPENET_PART
 from kpconv.datasets.user import UserFiles
 from kpconv.datasets.user_shapes import UserShapeClasses, UserShapes
 from kpconv.errors import DataError, SettingsError
@@ -25,6 +27,7 @@ BENCHMARKS = {
         TORONTO3D,
         SENSATURBAN,
         DALES,
+        OAKLAND,
         SCANNET,
         POINTCEPT,
         SEMANTIC_KITTI,

@@ -77,6 +77,7 @@ S3DIS = common.Benchmark(
     home="the Stanford 2D-3D-S project (Stanford3dDataset_v1.2)",
     layout="Area_N/<room>/Annotations/<class>_<i>.txt, or original_ply/Area_N.ply",
     find=_find,
+    folds=[f"Area_{number}" for number in range(1, 7)],
     recipe={
         **common.PUBLISHED,
         "classes": _CLASSES,

@@ -101,6 +101,17 @@ def _write_dales(root: Path, rng: np.random.Generator) -> None:
         write_cloud(root / f"{name}.las", Cloud(xyz, {"classification": codes}))
 
 
+def _write_oakland(root: Path, rng: np.random.Generator) -> None:
+    for name in (
+        "training/oakland_part3_an",
+        "validation/oakland_part3_am",
+        "testing/oakland_part2_ac",
+    ):
+        xyz, kinds = _scene(30, rng)
+        codes = np.array([1200, 1400, 1100, 1103, 1004])[kinds]
+        _save_text(root / f"{name}.xyz_label_conf", np.column_stack([xyz, codes, 2 + 0 * codes]))
+
+
 def _write_pointcept(root: Path, rng: np.random.Generator, labels: str, codes: list[int]) -> None:
     for number, split in enumerate(["train"] * 3 + ["val", "test"]):
         (xyz, kinds), folder = _scene(2.2, rng), root / split / f"scene{number:04d}_00"
@@ -190,6 +201,7 @@ _WRITERS = {
         "test/birmingham_block_2",
     ),
     "DALES": _write_dales,
+    "Oakland": _write_oakland,
     "ScanNet": lambda root, rng: _write_pointcept(root, rng, "segment20", [1, 0, 6, 13, 4]),
     "Pointcept": lambda root, rng: _write_pointcept(root, rng, "segment", [0, 1, 2, 3, 4]),
     "SemanticKitti": _write_kitti,

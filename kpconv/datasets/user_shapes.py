@@ -17,6 +17,7 @@ from kpconv.datasets.dataset import Split
 from kpconv.datasets.split_folders import SPLIT_OF_NAME, Place
 from kpconv.datasets.user import UserFiles
 from kpconv.errors import DataError
+from kpconv.settings import ClassScheme
 
 
 class UserShapes(UserFiles):
@@ -64,9 +65,7 @@ class UserShapeClasses(UserShapes):
                     f"{file} is in the folder {name!r}, which is none of the classes "
                     f"({', '.join(config.classes)})."
                 )
-            code = config.classes[name][0]
-            read = functools.partial(_read, source, code, config.label_field or "label")
-            labelled.append(replace(source, read=read, variant=f"{source.variant} {code}"))
+            labelled.append(with_label(source, config.classes[name][0], config))
         return labelled
 
     def propose(self, config: Config) -> Config:
@@ -93,6 +92,12 @@ def _classes_of(places: dict[Path, Place], config: Config) -> dict[Path, str]:
         file: place.folders[0] if place.folders else own_folder(file)
         for file, place in places.items()
     }
+
+
+def with_label(source: Source, code: int, scheme: ClassScheme) -> Source:
+    """The same shape, with that code as the label of every point."""
+    read = functools.partial(_read, source, code, scheme.label_field or "label")
+    return replace(source, read=read, variant=f"{source.variant} {code}")
 
 
 def _read(source: Source, code: int, label_field: str) -> Iterator[Cloud]:

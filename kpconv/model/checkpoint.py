@@ -32,6 +32,7 @@ class Checkpoint:
     path: Path = field(default=Path(), compare=False)
     card: str | None = None  # of a built-in model
     own_network: str | None = None  # in words, if the settings alone do not build the network
+    is_original: bool = False  # whether it was translated from KPConv-PyTorch's
 
     def describe(self) -> str:
         kind = {BEST: "best ", CURRENT: "last "}.get(self.path.name, "")

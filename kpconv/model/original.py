@@ -58,6 +58,7 @@ _HELD_OUT = {
     "SensatUrban": [f"cambridge_block_{n}" for n in (1, 7, 13, 20, 28)]
     + [f"birmingham_block_{n}" for n in (4, 7)]
 }
+_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _HEAD = {
     "head_mlp.mlp.weight": "head.0.weight",
     "head_mlp.batch_norm.bias": "head.0.bias",
@@ -98,7 +99,7 @@ def translate_checkpoint(content: dict[str, Any], path: Path) -> Checkpoint:
             f"{path} with {parameters} is not a model of the original KPConv that kpconv can "
             f"read: {'it lacks ' if isinstance(error, KeyError) else ''}{error}"
         ) from None
-    return Checkpoint(config, weights, content.get("epoch", 0), path=path)
+    return Checkpoint(config, weights, content.get("epoch", 0), path=path, is_original=True)
 
 
 def read_parameters(file: Path, classes: int) -> Config:
@@ -122,6 +123,7 @@ def read_parameters(file: Path, classes: int) -> Config:
         raise SettingsError(f"in_features_dim = {theirs['in_features_dim']} has no known meaning")
     if settings["task"] == "classification":
         settings |= {"crop_shape": "whole", "normalize_shapes": False}
+        settings |= {"up": "y"} if benchmark else {}  # It reads ModelNet40's text files only.
     mirrors = zip("xyz", theirs["augment_symmetries"].split(), strict=False)
     settings |= {
         "turn_grids": True,
@@ -155,6 +157,31 @@ def _schedule(theirs: dict[str, str]) -> dict[str, Any]:
     # A decay this slow is none. No value at all would mean our cosine.
     decay = float(f"{(epochs - 1) / tenfolds:.3g}") if tenfolds > 0 else 1e9
     return {"optimizer": "sgd", "warmup": 0, "tenfold_decay_epochs": decay or 1e9}
+
+
+def read_optimizer(
+    content: dict[str, Any], config: Config, path: Path
+) -> tuple[dict[str, Tensor], float]:
+    """The momentum of each weight, by our name for it; and the learning rate.
+
+    Their optimiser knows a weight by its place in one of two groups, the second for the offsets.
+    """
+    names = [name for name in content["model_state_dict"] if not name.endswith(_NORM_STATISTICS)]
+    try:
+        saved, momentum = content["optimizer_state_dict"], {}
+        for is_offset, group in zip((False, True), saved["param_groups"], strict=True):
+            own = [name for name in names if ("offset" in name) == is_offset]
+            for name, key in zip(own, group["params"], strict=True):
+                if (values := saved["state"].get(key, {}).get("momentum_buffer")) is not None:
+                    momentum[our_name(name, config)] = values.view_as(
+                        content["model_state_dict"][name]
+                    )
+        return momentum, float(saved["param_groups"][0]["lr"])
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError):
+        raise ModelError(
+            f"{path} lacks the state of the original's SGD, so it cannot be resumed. "
+            f"Start from its weights with --finetune {path}."
+        ) from None
 
 
 def our_name(name: str, config: Config) -> str:

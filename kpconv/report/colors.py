@@ -1,36 +1,17 @@
 """The ways in which a cloud can be coloured, for the viewer and the pictures alike."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import to_rgba_array
 
 from kpconv.cloud import Cloud
+from kpconv.io.palette import UNSCORED, as_bytes, class_colors
 from kpconv.report.summary import FileLabels, find_output, stored_codes
 from kpconv.settings import CellSettings
 
-_UNSCORED, _RIGHT, _WRONG = "#8a8f98", "#d5d5d5", "#e0112b"
-_LUMA, _DARKEST = (0.299, 0.587, 0.114), 110  # A darker colour is lost on the viewer's black.
-_BY_WORD = {
-    "ground": "#c9b28a",
-    "low_veg": "#b4d670",
-    "medium_veg": "#7dbb57",
-    "veg": "#4f9d4a",
-    "building": "#d1583b",
-    "water": "#3f88c5",
-    "bridge": "#b0489a",
-    "wire": "#5ce1e6",
-    "pylon": "#e8b400",
-    "tower": "#e8b400",
-    "low_noise": "#ff00ff",
-    "high_noise": "#ffb3d9",
-    "car": "#3f6fd1",
-    "other": "#7a68c9",
-    "unclassified": "#7a68c9",
-}
+_RIGHT, _WRONG = "#d5d5d5", "#e0112b"
 
 
 @dataclass(frozen=True)
@@ -61,38 +42,9 @@ class Sampled(Protocol):
     def labels(self) -> FileLabels: ...
 
 
-def _as_bytes(colors: list | np.ndarray) -> np.ndarray:
-    return np.round(255 * to_rgba_array(colors)[:, :3]).astype(np.uint8)
-
-
-def distinct_colors(used: Sequence[np.ndarray], count: int) -> np.ndarray:
-    """(count, 3) bytes, each as unlike those before it as the palette allows."""
-    names = ("tab10", "Set1", "Set2", "Set3", "Dark2", "tab20b")
-    palette = _as_bytes(np.vstack([colormaps[name](range(colormaps[name].N)) for name in names]))
-    palette = palette[palette @ _LUMA >= _DARKEST]
-    chosen = [*_as_bytes([_UNSCORED, "white", "black"]), *used]
-    for number in range(count):
-        gaps = np.linalg.norm(palette[:, None].astype(int) - chosen[:100], axis=2).min(axis=1)
-        chosen.append(palette[gaps.argmax() if gaps.max() else number % len(palette)])
-    return np.reshape(chosen[len(chosen) - count :], (count, 3)).astype(np.uint8)
-
-
 def class_layer(name: str, classes: list[str], places: np.ndarray) -> Layer:
-    """A class has the colour that people expect where its name suggests one."""
-    unused, known = dict(_BY_WORD), {}
-    for label in classes:
-        if word := next((word for word in unused if word in label.lower()), None):
-            known[label] = _as_bytes([unused.pop(word)])[0]
-    spare = iter(distinct_colors(list(known.values()), len(classes) - len(known)))
-    colors = [known[label] if label in known else next(spare) for label in classes]
     values = (places % (len(classes) + 1)).astype(np.uint16)
-    return Layer(
-        name,
-        "classes",
-        values,
-        np.vstack([*colors, _as_bytes([_UNSCORED])]),
-        [*classes, "no class"],
-    )
+    return Layer(name, "classes", values, class_colors(classes), [*classes, "no class"])
 
 
 def label_layers(
@@ -103,13 +55,13 @@ def label_layers(
     layers = [class_layer(name, classes, side) for name, side in sides.items() if side is not None]
     if predicted is not None and truth is not None:
         verdicts = np.where((truth < 0) | (predicted < 0), 2, truth != predicted).astype(np.uint16)
-        colors = _as_bytes([_RIGHT, _WRONG, _UNSCORED])
+        colors = as_bytes([_RIGHT, _WRONG, UNSCORED])
         layers.append(Layer("Error", "classes", verdicts, colors, ["right", "wrong", "not scored"]))
     return layers
 
 
 def _ramp(name: str, values: np.ndarray, colormap: str, low: float, high: float) -> Layer:
-    colors = _as_bytes(colormaps[colormap](np.linspace(0.1, 0.95, 64)))
+    colors = as_bytes(colormaps[colormap](np.linspace(0.1, 0.95, 64)))
     return Layer(name, "ramp", values.astype(np.float32), colors, low=float(low), high=float(high))
 
 

@@ -16,7 +16,8 @@ from kpconv.data.edits import FORMAT_VERSION as EDITS_VERSION
 from kpconv.data.labels import LAS_NOISE, allowed_classes, classes_of, is_among, usable_points
 from kpconv.errors import SettingsError
 from kpconv.geometry import grid_subsample, nearest_neighbors
-from kpconv.report.colors import Layer, class_layer, distinct_colors, layers_of
+from kpconv.io.palette import distinct_colors
+from kpconv.report.colors import Layer, class_layer, layers_of
 from kpconv.report.picture import check_target, draw_layers, png_of, save
 from kpconv.report.summary import stored_codes
 from kpconv.report.viewer_points import LAS_NAMES, Box, Viewed, read_view, review_places

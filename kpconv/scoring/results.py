@@ -1,5 +1,6 @@
 """What a benchmark's test writes, a part of a cloud at a time: PLY files, and a submission."""
 
+import functools
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,13 +24,23 @@ def all_codes(labelling: Labelling) -> np.ndarray:
     return np.concatenate([labelling.codes(points) for points in parts])
 
 
+@functools.lru_cache(1)
+def _palette(*classes: str) -> np.ndarray:
+    from kpconv.io.palette import class_colors  # It loads matplotlib.
+
+    return class_colors(classes)
+
+
 def write_clouds(folder: Path, source: Source, labelling: Labelling) -> None:
     config, truth = labelling.task.config, labelling.cells.truth
+    palette = _palette(*config.classes)
 
     def predictions() -> Iterator[Cloud]:
         for points, xyz in source.positions():
             prediction = labelling.prediction(points)
             fields = {"preds": prediction.labels, "confidence": prediction.confidence}
+            colors = palette[labelling.classes(points)]
+            fields |= zip(("red", "green", "blue"), colors.T, strict=True)
             ours = tuple(fields)
             if source.labelled:
                 fields["class"] = label_codes(config)[truth[points]]

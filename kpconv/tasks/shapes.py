@@ -22,6 +22,9 @@ class _ShapeTally(Tally):
 
 
 class _ClassificationValidation(VotingValidation):
+    def _rows_that_vote(self) -> list[int]:
+        return [1] * len(self.loader.clouds)
+
     def add(self, crop: CropResult) -> None:
         super().add(CropResult(crop.cloud, crop.rows[:1], crop.truth[:1], crop.probabilities[:1]))
 

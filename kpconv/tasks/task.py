@@ -84,7 +84,11 @@ class VotingValidation(Validation):
 
     def __init__(self, task: "Task", loader: Loader, folder: Path) -> None:
         super().__init__(task, loader, folder)
-        self.votes = RunningVotes(loader.clouds.sizes.tolist(), len(task.config.classes))
+        self.votes = RunningVotes(self._rows_that_vote(), len(task.config.classes))
+
+    def _rows_that_vote(self) -> list[int]:
+        """For each cloud: how many, from its first cell on."""
+        return self.loader.clouds.sizes.tolist()
 
     def add(self, crop: CropResult) -> None:
         super().add(crop)
@@ -94,7 +98,8 @@ class VotingValidation(Validation):
         tally: Tally = self.task.tally_type(self.task.config)
         for cloud in self.votes.clouds():
             classes = self.votes.classes(cloud)
-            tally.add(self.loader.clouds[cloud].labels[classes >= 0], classes[classes >= 0])
+            voted = np.flatnonzero(classes >= 0)
+            tally.add(self.loader.clouds[cloud].labels[voted], classes[voted])
         return tally.scores()
 
     def state(self) -> dict[Any, Any]:

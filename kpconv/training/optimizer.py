@@ -133,6 +133,14 @@ def _optimizer_for(net: nn.Module, taken: set[Tensor], training: Training) -> to
     return torch.optim.AdamW(groups, betas=(training.momentum, 0.999), **shared)
 
 
+def sgd_state(net: nn.Module, training: Training, momentum: dict[str, Tensor]) -> dict[str, Any]:
+    """What `Optimizer.restore` takes, from the momentum of weights by their names."""
+    sgd = _optimizer_for(net, set(), training)
+    for name, weight in net.named_parameters():
+        sgd.state[weight]["momentum_buffer"] = momentum.get(name, torch.zeros_like(weight))
+    return sgd.state_dict()
+
+
 def check_own_optimizer(optimizer: object, net: nn.Module) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise SettingsError(

@@ -17,7 +17,7 @@ from kpconv.model.settings_file import read_settings
 SETTINGS, TRAINING_LOG, VALIDATION_LOSS = "settings.yaml", "training.txt", "val_loss.txt"
 LOSS_TERMS = "loss_terms.jsonl"
 TRAINING_HEADER = "epochs steps out_loss offset_loss train_accuracy time"
-_LOGS = (
+LOGS = (
     TRAINING_LOG,
     VALIDATION_LOSS,
     LOSS_TERMS,
@@ -66,7 +66,7 @@ def _remains(folder: Path) -> list[Path] | None:
     for file in files:
         name = file.relative_to(folder).parts[0]
         is_unfinished = file.name.startswith(".") and file.suffix == ".partial"
-        if not (is_ours and (name in (SETTINGS, _PID_FILE, *_LOGS, *_EXTRAS) or is_unfinished)):
+        if not (is_ours and (name in (SETTINGS, _PID_FILE, *LOGS, *_EXTRAS) or is_unfinished)):
             return None
     return files
 
@@ -111,7 +111,7 @@ class RunFolder:
             (self.path / _PID_FILE).unlink(missing_ok=True)
             lock.release()
             if is_new and not self.checkpoint(CURRENT).exists():
-                for name in (SETTINGS, _LOCK, *_LOGS):
+                for name in (SETTINGS, _LOCK, *LOGS):
                     (self.path / name).unlink(missing_ok=True)
                 with contextlib.suppress(OSError):
                     for folder in created:
@@ -151,7 +151,7 @@ class RunFolder:
                 stream.write(line + "\n")
 
     def log_sizes(self) -> dict[str, int]:
-        logs = [self.path / name for name in _LOGS]
+        logs = [self.path / name for name in LOGS]
         return {log.name: log.stat().st_size for log in logs if self._writes and log.exists()}
 
     def rewind_logs(self, sizes: dict[str, int]) -> None:

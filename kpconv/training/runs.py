@@ -8,6 +8,7 @@ from kpconv.datasets.registry import check_still_there, recipe_settings
 from kpconv.model.loading import build_network, load_checkpoint, network_type
 from kpconv.runtime import choose_device
 from kpconv.specs import overlay
+from kpconv.training.adopting import adopt_run
 from kpconv.training.finetuning import inherited_settings
 from kpconv.training.own_code import check_same_part, refuse_own_parts
 from kpconv.training.prepare import prepare
@@ -42,6 +43,9 @@ def start_run(
 
 def resume_run(run: Path, changes: dict[str, Any], device: str | None, out: Path | None) -> Path:
     checkpoint = load_checkpoint(run, last=True)
+    if checkpoint.is_original:
+        run = out = adopt_run(checkpoint, changes, out)
+        checkpoint, changes = load_checkpoint(run, last=True), {}
     config = checkpoint.config.replace(**changes)
     check_resumable(checkpoint, config, out)
     check_same_part("own_transform", checkpoint.config, None)
