@@ -205,8 +205,18 @@ _CONTEXT = _Preset(
     frozen_norms=0.3,
 )
 
+_SHAPES = _Preset(
+    ["stem", _SLIM, "cell_pool", _SLIM, _SLIM, "cell_pool", _SLIM],
+    [*_UP, *_UP],
+    width=48,
+    width_growth=1.6,
+    conv_radius=2.1,
+    summary="global_pool",
+)
+
 NETWORKS = {
     "kpconvd_context": _CONTEXT,
+    "kpconvd_shapes": _SHAPES,
     "kpconv": _bottlenecks(*["resnetb"] * 4),
     "kpconv_deformable": _bottlenecks(*["resnetb"] * 2, *["resnetb_deformable"] * 2),
     "kpconvd": _depthwise("kpconvd", large=False),

@@ -34,7 +34,7 @@ from kpconv.settings.base import CELLS, READING, Shapes
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 15  # Raise it whenever the code changes what an entry holds.
+_VERSION = 16  # Raise it whenever the code changes what an entry holds.
 _SUFFIX = ".kpcache"
 _ALIGNMENT = 64
 _CHECKSUM_SIZE = 4

@@ -20,6 +20,7 @@ from kpconv.features.table import FEATURES, Feature, find_feature, scaled_names,
 from kpconv.settings import Batching
 
 _CELLS_IN_A_RADIUS = 33
+_UNEVEN_SPACING = 4  # Dense airborne scans reach 3, and streets begin at 5.
 _ROUND_SIZES = np.outer(10.0 ** np.arange(-4, 4), [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel()
 
 
@@ -45,18 +46,31 @@ def propose(measured: Sequence[Statistics], config: Config) -> Config:
     return config.replace(feature_scaling=_scaling(measured, config) | config.feature_scaling)
 
 
-def propose_shape_cell(measured: Sequence[Statistics], config: Config) -> float:
-    """About the spacing of the points, but with no more than a hundred cells across a shape."""
+def propose_shape_cell(measured: Sequence[Statistics], config: Config, most_across: int) -> float:
+    """About the spacing of the points, but with no more than so many cells across a shape."""
     cells = []
     for statistics in measured:
         size = float(np.linalg.norm([statistics.span(axis) for axis in range(3)]))
         if size > 0:
             cells.append(
-                max(statistics.spacing, size / 100) * (2 / size if config.normalize_shapes else 1)
+                max(statistics.spacing, size / most_across)
+                * (2 / size if config.normalize_shapes else 1)
             )
     if not cells:
         raise DataError("No training shape has more than one point.")
     return _round(float(np.median(cells)))
+
+
+def are_aligned(measured: Sequence[Statistics]) -> bool:
+    """Whether the shapes face one way, to within quarter turns. With few shapes, nobody can tell.
+
+    This is Rayleigh's test on four times the heading. A round shape has none, and counts little.
+    """
+    moments = np.array([complex(*statistics.elongation) for statistics in measured])
+    weights = np.abs(moments)
+    resultant = abs(np.sum(weights * np.exp(2j * np.angle(moments))))
+    is_no_chance = resultant**2 > 7 * np.sum(weights**2)  # once in a thousand
+    return bool(is_no_chance and resultant > weights.sum() / 2)
 
 
 def _round(size: float) -> float:
@@ -109,7 +123,12 @@ def _cell_size(measured: Sequence[Statistics]) -> float:
 
     spacing = typical([statistics.spacing for statistics in measured])
     height = typical([statistics.span(2) for statistics in measured])
-    return _round(max(spacing, min(height / 80, 0.25), 1e-4))
+    densest, sparsest = (typical([s.spacing_range[end] for s in measured]) for end in (0, 1))
+    least = min(height / 80, 0.25)
+    if spacing < least and sparsest > _UNEVEN_SPACING * densest:
+        # A scan from the ground thins with range, and a far wall must not fall apart into lines.
+        spacing = sparsest
+    return _round(max(spacing, least, 1e-4))
 
 
 def _scaling(measured: Sequence[Statistics], config: Config) -> dict[str, tuple[float, float]]:

@@ -35,6 +35,9 @@ class Statistics:
     shapes: dict[str, list[int]]  # of each field, at one point
     spacing: float  # between points on a surface; 0 if there are too few to tell
     quantiles: list[list[float]]  # (3, 101): each axis, from its lowest to its highest
+    spacing_range: Sequence[float] = (0.0, 0.0)  # around the densest tenth, and the sparsest 20th
+    # Seen from above, as a complex number: 0 if round and 1 for a line, at twice the line's angle.
+    elongation: Sequence[float] = (0.0, 0.0)
 
     def span(self, axis: int) -> float:
         """The extent without the outliers."""
@@ -48,7 +51,8 @@ def measure_source(source: Source, settings: CellSettings) -> Statistics:
 
 def measure_shapes(sources: Sequence[Source], settings: CellSettings) -> list[Statistics]:
     """Of an even sample of many shapes. Unless the classes are known, each has the codes of all."""
-    measured = [_measure(source, settings) for source in even_sample(sources)]
+    stride = 1 + (len(sources) - 1) // _SHAPES_IN_A_SAMPLE
+    measured = [_measure(source, settings) for source in sources[::stride]]
     if settings.classes:
         return measured
 
@@ -62,10 +66,6 @@ def measure_shapes(sources: Sequence[Source], settings: CellSettings) -> list[St
 
     codes = ensure_entry(entry_path(sources, settings, READING, "codes"), count_all)
     return [replace(statistics, codes=codes) for statistics in measured]
-
-
-def even_sample(sources: Sequence[Source]) -> Sequence[Source]:
-    return sources[:: 1 + (len(sources) - 1) // _SHAPES_IN_A_SAMPLE]
 
 
 def _measure(source: Source, settings: CellSettings) -> Statistics:
@@ -100,9 +100,25 @@ def _measure(source: Source, settings: CellSettings) -> Statistics:
         for name in moments[0][1]
     }
     points = sum(size for size, _ in moments)
+    densest, median, sparsest = spacing.quantiles([0.1, 0.5, 0.95])
     return Statistics(
-        points, sorted(codes.items()), las_codes, pooled, shapes, spacing.result(), quantiles
+        points=points,
+        codes=sorted(codes.items()),
+        las_codes=las_codes,
+        moments=pooled,
+        shapes=shapes,
+        spacing=median,
+        quantiles=quantiles,
+        spacing_range=(densest, sparsest),
+        elongation=_elongation(np.concatenate(samples)),
     )
+
+
+def _elongation(xyz: np.ndarray) -> tuple[float, float]:
+    flat = xyz[:, 0] + 1j * xyz[:, 1]
+    squares = np.square(flat - flat.mean())
+    moment = squares.sum() / (np.abs(squares).sum() or 1)
+    return float(moment.real), float(moment.imag)
 
 
 def _moments(cloud: Cloud) -> dict[str, tuple[float, float]]:
@@ -146,6 +162,6 @@ class _SpacingMeter:
         found = np.linalg.norm(xyz[nearest] - self._probes[:, None], axis=2)
         self._distances = np.sort(np.hstack([self._distances, found]))[:, : _PROBE_NEIGHBORS + 1]
 
-    def result(self) -> float:
+    def quantiles(self, shares: list[float]) -> list[float]:
         neighbors = max(self._distances.shape[1] - 1, 1)
-        return float(np.median(self._distances[:, -1]) * np.sqrt(np.pi / neighbors))
+        return (np.quantile(self._distances[:, -1], shares) * np.sqrt(np.pi / neighbors)).tolist()

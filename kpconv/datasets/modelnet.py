@@ -13,11 +13,12 @@ from kpconv.cloud import Cloud
 from kpconv.data.source import Source
 from kpconv.datasets import dataset as common
 from kpconv.datasets.shapes import WHOLE_SHAPES
-from kpconv.datasets.user_shapes import with_label
+from kpconv.datasets.user_shapes import CLASSIFIER, with_label
 from kpconv.errors import DataError
 from kpconv.io.files import explaining_damage, stamp_of
 from kpconv.io.formats import SUFFIXES, read_cloud
 from kpconv.settings import Reading, Splitting
+from kpconv.specs import overlay
 
 _CLASSES = common.numbered(
     "airplane bathtub bed bench bookshelf bottle bowl car chair cone cup curtain desk door dresser "
@@ -179,3 +180,23 @@ MODELNET40 = common.Benchmark(
         "val_steps": 30,
     },
 )
+
+# Ours. It is the proposal for aligned shapes, with finer cells and more to hold a long run back.
+FAST_RECIPE = {
+    **overlay(MODELNET40.recipe, CLASSIFIER),
+    "optimizer": "muon",
+    "momentum": 0.9,
+    "warmup": 0.05,
+    "tenfold_decay_epochs": None,
+    "epochs": None,
+    "batch_norm_momentum": 0.1,
+    "turn_grids": False,
+    "augment_mirror": ["x"],
+    "test_protocol": "single",
+    "dataset": MODELNET40.name,
+    "normalize_shapes": True,
+    "cell_size": 0.1,
+    "augment_scale": (0.75, 1.25),
+    "weight_decay": 0.05,
+    "stochastic_depth": 0.1,
+}

@@ -56,7 +56,7 @@ OAKLAND = common.Benchmark(
         "held_out": [_VALIDATION],
         "features": ["one", "above_terrain"],
         "crop_shape": "cylinder",
-        "cell_size": 0.25,
-        "crop_radius": 8,
+        "cell_size": 0.4,
+        "crop_radius": 12,
     },
 )

@@ -8,7 +8,7 @@ from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.source import Source, sources_of_clouds
 from kpconv.datasets.dataset import Benchmark, Dataset, Split
-from kpconv.datasets.modelnet import MODELNET40
+from kpconv.datasets.modelnet import FAST_RECIPE, MODELNET40
 from kpconv.datasets.oakland import OAKLAND
 from kpconv.datasets.outdoor import DALES, NPM3D, SENSATURBAN, TORONTO3D
 from kpconv.datasets.pointcept import POINTCEPT, SCANNET
@@ -35,7 +35,7 @@ BENCHMARKS = {
         SHAPENET_PART,
     )
 }
-_LARGE_S3DIS = "S3DIS_large"
+_OTHER_RECIPES = {"S3DIS_large": LARGE_RECIPE, "ModelNet40_fast": FAST_RECIPE}
 _OWN_DATA: dict[str, type[UserFiles]] = {
     "cloud_segmentation": UserFiles,
     "slam_segmentation": UserFiles,
@@ -82,11 +82,12 @@ def recipe_settings(name: str) -> dict[str, Any]:
     """A benchmark's published settings, or a task's defaults for one's own data."""
     if benchmark := find_benchmark(name):
         return {**benchmark.recipe, "dataset": benchmark.name}
-    if name.lower() == _LARGE_S3DIS.lower():
-        return dict(LARGE_RECIPE)
+    for known, recipe in _OTHER_RECIPES.items():
+        if name.lower() == known.lower():
+            return dict(recipe)
     if name in _OWN_DATA:
         return {"task": name}
-    known = ", ".join([*BENCHMARKS, _LARGE_S3DIS, *_OWN_DATA])
+    known = ", ".join([*BENCHMARKS, *_OTHER_RECIPES, *_OWN_DATA])
     raise SettingsError(f"There is no recipe {name!r}. There are: {known}.")
 
 

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.config import Config
-from kpconv.data.proposal import propose, propose_shape_cell
+from kpconv.data.proposal import are_aligned, propose, propose_shape_cell
 from kpconv.data.source import Source
 from kpconv.data.statistics import measure_shapes
 from kpconv.datasets.dataset import Split
@@ -18,6 +19,18 @@ from kpconv.datasets.split_folders import SPLIT_OF_NAME, Place
 from kpconv.datasets.user import UserFiles
 from kpconv.errors import DataError
 from kpconv.settings import ClassScheme
+from kpconv.specs import overlay
+
+# Chosen on a fifth of ModelNet40's training shapes, for runs of minutes.
+CLASSIFIER: dict[str, Any] = {
+    "network": "kpconvd_shapes",
+    "features": ["one", "position"],
+    "crops_per_batch": 32,
+    "sampling": "clouds",
+    "class_weights": "none",
+    "label_smoothing": 0.2,
+    "augment_scale": (0.85, 1.15),
+}
 
 
 class UserShapes(UserFiles):
@@ -42,10 +55,18 @@ class UserShapes(UserFiles):
     def propose(self, config: Config) -> Config:
         config = self.with_val_folders(config)
         measured = measure_shapes(self.labelled(config), config)
-        proposal = {"features": ["one"], "cell_size": propose_shape_cell(measured, config)}
-        proposal |= {"crops_per_batch": 16, "crop_radius": 1.0}
         given = config.model_dump(exclude_unset=True)
-        return propose(measured, config.replace(**{**proposal, **given}))
+        config = Config(**overlay(self._defaults(config), given))
+        is_coarse = config.task == "classification" and config.network == CLASSIFIER["network"]
+        proposal = {
+            "cell_size": propose_shape_cell(measured, config, 16 if is_coarse else 100),
+            "augment_rotation": "none" if are_aligned(measured) else "vertical",
+            "crop_radius": 1.0,
+        }
+        return propose(measured, config.replace(**proposal | given))
+
+    def _defaults(self, config: Config) -> dict[str, Any]:
+        return {"features": ["one"], "crops_per_batch": 16}
 
     def describe(self, config: Config, split: Split | None) -> str:
         if self._has_val(config):
@@ -76,6 +97,13 @@ class UserShapeClasses(UserShapes):
                 )
             config = config.replace(classes=sorted(names))
         return super().propose(config)
+
+    def _defaults(self, config: Config) -> dict[str, Any]:
+        defaults = dict(CLASSIFIER)
+        if "architecture" in config.model_fields_set:
+            del defaults["network"]
+        # A position in the world says nothing of a shape.
+        return defaults if config.normalize_shapes else defaults | {"features": ["one"]}
 
 
 def _classes_of(places: dict[Path, Place], config: Config) -> dict[Path, str]:

@@ -165,7 +165,7 @@ def _describe(config: Config, training: CloudSet, validation: CloudSet, held_out
         "Settings (change one with --set NAME=VALUE):",
         f"  cell_size={config.cell_size:g} crop_shape={config.crop_shape} "
         f"crop_radius={config.crop_radius:g} features={','.join(config.features)}",
-        f"  batch_points={config.batch_points} "
+        f"  augment_rotation={config.augment_rotation} batch_points={config.batch_points} "
         f"neighbor_limits={','.join(map(str, config.neighbor_limits))}",
     ]
     return "\n".join(lines)

@@ -1,0 +1,6 @@
+"""Trains on ModelNet40 with our own recipe, which docs/benchmarks.md gives. See --help."""
+
+from kpconv.cli.scripts import train_benchmark
+
+if __name__ == "__main__":
+    train_benchmark("ModelNet40_fast")
