@@ -58,5 +58,9 @@ OAKLAND = common.Benchmark(
         "crop_shape": "cylinder",
         "cell_size": 0.4,
         "crop_radius": 12,
+        # There are only 100,000 points to learn from, and few of them are far from the scanner.
+        "augment_density": 0.2,
+        "augment_scale": (0.7, 1.4),
+        "augment_noise": 0.03,
     },
 )

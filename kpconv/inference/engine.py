@@ -79,6 +79,8 @@ class Engine:
         """Sources with footprints that adjoin come together, whatever their order."""
         if takes_whole_shapes(self.config):
             groups = map_groups(ShapeSubsampler(self.config, labelled).subsample_all, sources)
+            # The workers are forked here, before any thread is building a batch.
+            groups = itertools.chain(list(itertools.islice(groups, 1)), groups)
             shapes = (pair for group in groups for pair in zip(*group, strict=True))
             yield from self.label_shapes(shapes, votes)
             return

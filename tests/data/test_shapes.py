@@ -16,6 +16,7 @@ from kpconv.data.source import Source
 from kpconv.data.subsampler import subsample_source
 from kpconv.datasets.registry import dataset_for
 from kpconv.datasets.simulated_layouts import solid
+from kpconv.datasets.user_shapes import with_label
 from kpconv.errors import DataError
 from kpconv.inference.engine import Engine
 from kpconv.model.loading import build_network
@@ -78,6 +79,21 @@ def test_the_pack_gives_each_shape_back_and_follows_its_files(tmp_path, monkeypa
     assert packed.unlisted == {2: sum((cloud.fields["label"] == 2).sum() for cloud in clouds)}
     write_cloud(sources[2].files[0], clouds[2][:2])
     assert open_clouds(sources, config).sizes[2] == 2
+
+
+def test_workers_pack_and_label_as_one_process_does(tmp_path, monkeypatch):
+    sources = list(map(Source.of_file, sorted(write_shapes(tmp_path / "data", 9).rglob("*.ply"))))
+    sources = [with_label(source, number % 2, PARTS) for number, source in enumerate(sources)]
+    config = PARTS.replace(network="kpconvd_shapes", width=16, neighbor_limits=[20] * 3)
+    engine, results = Engine(build_network(config), config, torch.device("cpu")), []
+    monkeypatch.setattr(workers, "_GROUP", 2)
+    for count in (1, 2):
+        monkeypatch.setattr(workers, "thread_count", lambda _, count=count: count)
+        monkeypatch.setenv("KPCONV_CACHE", str(tmp_path / f"cache_{count}"))
+        open_clouds(sources, config)
+        found = [each.confidence(slice(None)).tolist() for _, each in engine.label_all(sources, 1)]
+        results.append((cache_files()[0].read_bytes(), found))
+    assert results[0] == results[1]
 
 
 def test_the_cache_is_an_entry_a_split_and_no_larger_than_the_data(tmp_path, monkeypatch):

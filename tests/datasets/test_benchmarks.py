@@ -43,9 +43,9 @@ def demo_run(cli, tmp_path_factory):
     def train(name):
         run = tmp_path_factory.mktemp(name) / "run"
         settings = SMALL_CLASSIFIER if name == "ModelNet40" else SMALL
-        if name in ("DALES", "Pointcept"):  # Their networks pool by cell.
+        if name in ("DALES", "Oakland", "Pointcept"):  # Their networks pool by cell.
             settings = SMALL | {"architecture": "stem,cell_pool,kpconvd,nearest_upsample,unary"}
-            settings |= {"neighbor_limits": "12,12", "cell_size": 0.4 if name == "DALES" else 0.05}
+            settings |= {"neighbor_limits": "12,12", "cell_size": 0.05 if name == "Pointcept" else 0.4}
         assert "simulated" in cli(run, "--demo", *as_options(settings), program=script(name)).out
         return run
 
@@ -60,6 +60,7 @@ def demo_run(cli, tmp_path_factory):
         ("Toronto3D", "mean_accuracy", "val_IoUs.txt", 8),
         ("SensatUrban", "mean_accuracy", "vote_IoUs.txt", 13),
         ("DALES", "mean_accuracy", "val_IoUs.txt", 8),
+        ("Oakland", "mean_accuracy", "val_IoUs.txt", 5),
         ("Pointcept", "mean_accuracy", "val_IoUs.txt", 5),
         ("SemanticKitti", "accuracy", "subpart_IoUs.txt", 19),
         ("ModelNet40", "accuracy", "vote_confs.txt", 9),
