@@ -24,7 +24,7 @@ from kpconv.specs import overlay
 # Chosen on a fifth of ModelNet40's training shapes, for runs of minutes.
 CLASSIFIER: dict[str, Any] = {
     "network": "kpconvd_shapes",
-    "features": ["one", "position"],
+    "features": ["one", "crop_position"],
     "crops_per_batch": 32,
     "sampling": "clouds",
     "class_weights": "none",
@@ -69,7 +69,7 @@ class UserShapes(UserFiles):
         return {"features": ["one"], "crops_per_batch": 16}
 
     def describe(self, config: Config, split: Split | None) -> str:
-        if self._has_val(config):
+        if self._has_val(config) or config.holdout == 0:
             return super().describe(config, split)
         return f"{config.holdout:.0%} of the shapes in each folder"
 

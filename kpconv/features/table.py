@@ -168,7 +168,7 @@ _TABLE = [
         compute=lambda c, _: c.points[:, 2] + c.centre[2],
         frame="crop",
     ),
-    Feature("position", 3, read=None, compute=lambda crop, _: crop.points, frame="crop"),
+    Feature("crop_position", 3, read=None, compute=lambda crop, _: crop.points, frame="crop"),
     Feature("x", read=lambda xyz: [xyz[:, 0]]),
     Feature("y", read=lambda xyz: [xyz[:, 1]]),
     Feature("z", read=lambda xyz: [xyz[:, 2]]),

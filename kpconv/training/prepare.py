@@ -143,7 +143,7 @@ def _check_labels(training: CloudSet, validation: CloudSet, config: Config) -> N
 
 def _refuse_ground_only(clouds: CloudSet, config: Config) -> None:
     """Such a file would teach that trees and roofs are of the class of code 1."""
-    for source, counts in zip(clouds.sources, clouds.counts, strict=False):
+    for source, counts in zip(clouds.sources, clouds.counts, strict=False):  # Shapes have none.
         rest = class_of_the_rest(counts.las_codes, config)
         points = sum(counts.class_points) + sum(count for _, count in counts.unlisted)
         if rest is not None and counts.class_points[rest] > _MOST_LEFT_OVER * points:

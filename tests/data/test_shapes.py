@@ -125,7 +125,9 @@ def test_workers_keep_the_order_and_pass_on_warnings_and_errors(tmp_path, monkey
 @pytest.mark.parametrize("task", ["classification", "part_segmentation"])
 @pytest.mark.parametrize("votes", [1, 3])
 def test_shapes_in_a_batch_get_the_results_of_windows(task, votes):
-    config = PARTS.replace(task=task, network="kpconvd_shapes", width=16, features="one,position")
+    config = PARTS.replace(
+        task=task, network="kpconvd_shapes", width=16, features="one,crop_position"
+    )
     config = config.replace(neighbor_limits=[30] * config.levels, batch_points=500, augment_noise=0)
     engine = Engine(build_network(config), config, torch.device("cpu"))
     sources = [Source.of_cloud(shape(seed, size)) for seed, size in enumerate([300, 9, 0, 200, 99])]

@@ -45,7 +45,10 @@ def demo_run(cli, tmp_path_factory):
         settings = SMALL_CLASSIFIER if name == "ModelNet40" else SMALL
         if name in ("DALES", "Oakland", "Pointcept"):  # Their networks pool by cell.
             settings = SMALL | {"architecture": "stem,cell_pool,kpconvd,nearest_upsample,unary"}
-            settings |= {"neighbor_limits": "12,12", "cell_size": 0.05 if name == "Pointcept" else 0.4}
+            settings |= {
+                "neighbor_limits": "12,12",
+                "cell_size": 0.05 if name == "Pointcept" else 0.4,
+            }
         assert "simulated" in cli(run, "--demo", *as_options(settings), program=script(name)).out
         return run
 
