@@ -81,6 +81,7 @@ BLOCKS = {
     "cell_pool": BlockSpec("blocks.MaxPool", step=1, link="cells"),
     "cell_pool_paper": BlockSpec("blocks.RealMaxPool", step=1, link="cells"),
     "global_average": BlockSpec("blocks.GlobalAverage", summarizes=True),
+    "global_pool": BlockSpec("blocks.GlobalPool", summarizes=True),
     "nearest_upsample": BlockSpec("blocks.Upsample", step=-1),
     "abstraction": _ABSTRACTION,
     "abstraction_msg": replace(_ABSTRACTION, balls=(Ball(0.5, 16), Ball(1, 32))),
@@ -209,8 +210,18 @@ _CONTEXT = _Preset(
     frozen_norms=0.3,
 )
 
+_SHAPES = _Preset(
+    ["stem", _SLIM, "cell_pool", _SLIM, _SLIM, "cell_pool", _SLIM],
+    [*_UP, *_UP],
+    width=48,
+    width_growth=1.6,
+    conv_radius=2.1,
+    summary="global_pool",
+)
+
 NETWORKS = {
     "kpconvd_context": _CONTEXT,
+    "kpconvd_shapes": _SHAPES,
     "kpconv": _bottlenecks(*["resnetb"] * 4),
     "kpconv_deformable": _bottlenecks(*["resnetb"] * 2, *["resnetb_deformable"] * 2),
     "kpconvd": _depthwise("kpconvd", large=False),

@@ -1,7 +1,6 @@
 """The data set that the settings name."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,13 @@ from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.source import Source, sources_of_clouds
 from kpconv.datasets.dataset import Benchmark, Dataset, Split
+from kpconv.datasets.modelnet import FAST_RECIPE, MODELNET40
+from kpconv.datasets.oakland import OAKLAND
 from kpconv.datasets.outdoor import DALES, NPM3D, SENSATURBAN, TORONTO3D
 from kpconv.datasets.pointcept import POINTCEPT, SCANNET
 from kpconv.datasets.s3dis import LARGE_RECIPE, S3DIS
 from kpconv.datasets.semantic_kitti import SEMANTIC_KITTI
-from kpconv.datasets.shapes import MODELNET40, SHAPENET_PART
+from kpconv.datasets.shapes import SHAPENET_PART
 from kpconv.datasets.user import UserFiles
 from kpconv.datasets.user_shapes import UserShapeClasses, UserShapes
 from kpconv.errors import DataError, SettingsError
@@ -26,6 +27,7 @@ BENCHMARKS = {
         TORONTO3D,
         SENSATURBAN,
         DALES,
+        OAKLAND,
         SCANNET,
         POINTCEPT,
         SEMANTIC_KITTI,
@@ -33,12 +35,12 @@ BENCHMARKS = {
         SHAPENET_PART,
     )
 }
-_LARGE_S3DIS = "S3DIS_large"
-_OWN_DATA = {
-    "cloud_segmentation": UserFiles(),
-    "slam_segmentation": UserFiles(),
-    "part_segmentation": UserShapes(),
-    "classification": UserShapeClasses(),
+_OTHER_RECIPES = {"S3DIS_large": LARGE_RECIPE, "ModelNet40_fast": FAST_RECIPE}
+_OWN_DATA: dict[str, type[UserFiles]] = {
+    "cloud_segmentation": UserFiles,
+    "slam_segmentation": UserFiles,
+    "part_segmentation": UserShapes,
+    "classification": UserShapeClasses,
 }
 
 
@@ -48,7 +50,7 @@ def find_benchmark(name: str) -> Benchmark | None:
 
 def dataset_for(config: Config) -> Dataset:
     if config.dataset is None:
-        return _OWN_DATA[config.task]
+        return _OWN_DATA[config.task]()
     if benchmark := find_benchmark(config.dataset):
         return benchmark
     raise SettingsError(
@@ -73,18 +75,19 @@ def dataset_of_clouds(
             f"{shared[0].name} and {contents[shared[0].variant]} are the same cloud. "
             "Its score would mean nothing: keep it in one split."
         )
-    return replace(_OWN_DATA[config.task], train=training, val=validation)
+    return _OWN_DATA[config.task](train=training, val=validation)
 
 
 def recipe_settings(name: str) -> dict[str, Any]:
     """A benchmark's published settings, or a task's defaults for one's own data."""
     if benchmark := find_benchmark(name):
         return {**benchmark.recipe, "dataset": benchmark.name}
-    if name.lower() == _LARGE_S3DIS.lower():
-        return dict(LARGE_RECIPE)
+    for known, recipe in _OTHER_RECIPES.items():
+        if name.lower() == known.lower():
+            return dict(recipe)
     if name in _OWN_DATA:
         return {"task": name}
-    known = ", ".join([*BENCHMARKS, _LARGE_S3DIS, *_OWN_DATA])
+    known = ", ".join([*BENCHMARKS, *_OTHER_RECIPES, *_OWN_DATA])
     raise SettingsError(f"There is no recipe {name!r}. There are: {known}.")
 
 
