@@ -107,7 +107,7 @@ def _labelling(task: Task, ballot: _Ballot) -> Labelling:
     cells, votes = ballot.cells, ballot.votes
     classes = task.decide(votes, cells.labels)
     confidence = votes[np.arange(len(votes)), classes] / np.maximum(votes.sum(axis=1), 1e-30)
-    for_cells = (
+    classes, confidence, votes = (
         np.broadcast_to(a, (len(cells), *a.shape[1:])) for a in (classes, confidence, votes)
     )
-    return Labelling(task, cells, ballot.counts, CellResults(*for_cells))
+    return Labelling(task, cells, ballot.counts, CellResults(classes, confidence, votes))
