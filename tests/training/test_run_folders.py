@@ -30,7 +30,7 @@ def test_a_run_that_cannot_continue_says_why_and_is_untouched(cli, trained, surv
     run = shutil.copytree(trained, tmp_path / "run")
     settings, last = run / "settings.yaml", run / "checkpoints/current_chkp.tar"
     text, stored = settings.read_text(), load_checkpoint(last)
-    settings.write_text(later := text.replace("format_version: 3", "format_version: 4"))
+    settings.write_text(later := text.replace("format_version: 4", "format_version: 5"))
     assert "Upgrade" in cli("train", "--resume", run, status=2).err
     assert settings.read_text() == later
     settings.write_text(text)
