@@ -3,7 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,12 +14,14 @@ from kpconv.data.batches import prefetch, stack_crops, to_device
 from kpconv.data.cells import CellCounts, Cells
 from kpconv.data.crops import Crop
 from kpconv.data.proposal import neighbor_limits
+from kpconv.data.records import BLOCK_IN_BUCKETS
 from kpconv.data.shapes import Shape
 from kpconv.data.source import Source
 from kpconv.errors import ModelError
 from kpconv.inference.labelling import CellResults, Labelling
 from kpconv.inference.voting import Voting
 from kpconv.inference.windows import Window
+from kpconv.specs import BUCKET_IN_CELLS
 from kpconv.tasks.task import Task
 
 _ORIGIN = np.zeros(3)
@@ -80,7 +82,7 @@ def _jobs(
         crops, own = [crop for _, crop, _ in views], settings
         if not settings.neighbor_limits:  # The original's checkpoints store none.
             own = settings.replace(neighbor_limits=neighbor_limits(crops[:1] * voting.passes, own))
-        augmentations = [_augmentation(len(crop), vote, voting) for _, crop, vote in views]
+        augmentations = [_augmentation(crop, vote, voting) for _, crop, vote in views]
         return views, to_device(stack_crops(crops, augmentations, own), device)
 
     views, points = list[_View](), 0
@@ -97,10 +99,16 @@ def _jobs(
         yield functools.partial(build, views)
 
 
-def _augmentation(points: int, vote: int, voting: Voting) -> Augmentation:
+def _augmentation(crop: Crop, vote: int, voting: Voting) -> Augmentation:
     if vote == 0 and voting.protocol == "single" and not voting.settings.turn_grids:
         return Augmentation()
-    return Window(vote, (0, 0, 0), _ORIGIN).augmentation(points, voting)
+    drawn = Window(vote, (0, 0, 0), _ORIGIN).augmentation(len(crop), voting)
+    if not isinstance(drawn.noise, np.ndarray):
+        return drawn
+    # Stored models' votes rest on dealing the noise in a scene's order: by block and bucket.
+    buckets = np.floor(crop.points[:, :2] / voting.settings.cell_size) // BUCKET_IN_CELLS
+    order = np.lexsort([*buckets.T[::-1], *(buckets // BLOCK_IN_BUCKETS).T[::-1]])
+    return replace(drawn, noise=drawn.noise[np.argsort(order)])
 
 
 def _labelling(task: Task, ballot: _Ballot) -> Labelling:

@@ -128,7 +128,9 @@ def test_shapes_in_a_batch_get_the_results_of_windows(task, votes):
     config = PARTS.replace(
         task=task, network="kpconvd_shapes", width=16, features="one,crop_position"
     )
-    config = config.replace(neighbor_limits=[30] * config.levels, batch_points=500, augment_noise=0)
+    config = config.replace(
+        neighbor_limits=[30] * config.levels, batch_points=500, augment_noise=0.02
+    )
     engine = Engine(build_network(config), config, torch.device("cpu"))
     sources = [Source.of_cloud(shape(seed, size)) for seed, size in enumerate([300, 9, 0, 200, 99])]
     results = list(engine.label_all(sources, votes))

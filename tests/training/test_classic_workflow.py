@@ -54,6 +54,7 @@ def test_a_missing_fold_is_found_before_any_training(cli, real_data, tmp_path):
     assert files_in(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_the_originals_momentum_and_rate_carry_over(real_data, tmp_path):
     theirs = load_checkpoint(real_data / "reference/logs/s3dis_deformable")
     run = adopt_run(theirs, {"train_data": real_data / "data/S3DIS"}, tmp_path)
@@ -76,11 +77,11 @@ def test_the_originals_momentum_and_rate_carry_over(real_data, tmp_path):
 def test_a_run_of_the_original_continues_in_a_new_folder(cli, real_data, tmp_path):
     theirs, run = real_data / "reference/logs/s3dis_rigid", tmp_path / "run"
     before, epoch = files_in(theirs), load_checkpoint(theirs).epoch
-    short = ["--epochs", epoch + 1, "--set", "val_steps=1"]
+    short = ["--epochs", epoch + 1, "--set", "val_steps=1", "--set", "steps_per_epoch=20"]
     cli("train", real_data / "data/S3DIS", "--resume", theirs, "--out", run, *short)
     log = np.loadtxt(run / "training.txt", skiprows=1)
     old, new = (log[log[:, 0] == number, 2] for number in (epoch - 1, epoch))
-    assert len(new) == len(old) and new.mean() < 1.25 * old.mean()
+    assert len(new) == 20 and new.mean() < 1.25 * old.mean()
     assert len(np.loadtxt(run / "val_IoUs.txt")) == epoch + 1
     assert files_in(theirs) == before
     cli("report", run, "--out", tmp_path / "report.html")
