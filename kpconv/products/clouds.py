@@ -14,7 +14,9 @@ from kpconv.products.codes import TERRAIN
 from kpconv.products.layout import Layout, choose_grid, map_scales, window_of
 from kpconv.products.pixels import is_near_any, overlaps
 from kpconv.products.points import as_classified, gather
-from kpconv.products.surfaces import Terrain
+from kpconv.products.shores import find_shores
+from kpconv.products.surfaces import Terrain, piece_of
+from kpconv.products.water import find_water
 from kpconv.settings import Reading
 
 
@@ -23,9 +25,10 @@ class Rasters:
     """The rasters of a cloud, in its own units. Each is (rows, columns) float32, north up.
 
     Args:
-        dtm: The terrain. NaN stands for no data, in all three.
+        dtm: The terrain, with level lakes. NaN stands for no data, in all three.
         dsm: The surface: the highest point in each pixel.
         chm: The height of the highest vegetation above the terrain, and 0 where there is none.
+            Its pits are filled.
         transform: From a column and a row to x and y, as rasterio takes it.
         crs: The coordinate system as WKT, if it is known.
     """
@@ -80,7 +83,7 @@ def make_rasters(
     low, high = np.array(window_of(box, np.empty((0, 2, 2)), terrain.pixels))
     rasters = np.full((3, *(high - low)), np.nan, np.float32)
     for key, in_block, in_window in overlaps(low, high):
-        if is_near_any(key, terrain.pixels.blocks):
+        if is_near_any(key, terrain.pixels.blocks) or terrain.has_water(key):
             rasters[:, *in_window] = [values[in_block] for values in terrain.surfaces(key)[:3]]
     dtm, dsm, chm = np.ascontiguousarray(rasters.transpose(0, 2, 1)[:, ::-1])
     side = terrain.pixels.side
@@ -106,8 +109,11 @@ def _terrain_of(
             'classes=kpconv.Predictor("asprs").predict(cloud).labels.'
         )
     layout = Layout.of_cloud(cloud)
-    pixels = choose_grid(resolution, layout).pixels(map_scales(cloud, Reading())[0])
+    across, up = map_scales(cloud, Reading())
+    pixels = choose_grid(resolution, layout).pixels(across)
     box = gather((points[rows] for rows in row_slices(len(points))), pixels, len(points))
-    terrain = Terrain(pixels)
+    terrain = Terrain(pixels, up)
+    shores = {piece: find_shores(pixels, piece, up) for piece in set(map(piece_of, pixels.blocks))}
+    terrain.waters = find_water(shores, pixels)
     terrain.prepare()
     return terrain, box

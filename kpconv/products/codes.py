@@ -22,6 +22,7 @@ from kpconv.data.labels import (
 from kpconv.errors import ModelError
 from kpconv.settings import ClassScheme
 
+LAS_BUILDING = 6
 LAS_KEY_POINT, LAS_ROAD, LAS_BED = 8, 11, 40  # 8 is ground only in point formats 0 to 5.
 TERRAIN = (LAS_GROUND, LAS_WATER, LAS_ROAD, LAS_BED)
 _LAST_STANDARD_CODE = 22
@@ -31,7 +32,7 @@ _NAMES = {
     (LAS_GROUND,): "ground terrain soil bare_earth",
     (5, 3, 4): "vegetation veg tree shrub bush hedge natural trunk canopy",
     (3, LAS_GROUND): "grass lawn",
-    (6,): "building roof facade house",
+    (LAS_BUILDING,): "building roof facade house",
     LAS_NOISE: "noise low_noise",
     LAS_NOISE[::-1]: "high_noise",
     (LAS_WATER,): "water",

@@ -8,7 +8,7 @@ import pydantic
 from kpconv.products.doubts import SQUARE, unsure_of
 from kpconv.products.places import Place
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _Pair = tuple[float, float]
 
@@ -52,8 +52,13 @@ class Facts(pydantic.BaseModel):
         return np.array(self.window) * self.side
 
 
+def upgrade_3(stored: dict[str, Any]) -> Facts:
+    """Its pixels have no roofs, and its rasters have pits, so the tile is to be read again."""
+    return Facts(**stored).but(format_version=FORMAT_VERSION, laz=None, sums={}, marks={})
+
+
 def upgrade(stored: dict[str, Any], side: float, corners: np.ndarray, crs: str | None) -> Facts:
-    """Of an earlier version, with what the tile's rasters say of their grid."""
+    """Of version 1 or 2, with what the tile's rasters say of their grid."""
     across, up = stored["scales"]
 
     def place(kind: str, cost: float, words: str, x: float, y: float, metres: float) -> Place:

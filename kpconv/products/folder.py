@@ -13,7 +13,8 @@ from kpconv.errors import DataError
 from kpconv.io.files import write_text
 from kpconv.io.ownership import PRIVATE, Opener, State, records_of, standing_of
 from kpconv.products.facts import FORMAT_VERSION as FACTS_VERSION
-from kpconv.products.facts import Facts, upgrade
+from kpconv.products.facts import Facts, upgrade, upgrade_3
+from kpconv.products.kept_results import Caches
 from kpconv.products.rasters import open_raster
 
 RASTERS = ("dtm", "dsm", "chm")
@@ -49,9 +50,9 @@ class DeliveryFolder:
         return self._note(name, ".sums")
 
     @property
-    def terrain(self) -> Path:
-        """For the pieces of a `KeptTerrain`. No tile has a name that begins with a dot."""
-        return self.path / PRIVATE / ".terrain"
+    def caches(self) -> Caches:
+        """No tile has a name that begins with a dot."""
+        return Caches(*(self.path / PRIVATE / f".{name}" for name in Caches._fields))
 
     def users_rasters(self, name: str) -> list[Path]:
         """Those that may hold a user's work."""
@@ -88,6 +89,8 @@ class DeliveryFolder:
                 return None
             if stored["format_version"] == FACTS_VERSION:
                 return Facts(**stored)
+            if stored["format_version"] == 3:
+                return upgrade_3(stored)
             with open_raster(self.class_raster(name)) as tiff:
                 side, corners = tiff.res[0], np.reshape(tiff.bounds, (2, 2))
                 return upgrade(stored, side, corners, tiff.crs.wkt if tiff.crs else None)

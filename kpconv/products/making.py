@@ -96,7 +96,7 @@ class MosaicProducts:
         self._folder, self._names, self._grid, self._layout = folder, names, grid, layout
         self._classifier, self._config = classifier, config
         self._stored, self._tiles = GrowingArray(), dict[Path, _Tile]()
-        self._has_supplied_ground = False
+        self._has_supplied_ground = self._has_margins = False
         # The files of a mosaic share their units, which the first one tells.
         self._scales, self._pixels = (1.0, 1.0), grid.pixels(1)
 
@@ -156,6 +156,7 @@ class MosaicProducts:
         own = self._grid.pixels(self._scales[0])  # so that a damaged file leaves no points
         gather(parts(), own, self._layout.points)
         self._pixels.absorb(own)
+        self._has_margins = True
 
     def _read(
         self, source: Source, labelling: Labelling | None
@@ -184,7 +185,8 @@ class MosaicProducts:
                 "If the folder was delivered with it, give --ground model."
             )
         sums = [tile.facts.sums for tile in self._tiles.values() if tile.facts]
-        scene = Scene(self._pixels, self._scales[1], sums, self._folder.terrain)
+        scene = Scene(self._pixels, self._scales[1], sums, self._folder.caches)
+        scene.find_water(self._has_margins)
         scene.terrain.prepare()
         return functools.partial(self._write, self._stored.finish(), scene)
 

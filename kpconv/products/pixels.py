@@ -14,19 +14,20 @@ import numpy as np
 from kpconv.data.blocks import group
 from kpconv.data.labels import LAS_UNCLASSIFIED, LAS_VEGETATION, LAS_WATER, is_among
 from kpconv.io.disk import release, zeros
-from kpconv.products.codes import LAS_BED, TERRAIN
+from kpconv.products.codes import LAS_BED, LAS_BUILDING, TERRAIN
 
 BLOCK = 256  # pixels along a block. Only blocks that hold points exist.
 _STEPS = 1024  # in a pixel's side, and in a unit of height
 _EDGE = 1e-6  # of a pixel. Rounding must not move a point that lies on an edge.
 _LIFT = 1 << 50  # makes every height positive, so that zero can mean no point
 _SUMS = {"count": np.int32, "x": np.int32, "y": np.int32, "z": np.int64}
-_HIGHEST = ("top", "canopy")
+_HIGHEST = ("top", "canopy", "roof")
 _LAYERS = {
     **_SUMS,
     **{f"water_{name}": dtype for name, dtype in _SUMS.items()},
     **dict.fromkeys(_HIGHEST, np.int64),
     "bed": np.int32,
+    "roof_count": np.int32,
 }
 _LAYERS_IN_A_FILE = 8, 128  # the fewest and the most
 _BED_SQUARE = 4  # metres. In such a square, a measured bed takes the place of the water.
@@ -62,11 +63,14 @@ class Pixels:
             bx, by, bz, own_codes = x.take(rows), y.take(rows), z.take(rows), codes.take(rows)
             pixel = (bx // _STEPS - key[0] * BLOCK) * BLOCK + by // _STEPS - key[1] * BLOCK
             plants, bed = np.flatnonzero(is_plant[rows]), np.flatnonzero(own_codes == LAS_BED)
+            roofs = np.flatnonzero(own_codes == LAS_BUILDING)
             terms = {
                 # The code rides in the last byte, so the highest point brings its own along.
                 "top": (pixel, (bz + _LIFT) * 256 + own_codes),
                 "canopy": (pixel[plants], (bz[plants] + _LIFT) * 256),
                 "bed": (pixel[bed], np.ones(len(bed))),
+                "roof": (pixel[roofs], (bz[roofs] + _LIFT) * 256),
+                "roof_count": (pixel[roofs], np.ones(len(roofs))),
             }
             for prefix, mask in (
                 ("", is_ground[rows] & ~is_water[rows]),
@@ -144,7 +148,7 @@ class Pixels:
         sums = [block.get(name, _NOTHING) for name in _SUMS]
         if "water_count" not in block:
             return sums
-        side = self._square(_BED_SQUARE)
+        side = self.square(_BED_SQUARE)
         is_open = _in_squares(block.get("bed", _NOTHING), side) == 0
         is_open = is_open.repeat(side, axis=0).repeat(side, axis=1)
         waters = [block.get(f"water_{name}", _NOTHING) * is_open for name in _SUMS]
@@ -161,9 +165,14 @@ class Pixels:
     def highest(
         self, name: str, low: np.ndarray, high: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Of the "top" or the "canopy": each pixel's greatest z, or NaN, and that point's code."""
+        """Of "top", "canopy" or "roof": each pixel's greatest z, or NaN, and that point's code."""
         packed = self.window(name, low, high)
         return np.where(packed, ((packed >> 8) - _LIFT) / _STEPS, np.nan), packed.astype(np.uint8)
+
+    def mean_heights(self, prefix: str, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Of the ground, or with the `prefix` "water_" of the water. 0 where there is none."""
+        count, total = (self.window(prefix + name, low, high) for name in ("count", "z"))
+        return total / _STEPS / np.maximum(count, 1)
 
     def window(self, name: str, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """A layer as it is stored, from pixel `low` up to `high`."""
@@ -176,11 +185,11 @@ class Pixels:
 
     def area(self) -> float:
         """The square metres of the land that has points."""
-        side = self._square(_LAND_SQUARE)
+        side = self.square(_LAND_SQUARE)
         squares = (_in_squares(block["top"] > 0, side) for block in self.blocks.values())
         return sum(map(np.count_nonzero, squares)) * (side * self.metres) ** 2
 
-    def _square(self, metres: float) -> int:
+    def square(self, metres: float) -> int:
         """The side in pixels that is nearest to that length, of those that divide a block."""
         return int(np.clip(2 ** np.rint(np.log2(metres / self.metres)), 1, BLOCK))
 

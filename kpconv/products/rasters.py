@@ -38,6 +38,7 @@ def render_rasters(scene: Scene, facts: Facts) -> tuple[list[bytes], Facts]:
     kinds = [heights, heights, heights | flat, {"dtype": "uint8", "nodata": 0} | flat]
 
     scene.terrain.prepare(part.key for part in parts)
+    scene.keep_objects(part.key for part in parts)
     made, marks = in_parallel(lambda part: (scene.surfaces(part), scene.marks(part)), parts), {}
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(rasterio.MemoryFile()) for _ in kinds]

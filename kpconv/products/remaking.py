@@ -6,19 +6,15 @@ It needs neither the model nor the inputs, and it writes only the files that wou
 import contextlib
 import functools
 import hashlib
-import itertools
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from kpconv.crs import horizontal_system
 from kpconv.data.frame import crs_for
 from kpconv.errors import DataError, KPConvError
-from kpconv.inference.mosaics import stand_alone
 from kpconv.io.additions import Additions
 from kpconv.io.decoded import decoding_once
 from kpconv.io.disk import GrowingArray
@@ -37,29 +33,17 @@ from kpconv.products.doubts import still_open
 from kpconv.products.drafts import Draft
 from kpconv.products.facts import Facts
 from kpconv.products.folder import RASTERS, DeliveryFolder
-from kpconv.products.kept_terrain import remove_unused
+from kpconv.products.layers import write_objects
 from kpconv.products.layout import Grid, Layout, choose_grid, map_scales, window_of
-from kpconv.products.pixels import Pixels
 from kpconv.products.points import HEIGHT, as_classified, gather
 from kpconv.products.rasters import render_rasters
-from kpconv.products.scene import Part, Scene
+from kpconv.products.scene import Scene
 from kpconv.products.sums import LostSumsError, key_of, load_sums, save_sums
 from kpconv.products.surfaces import piece_of
-from kpconv.runtime import in_parallel
+from kpconv.products.survey import Survey, Tile, by_scene, pixels_for, remove_unused_caches
 from kpconv.settings import Reading
 
 _log = logging.getLogger(__name__)
-
-_MOST_BLOCKS_AT_ONCE = 1000  # It bounds the memory, when all of a large survey is remade.
-
-
-@dataclass
-class _Tile:
-    name: str
-    facts: Facts
-    source: Path  # that has its classes: its LAZ, or a corrected copy that is to replace it
-    sha256: str  # of its LAZ
-    is_changed: bool = False  # whether its own products are out of date for certain
 
 
 class Remaking:
@@ -77,23 +61,25 @@ class Remaking:
         noted, held = folder.tiles(), folder.names()
         repeats = folder.repeats(held)
         names = {name for name in held if name in names and name not in repeats}
-        names -= {name for name in names if self._is_all_the_users(name)}
         if not names:
             return
+        followed = {name for name in names if not self._is_all_the_users(name)}
         tiles = []
         for name in held:
             if name not in repeats:
-                tiles += self._take_stock(name, noted, grids.get(name), name in names)
-        for group in _by_scene(tiles):
-            scene = self._scene(group)
+                tiles += self._take_stock(name, noted, grids.get(name), name in (followed or names))
+        surveys = []
+        for group in by_scene(tiles):
+            surveys.append(survey := Survey(group, folder, lambda t: self._read_again(t, {})))
             for tile in sorted(group, key=lambda tile: tile.facts.window):
-                if tile.name in names and self._folder.laz(tile.name) not in self.failures:
+                if tile.name in followed and folder.laz(tile.name) not in self.failures:
                     with self._attempting(tile.name):
-                        self._bring_up_to_date(tile, group, scene)
-                if len(scene.pixels.blocks) > _MOST_BLOCKS_AT_ONCE:
-                    scene = self._scene(group)
-        marks = [own for facts in folder.tiles().values() for own in facts.marks.values()]
-        remove_unused(folder.terrain, set(itertools.chain(*marks)))
+                        self._bring_up_to_date(tile, survey)
+                survey.make_room()
+            survey.make_room(most_blocks=0)
+        if surveys:
+            write_objects(folder.path, surveys)
+        remove_unused_caches(folder, surveys)
 
     def _is_all_the_users(self, name: str) -> bool:
         """As a tile of a release is, which did not record what it wrote."""
@@ -116,16 +102,14 @@ class Remaking:
 
     def _take_stock(
         self, name: str, noted: dict[str, Facts], grid: Grid | None, is_own: bool
-    ) -> list[_Tile]:
+    ) -> list[Tile]:
         """The tile as it is now; as it was, if its LAZ is damaged; or nothing."""
         folder = self._folder
         laz, facts = folder.laz(name), noted.get(name)
         folder.forget_failure(name, laz)
         with self._attempting(name):
             source, edits = self._drafts.get(name) or (laz, folder.edits_taken(name, facts))
-            tile = _Tile(
-                name, facts or self._first_facts(laz, grid, noted), source, content_of(laz)
-            )
+            tile = Tile(name, facts or self._first_facts(laz, grid, noted), source, content_of(laz))
             side = grid.pixels(tile.facts.scales[0]).side if grid else tile.facts.side
             if grid and side != tile.facts.side:
                 new = {"resolution": grid.resolution, "is_proposed": grid.is_proposed, "side": side}
@@ -136,7 +120,7 @@ class Remaking:
                 if not is_own and self._is_all_the_users(name):  # It need not be read next time.
                     self._write_facts(tile, tile.facts.but(laz=tile.sha256))
             return [tile]
-        return [_Tile(name, facts, laz, facts.laz)] if facts and facts.laz else []
+        return [Tile(name, facts, laz, facts.laz)] if facts and facts.laz else []
 
     def _first_facts(self, laz: Path, grid: Grid | None, noted: dict[str, Facts]) -> Facts:
         head = read_extent(laz, (), trust_header=True)[0]
@@ -156,7 +140,7 @@ class Remaking:
     def _layout(self) -> Layout:
         return Layout(list(map(self._folder.laz, self._folder.names())), self._reading)
 
-    def _read_again(self, tile: _Tile, noted: dict[str, Facts]) -> None:
+    def _read_again(self, tile: Tile, noted: dict[str, Facts]) -> None:
         """Put a tile's points into pixels, and note what has changed."""
         facts, counts, classes = tile.facts, Counter[int](), dict[str, list[int]]()
         laz, sums = self._folder.laz(tile.name), self._folder.sums(tile.name)
@@ -168,7 +152,7 @@ class Remaking:
                 classes.update(cloud.predicted_classes)
                 yield points
 
-        pixels, before = _pixels_for(facts), _pixels_for(facts)
+        pixels, before = pixels_for(facts), pixels_for(facts)
         box = gather(parts(), pixels, read_extent(tile.source, (), trust_header=True)[2])
         if not pixels.blocks:
             raise DataError(f"{laz} has no points other than noise. Restore it, or remove it.")
@@ -189,44 +173,22 @@ class Remaking:
         names = names_in(classes) | facts.names
         tile.facts = facts.but(**changes, names=names, sums=save_sums(sums, pixels))
 
-    def _scene(self, group: list[_Tile]) -> Scene:
-        """With no points yet."""
-        facts, sums = group[0].facts, [tile.facts.sums for tile in group]
-        return Scene(_pixels_for(facts), facts.scales[1], sums, self._folder.terrain)
-
-    def _load(self, scene: Scene, parts: list[Part], group: list[_Tile]) -> None:
-        """Put into the scene the pixels that those parts are made from."""
-        pieces = {piece_of(part.key) for part in parts}
-        keys = {key for piece in pieces for key in scene.terrain.blocks_in_reach(piece)}
-        keys -= scene.pixels.blocks.keys()
-
-        def load(tile: _Tile) -> None:
-            path = self._folder.sums(tile.name)
-            try:
-                load_sums(path, tile.facts.sums, keys, scene.pixels)
-            except LostSumsError:
-                self._read_again(tile, {})
-                load_sums(path, tile.facts.sums, keys, scene.pixels)
-
-        list(
-            in_parallel(load, [t for t in group if not keys.isdisjoint(map(key_of, t.facts.sums))])
-        )
-
-    def _bring_up_to_date(self, tile: _Tile, group: list[_Tile], scene: Scene) -> None:
+    def _bring_up_to_date(self, tile: Tile, survey: Survey) -> None:
+        scene = survey.scene
         facts, parts = tile.facts, scene.parts(tile.facts)
         is_whole = all(map(Path.exists, self._folder.rasters(tile.name)))
         if is_whole and not tile.is_changed and len(parts) == len(facts.marks):
             doubted = [p for p in parts if not scene.has_same_sums(p, facts)]
             if not doubted:
                 return
-            self._load(scene, doubted, group)
+            survey.load(piece_of(part.key) for part in doubted)
             if (confirmed := scene.confirm(doubted, facts)) is not None:
                 self._write_facts(tile, confirmed)
                 return
-        self._load(scene, parts, group)
+        survey.load(piece_of(part.key) for part in parts)
         self._remake(tile, scene)
 
-    def _remake(self, tile: _Tile, scene: Scene) -> None:
+    def _remake(self, tile: Tile, scene: Scene) -> None:
         laz, users = self._folder.laz(tile.name), self._folder.users_rasters(tile.name)
         for file in self._folder.files(tile.name):
             remove_remains(file)
@@ -246,7 +208,7 @@ class Remaking:
         self._write_facts(tile, facts.but(laz=content_of(laz)))
         self.remade.add(tile.name)
 
-    def _renew_heights(self, tile: _Tile, scene: Scene) -> None:
+    def _renew_heights(self, tile: Tile, scene: Scene) -> None:
         """Write the LAZ again, with every other field as it is, unless its heights are right."""
         laz, stored = self._folder.laz(tile.name), GrowingArray()
         are_right = tile.source == laz
@@ -274,27 +236,11 @@ class Remaking:
             opener = functools.partial(revise_users_work, sha256=tile.sha256)
         write_with_additions(tile.source, (), laz, additions, opener)
 
-    def _opener(self, tile: _Tile) -> Opener:
+    def _opener(self, tile: Tile) -> Opener:
         """What is remade still comes from the input and the options that the LAZ came from."""
         record = standing_of(self._folder.laz(tile.name), trust_time=True).record
         return functools.partial(write_output, folder=self._folder.path, job=record and record.job)
 
-    def _write_facts(self, tile: _Tile, facts: Facts) -> None:
+    def _write_facts(self, tile: Tile, facts: Facts) -> None:
+        tile.facts = facts
         self._folder.write_facts(tile.name, facts, self._opener(tile))
-
-
-def _pixels_for(facts: Facts) -> Pixels:
-    return Pixels(facts.side, facts.side * facts.scales[0])
-
-
-def _by_scene(tiles: list[_Tile]) -> Iterator[list[_Tile]]:
-    """The tiles that share a terrain, by the rules that make mosaics of the inputs."""
-    by_grid = defaultdict(list)
-    for tile in tiles:
-        by_grid[horizontal_system(tile.facts.crs), tile.facts.scales, tile.facts.side].append(tile)
-    for (_, scales, _), alike in by_grid.items():
-        boxes = np.array([tile.facts.box for tile in alike]) * scales[0]
-        pairs = list(zip(alike, stand_alone(boxes, alike[0].facts.crs), strict=True))
-        yield from ([tile] for tile, is_alone in pairs if is_alone)
-        if joined := [tile for tile, is_alone in pairs if not is_alone]:
-            yield joined

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,22 @@ from scipy import ndimage
 
 from kpconv.products.blunders import find_blunders
 from kpconv.products.facts import Facts
+from kpconv.products.kept_results import Caches, has_arrays, save_arrays
 from kpconv.products.kept_terrain import KeptTerrain
+from kpconv.products.objects import find_objects
 from kpconv.products.pixels import BLOCK, Key, Pixels, is_near_any, overlaps
 from kpconv.products.places import Place
+from kpconv.products.shores import Shores, find_shores, shore_rim
 from kpconv.products.sums import Digests, digest_arrays, key_of, name_of
-from kpconv.products.surfaces import RIM, Surfaces, bounds_of, for_each_piece, piece_of
+from kpconv.products.surfaces import (
+    RIM,
+    Surfaces,
+    blocks_around,
+    bounds_of,
+    for_each_piece,
+    piece_of,
+)
+from kpconv.products.water import find_water
 from kpconv.runtime import in_parallel
 
 _MOST_BLUNDERS = 100  # of a tile
@@ -36,27 +46,58 @@ class Scene:
     """`sums` are those of all its tiles. The caller puts their points into its `pixels`."""
 
     def __init__(
-        self, pixels: Pixels, metres_in_z: float, sums: Iterable[Digests], cache: Path
+        self, pixels: Pixels, metres_in_z: float, sums: Iterable[Digests], caches: Caches
     ) -> None:
-        self.pixels, self.terrain, self._metres_in_z = (
-            pixels,
-            KeptTerrain(pixels, cache),
-            metres_in_z,
-        )
+        self.pixels, self._metres_in_z, self._caches = pixels, metres_in_z, caches
+        self.terrain = KeptTerrain(pixels, metres_in_z, caches.terrain)
         self._sums = defaultdict[Key, list[str]](list)
         for digests in sums:
             for name, digest in digests.items():
                 self._sums[key_of(name)].append(digest)
-        self._sums_mark = functools.cache(self._digest_sums)
+        self.sums_mark = functools.cache(self._digest_sums)
         self._blunders = functools.cache(self._find_blunders)
 
+    def pieces(self) -> list[Key]:
+        """Those that hold points."""
+        return sorted(set(map(piece_of, {*self._sums, *self.pixels.blocks})))
+
+    def find_water(self, has_margins: bool) -> None:
+        """Once all the points are in. Those of margins are not among the sums."""
+        shores = in_parallel(lambda piece: self.shores(piece, not has_margins), self.pieces())
+        self.terrain.waters = find_water(dict(zip(self.pieces(), shores, strict=True)), self.pixels)
+
+    def shores_mark(self, piece: Key) -> str:
+        return self._digest(piece, blocks_around(piece, shore_rim(self.pixels)), [])
+
+    def shores(self, piece: Key, keep: bool = True) -> Shores:
+        shores = find_shores(self.pixels, piece, self._metres_in_z)
+        if keep:
+            save_arrays(self._caches.shores, self.shores_mark(piece), shores)
+        return shores
+
+    def keep_objects(self, keys: Iterable[Key]) -> None:
+        """Find those of the pieces that have those blocks, while their pixels are at hand."""
+
+        def keep(piece: Key) -> None:
+            if not has_arrays(self._caches.objects, self.terrain.mark(piece)):
+                self.objects(piece)
+
+        for_each_piece(keep, keys)
+
+    def objects(self, piece: Key) -> list[np.ndarray]:
+        found = find_objects(self.terrain, piece)
+        save_arrays(self._caches.objects, self.terrain.mark(piece), found)
+        return found
+
     def parts(self, facts: Facts) -> list[Part]:
-        """Those that have any point near them."""
+        """Those that have any point near them, or any water."""
         found = map(Part._make, overlaps(*np.array(facts.window)))
         return [
             part
             for part in found
-            if is_near_any(part.key, self._sums) or is_near_any(part.key, self.pixels.blocks)
+            if is_near_any(part.key, self._sums)
+            or is_near_any(part.key, self.pixels.blocks)
+            or self.terrain.has_water(part.key)
         ]
 
     def surfaces(self, part: Part) -> Surfaces:
@@ -71,7 +112,7 @@ class Scene:
 
     def has_same_sums(self, part: Part, facts: Facts) -> bool:
         """The first mark, which needs no pixels."""
-        return self._sums_mark(piece_of(part.key)) in _stored_marks(part, facts)
+        return self.sums_mark(piece_of(part.key)) in _stored_marks(part, facts)
 
     def confirm(self, parts: list[Part], facts: Facts) -> Facts | None:
         """A tile's facts with new marks, or None if any of those parts has to be made again."""
@@ -79,6 +120,7 @@ class Scene:
         self.terrain.prepare(part.key for part in moved)
         if any(self._results_mark(part) not in _stored_marks(part, facts) for part in moved):
             return None
+        self.keep_objects(part.key for part in moved)
         marks = {
             name_of(part.key): [*self._marks_of(piece_of(part.key)), _stored_marks(part, facts)[-1]]
             for part in parts
@@ -92,11 +134,17 @@ class Scene:
         ]
 
     def _marks_of(self, piece: Key) -> list[str]:
-        return [self._sums_mark(piece), self.terrain.mark(piece)]
+        return [self.sums_mark(piece), self.terrain.mark(piece)]
 
     def _digest_sums(self, piece: Key) -> str:
-        near = (self._sums.get(key, ()) for key in self.terrain.blocks_in_reach(piece))
-        return hashlib.sha256(" ".join(sorted(itertools.chain(*near))).encode()).hexdigest()[:20]
+        waters = self.terrain.waters.describe(*bounds_of(piece, RIM))
+        return self._digest(piece, self.terrain.blocks_in_reach(piece), waters)
+
+    def _digest(self, piece: Key, keys: list[Key], words: list[str]) -> str:
+        """Of the sums in those blocks. Scenes share their caches, so the units count too."""
+        sums = sorted(itertools.chain(*(self._sums.get(key, ()) for key in keys)))
+        text = f"{name_of(piece)} {self.pixels.metres} {self._metres_in_z} {sums} {words}"
+        return hashlib.sha256(text.encode()).hexdigest()[:20]
 
     def _results_mark(self, part: Part) -> str:
         # A point at the edge takes its height from the next pixel too.

@@ -16,7 +16,7 @@ import numpy as np
 from kpconv.io.files import remove_remains, write_atomically
 from kpconv.products.pixels import Key, Pixels
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # Version 1 had no roofs.
 
 Digests = dict[str, str]  # of each block that holds some of a tile's points, by `name_of` it
 

@@ -15,13 +15,15 @@ from scipy.interpolate import LinearNDInterpolator
 from scipy.spatial import QhullError
 from threadpoolctl import threadpool_limits
 
+from kpconv.products.canopy import PIT_REACH, without_pits
+from kpconv.products.levels import Waters
+from kpconv.products.masks import closed, nearest_hits
 from kpconv.products.pixels import BLOCK, Key, Pixels, by_block, overlaps
 from kpconv.runtime import in_parallel
 
 REACH = 120  # metres, from which ground can shape the terrain under a roof
 _WIDEST_GAP = 30  # metres without any point, such as a canal, that the rasters still cover
 _MOST_GAP_PIXELS = 600  # It bounds the work where pixels are finer than 5 cm.
-_SPACING_WINDOWS, _FARTHEST_FILL = (3, 12), 8  # metres
 _COARSE, RIM = 8, 24  # in pixels: a square of the coarse terrain, and the rim around a piece
 _PIECE = 2  # blocks along the side of what is triangulated at once
 
@@ -36,31 +38,39 @@ class Surfaces(NamedTuple):
 
 
 class Terrain:
-    def __init__(self, pixels: Pixels) -> None:
-        self.pixels = pixels
+    def __init__(self, pixels: Pixels, metres_in_z: float = 1) -> None:
+        self.pixels, self.metres_in_z = pixels, metres_in_z
+        self.waters = Waters([])  # The caller sets a survey's before any height is asked for.
         self.piece = functools.cache(self._interpolate)  # its heights, with a rim of RIM pixels
         self.surfaces = functools.lru_cache(32)(self._surfaces)
         self._gap = 2 * math.ceil(np.clip(_WIDEST_GAP / pixels.metres, 6, _MOST_GAP_PIXELS) / 2)
+        self.rim = max(self._gap, RIM)  # the pixels around a piece whose points fill its own
         self._far = math.ceil(min(REACH / pixels.metres, 1000) / _COARSE)  # in coarse squares
 
     def prepare(self, keys: Iterable[Key] | None = None) -> None:
         """Compute on several threads what would otherwise be computed on a block's first use."""
         for_each_piece(self.piece, self.pixels.blocks if keys is None else keys)
 
-    def block(self, key: Key) -> np.ndarray:
-        """The heights of the pixels' centres, with one more pixel on each side."""
-        i, j = (place % _PIECE * BLOCK + RIM - 1 for place in key)
-        return self.piece(piece_of(key))[i : i + BLOCK + 2, j : j + BLOCK + 2]
+    def block(self, key: Key, rim: int = 1) -> np.ndarray:
+        """The heights of the pixels' centres, with `rim` more pixels on each side."""
+        i, j = (place % _PIECE * BLOCK + RIM - rim for place in key)
+        return self.piece(piece_of(key))[i : i + BLOCK + 2 * rim, j : j + BLOCK + 2 * rim]
 
     def blocks_in_reach(self, piece: Key) -> list[Key]:
         """Those whose points can change a piece's surfaces."""
-        return [key for key, _, _ in overlaps(*bounds_of(piece, RIM + self._far * _COARSE))]
+        return blocks_around(piece, max(RIM + self._far * _COARSE, self.rim + PIT_REACH))
+
+    def has_water(self, key: Key) -> bool:
+        return bool(self.waters.describe(np.multiply(key, BLOCK), np.add(key, 1) * BLOCK))
 
     def inputs(self, piece: Key) -> Iterator[np.ndarray]:
-        """All that a piece's surfaces are made from. That is far quicker to find than they are."""
-        yield self._known_ground(piece)
-        for name in ("top", "canopy"):
-            yield self.pixels.window(name, *bounds_of(piece, max(self._gap, RIM)))
+        """All that a piece's surfaces and objects are made from, which is far quicker to find."""
+        yield np.array([*piece, self.pixels.metres, self.metres_in_z])
+        yield (levels := self._lake_levels(piece))
+        yield self._known_ground(piece, levels)
+        yield self.waters.mask(*bounds_of(piece, 0))
+        for name in ("top", "canopy", "roof", "roof_count", "count", "water_count"):
+            yield self.pixels.window(name, *bounds_of(piece, self.rim + PIT_REACH))
 
     def under(self, xy: np.ndarray) -> np.ndarray:
         """Bilinear. NaN where there is no ground within reach."""
@@ -75,29 +85,39 @@ class Terrain:
         return (xyz[:, 2] - self.under(np.nan_to_num(xyz)[:, :2])).astype(np.float32)
 
     def _surfaces(self, key: Key) -> Surfaces:
-        metres, gap = self.pixels.metres, self._gap
-        low, high = np.multiply(key, BLOCK) - gap, np.add(key, 1) * BLOCK + gap
-        (top, codes), own = self.pixels.highest("top", low, high), (slice(gap, -gap),) * 2
-        is_hit = ~np.isnan(top)
-        covered = ndimage.minimum_filter(ndimage.maximum_filter(is_hit, gap + 1), gap + 1)[own]
-        dtm = np.where(covered, self.block(key)[1:-1, 1:-1], np.nan)
-        nearest, is_close = _nearest_hits(is_hit, gap, metres)
-        canopy = self.pixels.highest("canopy", low, high)[0]
-        top = np.where(is_close, top[nearest], np.nan)
-        canopy = np.where(is_close, canopy[nearest], np.nan)
+        gap, rim = self._gap, self.rim + PIT_REACH
+        low, high = np.multiply(key, BLOCK), np.add(key, 1) * BLOCK
+        top, codes = self.pixels.highest("top", low - rim, high + rim)
+        is_hit, own = ~np.isnan(top), (slice(PIT_REACH, -PIT_REACH),) * 2
+        covered = closed(is_hit, gap + 1)[rim:-rim, rim:-rim] | self.waters.mask(low, high)
+        (rows, columns), is_close = nearest_hits(is_hit, self.rim, self.pixels.metres)
+        terrain = self.block(key, PIT_REACH)
+        dtm = np.where(covered, terrain[own], np.nan)
+        canopy = self.pixels.highest("canopy", low - rim, high + rim)[0][rows, columns]
+        chm = self.canopy_heights(np.where(is_close, canopy, np.nan), terrain)[own] + 0 * dtm
+        nearest, is_close = (rows[own], columns[own]), is_close[own]
+        dsm = np.where(covered, np.fmax(np.where(is_close, top[nearest], np.nan), dtm), np.nan)
         codes = np.where(is_close & covered, codes[nearest], np.uint8(0))
-        dsm = np.where(covered, np.fmax(top, dtm), np.nan)
-        chm = np.fmax(canopy - dtm, 0 * dtm)
         dtm, dsm, chm = (heights.astype(np.float32) for heights in (dtm, dsm, chm))
         return Surfaces(dtm, dsm, chm, codes)
 
-    def _interpolate(self, piece: Key) -> np.ndarray:
-        return _fill(self._known_ground(piece)).astype(np.float32)
+    def canopy_heights(self, canopy: np.ndarray, terrain: np.ndarray) -> np.ndarray:
+        """From the z of each pixel's highest plant, or NaN: heights with no pits, or 0."""
+        return without_pits(np.fmax(canopy - terrain, 0), self.pixels.metres, self.metres_in_z)
 
-    def _known_ground(self, piece: Key) -> np.ndarray:
+    def _interpolate(self, piece: Key) -> np.ndarray:
+        levels = self._lake_levels(piece)
+        heights = _fill(self._known_ground(piece, levels))
+        return np.where(np.isnan(levels), heights, levels).astype(np.float32)
+
+    def _lake_levels(self, piece: Key) -> np.ndarray:
+        return self.waters.levels(*bounds_of(piece, RIM)) / self.metres_in_z
+
+    def _known_ground(self, piece: Key, levels: np.ndarray) -> np.ndarray:
         """Wide gaps are first spanned on a coarse grid, so that the fine one needs a narrow rim."""
         (low, high), far = bounds_of(piece, RIM), self._far
-        ground = self.pixels.ground(low, high)
+        ground, lake = self.pixels.ground(low, high), ~np.isnan(levels)
+        ground[:2, lake], ground[2, lake] = np.argwhere(lake).T + 0.5, levels[lake]
         squares = np.isfinite(ground[2]).reshape(-1, _COARSE, len(ground[2]) // _COARSE, _COARSE)
         i, j = np.nonzero(~squares.any(axis=(1, 3)))
         if len(i):
@@ -129,25 +149,9 @@ def bounds_of(piece: Key, rim: int) -> tuple[np.ndarray, np.ndarray]:
     return np.multiply(piece, side) - rim, np.add(piece, 1) * side + rim
 
 
-def _nearest_hits(is_hit: np.ndarray, rim: int, metres: float) -> tuple[tuple, np.ndarray]:
-    """For each pixel within the `rim`: the nearest that a pulse hit, and whether it is close.
-
-    Close means within the spacing of the points there, so that a sparse scan keeps its roofs in
-    fine pixels, and a dense one does not spread its trees over a canal.
-    """
-    margin = min(max(math.ceil((_FARTHEST_FILL + max(_SPACING_WINDOWS) / 2) / metres), 3), rim)
-    cut, own = rim - margin, (slice(margin, -margin),) * 2
-    hits = is_hit[cut : len(is_hit) - cut, cut : len(is_hit) - cut]
-    distances, places = ndimage.distance_transform_edt(~hits, return_indices=True)
-    rows, columns = places[0][own], places[1][own]
-    # A small window tells a sparse scan from a dense one beside it, and a large one is steadier.
-    shares = [
-        ndimage.uniform_filter(hits.astype(np.float32), math.ceil(window / metres) | 1)
-        for window in _SPACING_WINDOWS
-    ]
-    spacing = np.maximum(np.minimum(*shares)[rows, columns], 1e-9) ** -0.5
-    reach = np.clip(1.5 * spacing, 2, max(_FARTHEST_FILL / metres, 2))
-    return (rows + cut, columns + cut), (distances[own] <= reach) & hits.any()
+def blocks_around(piece: Key, rim: int) -> list[Key]:
+    """A piece's own, and those within `rim` pixels of it."""
+    return [key for key, _, _ in overlaps(*bounds_of(piece, rim))]
 
 
 def _fill(ground: np.ndarray) -> np.ndarray:

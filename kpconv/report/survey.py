@@ -36,6 +36,7 @@ from kpconv.products.control import (
 )
 from kpconv.products.facts import Facts
 from kpconv.products.folder import RASTERS, DeliveryFolder
+from kpconv.products.layers import OBJECTS
 from kpconv.products.places import Entry, Found, rank_places, save_places
 from kpconv.report.page import row, save_page, table
 from kpconv.report.survey_maps import PALETTE, draw_maps, hillshade
@@ -50,7 +51,7 @@ _MOST_PLACES = 30  # on the page
 def check_report_name(folder: Path) -> None:
     """Refuse, before any work, a folder that is no delivery and has a file of the report's name."""
     if not ((folder / MANIFEST).exists() and DeliveryFolder(folder).names()):
-        check_replaceable(folder / REPORT, folder / REVIEW, folder=folder)
+        check_replaceable(folder / REPORT, folder / REVIEW, folder / OBJECTS, folder=folder)
 
 
 def write_report(path: Path, names: list[str], control: Cloud | None) -> list[str]:
@@ -78,7 +79,8 @@ def write_report(path: Path, names: list[str], control: Cloud | None) -> list[st
     save_places(path / REVIEW, places, functools.partial(write_output, folder=path), crs)
     save_page(path / REPORT, f"Delivery {path.resolve().name}", parts, path)
     listed = f"{len(places):,} places to look at: {path / REVIEW}"
-    return [*(check.summary() if check else ()), listed, f"The report: {path / REPORT}"]
+    objects = [f"Buildings, trees and water: {path / OBJECTS}"] if (path / OBJECTS).exists() else []
+    return [*(check.summary() if check else ()), *objects, listed, f"The report: {path / REPORT}"]
 
 
 def _remarks(

@@ -1,0 +1,59 @@
+"""The roofs and the trees of one piece of a survey."""
+
+import numpy as np
+from scipy import ndimage
+
+from kpconv.products.buildings import Roofs, find_roofs, roof_mask
+from kpconv.products.canopy import PIT_REACH
+from kpconv.products.masks import closed, nearest_hits, odd_side
+from kpconv.products.pixels import Key
+from kpconv.products.surfaces import RIM, Terrain, bounds_of
+from kpconv.products.trees import Trees, find_trees
+
+_WIDEST_SPACING = 8  # metres between returns. No object is spread over a wider gap.
+_SPARSE, _SPARSE_WINDOW = 0.6, 12  # the share of pixels that were hit, in a square of those metres
+
+
+def find_objects(terrain: Terrain, piece: Key) -> list[np.ndarray]:
+    """The arrays of its `Roofs`, and then those of its `Trees`. Heights are in metres.
+
+    They come from nothing but `terrain.inputs(piece)`.
+    """
+    pixels, metres, up = terrain.pixels, terrain.pixels.metres, terrain.metres_in_z
+    # Objects are followed through half of the rim. The other half fills the pixels of that one.
+    outer = terrain.rim + PIT_REACH
+    window, rim = bounds_of(piece, outer), outer // 2
+    inner, own = (slice(outer - rim, rim - outer),) * 2, (slice(rim, -rim),) * 2
+    is_hit = pixels.window("top", *window) > 0
+    nearest, is_close = nearest_hits(is_hit, outer - rim, metres)
+    is_surveyed = closed(is_hit, odd_side(_WIDEST_SPACING, metres))
+    is_close &= is_surveyed[inner]
+    ground = _with_rim(terrain.piece(piece), rim)
+
+    canopy = np.where(is_close, pixels.highest("canopy", *window)[0][nearest], np.nan)
+    heights = terrain.canopy_heights(canopy, ground) * up
+    trees = find_trees(heights, metres, bounds_of(piece, rim)[0], rim)
+
+    on_roof = pixels.window("roof_count", *window)
+    on_ground = pixels.window("count", *window) + pixels.window("water_count", *window)
+    is_roof, is_ground = (on_roof > 0) & (on_roof >= on_ground), on_ground > on_roof
+    # In a dense scan, an empty pixel beside a roof is in the shadow of its wall.
+    side = odd_side(_SPARSE_WINDOW, metres)
+    hit, surveyed = (ndimage.uniform_filter(m, side, np.float32) for m in (is_hit, is_surveyed))
+    is_sparse = is_close & (hit < _SPARSE * surveyed)[inner]
+    is_roof, is_ground = (np.where(is_sparse, m[nearest], m[inner]) for m in (is_roof, is_ground))
+    mask = roof_mask(is_roof, is_ground, metres)[own]
+    low, high = bounds_of(piece, 0)
+    roofs = find_roofs(mask, pixels.highest("roof", low, high)[0] * up, ground[own] * up, low)
+    return [*roofs, *trees]
+
+
+def roofs_and_trees(arrays: list[np.ndarray]) -> tuple[Roofs, Trees]:
+    return Roofs(*arrays[: len(Roofs._fields)]), Trees(*arrays[len(Roofs._fields) :])
+
+
+def _with_rim(piece: np.ndarray, rim: int) -> np.ndarray:
+    """A piece's terrain. Beyond its own rim it is carried on level, which only crowns reach."""
+    if rim < RIM:
+        return piece[RIM - rim : rim - RIM, RIM - rim : rim - RIM]
+    return np.pad(piece, rim - RIM, "edge")
