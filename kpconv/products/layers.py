@@ -15,10 +15,8 @@ import shapely
 from kpconv.crs import horizontal_part, horizontal_system
 from kpconv.io.geopackage import Columns, PolygonLayers
 from kpconv.io.ownership import State, standing_of, write_output
-from kpconv.products.buildings import Roofs, join_roofs
-from kpconv.products.objects import roofs_and_trees
+from kpconv.products.buildings import Buildings, Roofs, join_roofs
 from kpconv.products.pixels import Key
-from kpconv.products.surfaces import bounds_of
 from kpconv.products.survey import Survey
 
 _log = logging.getLogger(__name__)
@@ -67,21 +65,20 @@ def _digest(surveys: Sequence[Survey], marks: Sequence[dict[Key, str]]) -> str:
 def _buildings_and_trees(survey: Survey, marks: dict[Key, str]) -> Iterator[_Rows]:
     """A piece at a time. Only the roofs that reach a piece's edge wait for the rest."""
 
-    def buildings(roofs: Roofs) -> _Rows:
-        found = join_roofs(roofs, survey.scene.pixels.metres)
+    def rows_of(found: Buildings) -> _Rows:
         fields = {"ground_level": found.ground_level, "height": found.height}
         return "buildings", found.outline, fields
 
-    cut = []
+    pixels, waiting = survey.scene.pixels, []
     for piece, mark in marks.items():
-        roofs, trees = roofs_and_trees(survey.objects(piece, mark))
-        is_cut = (shapely.bounds(roofs.outline) == np.ravel(bounds_of(piece, 0))).any(axis=1)
-        cut.append([column[is_cut] for column in roofs])
-        yield buildings(Roofs(*(column[~is_cut] for column in roofs)))
-        x, y = trees.top.T * survey.scene.pixels.side
+        buildings, cut, trees = survey.objects(piece, mark)
+        waiting.append(cut)
+        yield rows_of(buildings)
+        x, y = trees.top.T * pixels.side
         yield "trees", trees.crown, {"x": x, "y": y, "height": trees.height}
-    if cut:
-        yield buildings(Roofs(*map(np.concatenate, zip(*cut, strict=True))))
+    if waiting:
+        roofs = Roofs(*map(np.concatenate, zip(*waiting, strict=True)))
+        yield rows_of(join_roofs(roofs, pixels.metres))
 
 
 def _water(survey: Survey) -> _Rows:

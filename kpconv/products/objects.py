@@ -1,9 +1,12 @@
-"""The roofs and the trees of one piece of a survey."""
+"""The buildings and the trees of one piece of a survey."""
+
+from typing import NamedTuple
 
 import numpy as np
+import shapely
 from scipy import ndimage
 
-from kpconv.products.buildings import Roofs, find_roofs, roof_mask
+from kpconv.products.buildings import Buildings, Roofs, find_roofs, join_roofs, roof_mask
 from kpconv.products.canopy import PIT_REACH
 from kpconv.products.masks import closed, nearest_hits, odd_side
 from kpconv.products.pixels import Key
@@ -14,11 +17,23 @@ _WIDEST_SPACING = 8  # metres between returns. No object is spread over a wider 
 _SPARSE, _SPARSE_WINDOW = 0.6, 12  # the share of pixels that were hit, in a square of those metres
 
 
-def find_objects(terrain: Terrain, piece: Key) -> list[np.ndarray]:
-    """The arrays of its `Roofs`, and then those of its `Trees`. Heights are in metres.
+class Objects(NamedTuple):
+    """Heights are in metres."""
 
-    They come from nothing but `terrain.inputs(piece)`.
-    """
+    buildings: Buildings
+    cut: Roofs  # that reach the piece's edge, and so may go on in the next
+    trees: Trees
+
+    def arrays(self) -> list[np.ndarray]:
+        return [*self.buildings, *self.cut, *self.trees]
+
+    @classmethod
+    def of_arrays(cls, arrays: list[np.ndarray]) -> "Objects":
+        return cls(Buildings(*arrays[:3]), Roofs(*arrays[3:6]), Trees(*arrays[6:]))
+
+
+def find_objects(terrain: Terrain, piece: Key) -> Objects:
+    """From nothing but `terrain.inputs(piece)`."""
     pixels, metres, up = terrain.pixels, terrain.pixels.metres, terrain.metres_in_z
     # Objects are followed through half of the rim. The other half fills the pixels of that one.
     outer = terrain.rim + PIT_REACH
@@ -45,11 +60,9 @@ def find_objects(terrain: Terrain, piece: Key) -> list[np.ndarray]:
     mask = roof_mask(is_roof, is_ground, metres)[own]
     low, high = bounds_of(piece, 0)
     roofs = find_roofs(mask, pixels.highest("roof", low, high)[0] * up, ground[own] * up, low)
-    return [*roofs, *trees]
-
-
-def roofs_and_trees(arrays: list[np.ndarray]) -> tuple[Roofs, Trees]:
-    return Roofs(*arrays[: len(Roofs._fields)]), Trees(*arrays[len(Roofs._fields) :])
+    is_cut = (shapely.bounds(roofs.outline) == [*low, *high]).any(axis=1)
+    whole = join_roofs(Roofs(*(column[~is_cut] for column in roofs)), metres)
+    return Objects(whole, Roofs(*(column[is_cut] for column in roofs)), trees)
 
 
 def _with_rim(piece: np.ndarray, rim: int) -> np.ndarray:

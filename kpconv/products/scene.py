@@ -14,7 +14,7 @@ from kpconv.products.blunders import find_blunders
 from kpconv.products.facts import Facts
 from kpconv.products.kept_results import Caches, has_arrays, save_arrays
 from kpconv.products.kept_terrain import KeptTerrain
-from kpconv.products.objects import find_objects
+from kpconv.products.objects import Objects, find_objects
 from kpconv.products.pixels import BLOCK, Key, Pixels, is_near_any, overlaps
 from kpconv.products.places import Place
 from kpconv.products.shores import Shores, find_shores, shore_rim
@@ -84,9 +84,9 @@ class Scene:
 
         for_each_piece(keep, keys)
 
-    def objects(self, piece: Key) -> list[np.ndarray]:
+    def objects(self, piece: Key) -> Objects:
         found = find_objects(self.terrain, piece)
-        save_arrays(self._caches.objects, self.terrain.mark(piece), found)
+        save_arrays(self._caches.objects, self.terrain.mark(piece), found.arrays())
         return found
 
     def parts(self, facts: Facts) -> list[Part]:

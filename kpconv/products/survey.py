@@ -17,6 +17,7 @@ from kpconv.products.facts import Facts
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.kept_results import load_arrays, remove_unused
 from kpconv.products.levels import Waters
+from kpconv.products.objects import Objects
 from kpconv.products.pixels import Key, Pixels
 from kpconv.products.scene import Scene
 from kpconv.products.shores import Shores
@@ -99,9 +100,9 @@ class Survey:
                     marks[piece] = inputs_mark
         return {p: marks.get(p) or self._scene_with(p).terrain.mark(p) for p in self.pieces}
 
-    def objects(self, piece: Key, mark: str) -> list[np.ndarray]:
+    def objects(self, piece: Key, mark: str) -> Objects:
         kept = load_arrays(self._folder.caches.objects, mark)
-        return kept or self._scene_with(piece).objects(piece)
+        return Objects.of_arrays(kept) if kept else self._scene_with(piece).objects(piece)
 
     def _scene_with(self, piece: Key) -> Scene:
         self.make_room()

@@ -1,7 +1,7 @@
 """Single trees in a canopy's heights: their tops and their crowns.
 
 Each pixel climbs to a peak of the smoothed canopy. A peak is a tree's top unless it is close to a
-higher one, or is parted from it by no real dip; then it is a branch of that tree.
+higher one that it touches; then it is a branch of that tree.
 """
 
 from typing import NamedTuple
@@ -14,18 +14,17 @@ from kpconv.products.masks import outlines
 
 _LOWEST_TOP, _LOWEST_CROWN = 3, 2  # metres
 _CROWN_BASE = 0.4  # of a tree's height. What is lower grows beside it.
-_SMALLEST_CROWN = 2  # square metres
+_SMALLEST_CROWN, _CROWN_BY_HEIGHT = 2, 0.25  # square metres, and those for each metre of height
 _WIDEST_CROWN = 12  # metres from the top
 _AROUND = [(i, j) for i in (-1, 0, 1) for j in (-1, 0, 1) if i or j]
 
 
 class TreeSettings(NamedTuple):
-    """In metres. `benchmarks/objects.py settings` compares them with others."""
+    """In metres. `benchmarks/tree_settings.py` compares them with others."""
 
-    smoothing: float = 0.3  # the deviation of a Gaussian
+    smoothing: float = 0.4  # the deviation of a Gaussian
     nearest: float = 1.5  # between two tops,
     nearest_by_height: float = 0.03  # and more for each metre of the lower one
-    dip: float = 0.3  # from the lower top down to the pass between them
 
 
 class Trees(NamedTuple):
@@ -69,7 +68,8 @@ def find_trees(
     crowns, numbers = outlines(owners, corner)
     xy = tops[numbers] + corner + 0.5
     is_tree = shapely.contains_xy(crowns, *xy.T)
-    is_tree &= shapely.area(crowns) * metres**2 >= _SMALLEST_CROWN
+    smallest = np.maximum(_SMALLEST_CROWN, _CROWN_BY_HEIGHT * heights[numbers])
+    is_tree &= shapely.area(crowns) * metres**2 >= smallest
     return Trees(crowns[is_tree], xy[is_tree], heights[numbers[is_tree]].astype(float))
 
 
@@ -97,8 +97,8 @@ def _basins(heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return basins.reshape(padded.shape)[1:-1, 1:-1], peaks
 
 
-def _passes(basins: np.ndarray, heights: np.ndarray) -> tuple[list[int], list[int], list[float]]:
-    """Each pair of basins that touch, and the height of the pass between them, highest first."""
+def _passes(basins: np.ndarray, heights: np.ndarray) -> tuple[list[int], list[int]]:
+    """Each pair of basins that touch, those with the highest pass between them first."""
     pairs, levels, count = [], [], int(basins.max()) + 1
     for here, there in ((np.s_[1:], np.s_[:-1]), (np.s_[:, 1:], np.s_[:, :-1])):
         a, b = basins[here], basins[there]
@@ -111,7 +111,7 @@ def _passes(basins: np.ndarray, heights: np.ndarray) -> tuple[list[int], list[in
     np.maximum.at(highest, inverse, np.concatenate(levels))
     order = np.argsort(-highest, kind="stable")
     first, second = np.divmod(unique[order], count)
-    return first.tolist(), second.tolist(), highest[order].tolist()
+    return first.tolist(), second.tolist()
 
 
 def _join_branches(
@@ -126,13 +126,11 @@ def _join_branches(
             basin = owners[basin]
         return basin
 
-    for first, second, level in zip(*_passes(basins, smooth), strict=True):
+    for first, second in zip(*_passes(basins, smooth), strict=True):
         lower, higher = top_of(first), top_of(second)
         if heights[lower] > heights[higher]:
             lower, higher = higher, lower
         distance = abs(places[lower] - places[higher])
-        is_close = distance < settings.nearest + settings.nearest_by_height * heights[lower]
-        is_shoulder = heights[lower] - level < settings.dip and distance < _WIDEST_CROWN / 2
-        if is_close or is_shoulder:
+        if distance < settings.nearest + settings.nearest_by_height * heights[lower]:
             owners[lower] = higher
     return np.array([top_of(basin) for basin in range(len(owners))], np.int32)

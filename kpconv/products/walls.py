@@ -15,7 +15,7 @@ from kpconv.products.masks import polygons_in
 _WALL_COST, _SKEW_COST = 1.5, 1.5  # in squared pixels: of any wall, and more for one off the axes
 _COARSEST_PIXEL = 0.4  # metres. In finer ones, gutters and the scan's pattern would become walls.
 _MOST_ENDS_IN_A_WALL = 150  # It bounds the work on a long ring.
-_FARTHEST_CORNER = 3  # pixels from where two walls part. Walls that meet farther off get a step.
+_FARTHEST_CORNER = 2.5  # pixels from where two walls part. Walls that meet farther off get a step.
 _LEAST_OVERLAP = 0.7  # with the pixels, as an IoU
 
 
@@ -54,7 +54,7 @@ class _Ring:
         first = np.square(points - points.mean(axis=0)).sum(axis=1).argmax()
         self._points = points = np.roll(points, -first, axis=0)
         numbered = shapely.linestrings(np.c_[points, np.arange(len(points))])
-        kept = shapely.simplify(numbered, 0.3 * scale, preserve_topology=False)
+        kept = shapely.simplify(numbered, 0.4 * scale, preserve_topology=False)
         self._ends = shapely.get_coordinates(kept, include_z=True)[:, 2].astype(int)
         self._ends[-1] = len(points)
         x, y = points.T

@@ -22,6 +22,7 @@ _WIDE = 40  # metres. A wider part of a gap needs evidence of its own: it may be
 _FEWEST_RETURNS, _AREA_OF_A_RETURN = 2, 2000  # lone ones within a gap; the second in square metres
 _LEAST_WET_RIM = 0.3  # of the samples around a gap
 _LEAST_DEPTH = 0.4  # metres below the banks, of a lone point that is classed as ground
+_ROUGHEST_WATER = 0.15  # metres between the quartiles of such points
 _LARGEST_OFFCUT = 300  # square metres
 _HIGHEST_BANK = 4  # metres above the water, for most of a shore
 _SMALLEST_BASIN = 50  # square metres
@@ -132,7 +133,9 @@ class _Survey:
         banks, lone = near[is_bank], near[~is_bank]
         if not len(banks):
             return banks, banks
-        return banks, lone[lone[:, 2] < np.percentile(banks[:, 2], 25) - _LEAST_DEPTH]
+        sunken = lone[lone[:, 2] < np.percentile(banks[:, 2], 25) - _LEAST_DEPTH]
+        is_level = len(sunken) and np.ptp(np.percentile(sunken[:, 2], [25, 75])) < _ROUGHEST_WATER
+        return banks, sunken if is_level else sunken[:0]
 
     def _widened(self, shape: shapely.Geometry, pixels: float) -> shapely.Geometry:
         return shapely.simplify(shape, 0.75).buffer(pixels, quad_segs=2)
