@@ -12,6 +12,7 @@ from kpconv.products.walls import straighten
 _NARROWEST, _SMALLEST, _SMALLEST_COURTYARD = 1.5, 5, 8  # metres, and square metres
 _FEWEST_PIXELS = 3
 _WIDEST_CRACK = 2  # metres of a roof that gave no return
+_EAVES = 0.15  # metres, by which a roof and its gutters stand out from the walls
 _QUANTILES = np.linspace(0, 1, 41)
 _TOP = 0.975  # of a roof's heights. Chimneys and aerials stand above it.
 
@@ -80,12 +81,17 @@ def join_roofs(roofs: Roofs, metres: float) -> Buildings:
         if areas.sum() < smallest:
             continue
         whole = without_small_holes(shapely.union_all(shapes[rows]), courtyard)
-        outline = straighten(whole, metres)
+        outline = _under_the_eaves(straighten(whole, metres), metres)
         if outline.area >= _SMALLEST / metres**2 and not _is_a_sliver(outline, metres):
             found.append(outline)
             levels.append(np.average(roofs.terrain[rows], weights=areas))
             heights.append(_top(roofs.heights[rows], areas) - levels[-1])
     return Buildings(np.array(found, object), np.array(levels, float), np.array(heights, float))
+
+
+def _under_the_eaves(roof: shapely.Polygon, metres: float) -> shapely.Polygon:
+    walls = roof.buffer(-_EAVES / metres, join_style="mitre")
+    return walls if isinstance(walls, shapely.Polygon) else roof
 
 
 def _is_a_sliver(outline: shapely.Polygon, metres: float) -> bool:

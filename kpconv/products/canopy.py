@@ -1,33 +1,44 @@
 """Fills the pits of a canopy: the pixels in which every pulse slipped deep into a crown."""
 
+import math
+
 import numpy as np
+from scipy import ndimage
 
 from kpconv.products.masks import opened
 
-_LEAST_DEPTH = 1  # metres below the median of the 3 by 3 pixels around
-_HIGHEST_IN_A_GAP, _NARROWEST_GAP = 2, 1.5  # metres
-_ROUNDS = 3  # A cluster of pits closes from its rim.
-_AROUND = [(i, j) for i in range(3) for j in range(3)]
+_LEAST_DEPTH = 1.5  # metres below the median of the 3 by 3 pixels around
+_HIGHEST_IN_A_GAP = 2  # metres
+_WIDEST_PIT = 5  # metres, which matters only where pixels are coarse
+_ROUNDS = 14  # A cluster of pits closes from its rim.
 
-PIT_REACH = 10  # pixels, beyond which none has a say in whether another is a pit
+PIT_REACH = _ROUNDS + 2  # pixels, beyond which none has a say in whether another is a pit
 
 
 def without_pits(heights: np.ndarray, metres: float, metres_in_z: float) -> np.ndarray:
     """A pit takes the median around it. No other pixel changes, so tops keep their heights.
 
-    An opening down to the ground is a real gap, and stays as it is, if it is over a pixel wide
-    and at least 1.5 m. `metres` is a pixel's side.
+    `metres` is a pixel's side.
     """
-    side = int(np.clip(round(_NARROWEST_GAP / metres), 2, PIT_REACH - _ROUNDS))
-    may_be_pit = ~opened(~(heights >= _HIGHEST_IN_A_GAP / metres_in_z), side)[1:-1, 1:-1]
-    heights = heights.astype(np.float32)
-    rows, columns = may_be_pit.shape
-    around = [heights[i : i + rows, j : j + columns] for i, j in _AROUND]
-    own = heights[1:-1, 1:-1]
+    heights = np.array(heights, np.float32, order="C")
+    may_be_pit = ~_real_gaps(~(heights >= _HIGHEST_IN_A_GAP / metres_in_z), metres)
+    may_be_pit[[0, -1]] = may_be_pit[:, [0, -1]] = False
+    depth, flat = np.float32(_LEAST_DEPTH / metres_in_z), heights.ravel()
+    around = np.add.outer(np.array([-1, 0, 1]) * heights.shape[1], [-1, 0, 1]).reshape(-1, 1)
+    doubted = np.flatnonzero(may_be_pit)
     for _ in range(_ROUNDS):
-        limit, higher = own + np.float32(_LEAST_DEPTH / metres_in_z), np.zeros(own.shape, np.uint8)
-        for other in around:
-            higher += other > limit
-        pits = np.nonzero(may_be_pit & (higher > len(around) // 2))
-        own[pits] = np.median(np.nan_to_num([other[pits] for other in around]), axis=0)
+        limit, higher = flat[doubted] + depth, np.zeros(len(doubted), np.uint8)
+        for step in around:
+            higher += flat[doubted + step] > limit
+        pits = doubted[higher > len(around) // 2]
+        flat[pits] = np.sort(np.nan_to_num(flat[pits + around]), axis=0)[len(around) // 2]
+        doubted = np.unique(pits + around)
+        doubted = doubted[may_be_pit.ravel()[doubted]]
     return heights
+
+
+def _real_gaps(is_open: np.ndarray, metres: float) -> np.ndarray:
+    """The openings that are three pixels wide, less their corners, or are too wide for a pit."""
+    if (side := math.ceil(_WIDEST_PIT / metres)) < 3:
+        return opened(is_open, side)
+    return ndimage.binary_dilation(ndimage.minimum_filter(is_open, 3))

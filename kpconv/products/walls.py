@@ -12,7 +12,7 @@ import shapely
 
 from kpconv.products.masks import polygons_in
 
-_WALL_COST, _SKEW_COST = 1.5, 1.5  # in squared pixels: of any wall, and more for one off the axes
+_WALL_COST, _SKEW_COST = 3.5, 5  # in squared pixels: of any wall, and more for one off the axes
 _COARSEST_PIXEL = 0.4  # metres. In finer ones, gutters and the scan's pattern would become walls.
 _MOST_ENDS_IN_A_WALL = 150  # It bounds the work on a long ring.
 _FARTHEST_CORNER = 2.5  # pixels from where two walls part. Walls that meet farther off get a step.
@@ -25,13 +25,20 @@ class _Wall(NamedTuple):
     axis: int | None  # 0 or 1, if it follows one
 
 
+class _Cut(NamedTuple):
+    walls: list[_Wall]
+    cost: float
+
+
 def straighten(roof: shapely.Polygon, metres: float) -> shapely.Polygon:
     """`roof` follows the edges of pixels, whose side is 1 here and that many `metres`."""
     origin, scale = np.array(roof.bounds[:2]), max(_COARSEST_PIXEL / metres, 1)
     rings = [_Ring(ring, origin, scale) for ring in shapely.get_rings(roof)]
-    angle = _commonest_direction(rings[0].walls(None))
-    angle = _fitted_direction(rings[0].walls(angle), angle)
-    cuts = [ring.walls(angle) for ring in rings]
+    # A shed has too few pixels for free walls to show its axes, but its box does.
+    guesses = _commonest_direction(rings[0].cut(None).walls), _direction_of_box(roof)
+    best, angle = min(((rings[0].cut(a), a) for a in guesses), key=lambda pair: pair[0].cost)
+    angle = _fitted_direction(best.walls, angle)
+    cuts = [ring.cut(angle).walls for ring in rings]
     angle = _fitted_direction([wall for walls in cuts for wall in walls], angle)
     shell, *holes = (_corners(walls, angle, scale) + origin for walls in cuts)
     if len(shell) >= 3:
@@ -66,8 +73,8 @@ class _Ring:
         self._starts = np.arange(count)[:, None] - np.arange(min(count, _MOST_ENDS_IN_A_WALL))
         self._scatter = _scatter(self._totals[1:, None] - self._totals[self._starts.clip(min=0)])
 
-    def walls(self, angle: float | None) -> list[_Wall]:
-        """The cheapest cut, for main axes at that `angle`, or for none."""
+    def cut(self, angle: float | None) -> _Cut:
+        """The cheapest, for main axes at that `angle`, or for none."""
         half, cosine, sine = self._scatter
         options = [half - np.hypot(cosine, sine)]
         if angle is not None:
@@ -89,7 +96,7 @@ class _Ring:
             sums = self._totals[end] - self._totals[start]
             walls.append(_Wall(self._points[self._ends[start]], sums, axis))
             end = start
-        return walls[::-1]
+        return _Cut(walls[::-1], best[-1])
 
 
 def _scatter(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -110,6 +117,11 @@ def _commonest_direction(walls: list[_Wall]) -> float:
     angles, lengths = _directions(sums), sums[:, 0]
     agreement = np.exp(8 * (np.cos(4 * (angles[:, None] - angles)) - 1))  # within about 5 degrees
     return float(angles[(agreement @ lengths**1.5).argmax()])
+
+
+def _direction_of_box(roof: shapely.Polygon) -> float:
+    first, second = shapely.get_coordinates(shapely.oriented_envelope(roof))[:2]
+    return float(np.arctan2(*(second - first)[::-1]))
 
 
 def _fitted_direction(walls: list[_Wall], angle: float) -> float:
