@@ -31,6 +31,10 @@ class Buildings(NamedTuple):
     height: np.ndarray
 
 
+NO_ROOFS = Roofs(np.empty(0, object), np.empty(0), np.empty((0, len(_QUANTILES))))
+NO_BUILDINGS = Buildings(np.empty(0, object), np.empty(0), np.empty(0))
+
+
 def roof_mask(is_roof: np.ndarray, is_ground: np.ndarray, metres: float) -> np.ndarray:
     """The pixels of buildings, from those that show a roof and those that show the ground.
 
@@ -64,7 +68,8 @@ def find_roofs(
 
 def join_roofs(roofs: Roofs, metres: float) -> Buildings:
     """Patches that share an edge are one building. `metres` is a pixel's side."""
-    shapes = roofs.outline
+    if not len(shapes := roofs.outline):
+        return NO_BUILDINGS
     first, second = shapely.STRtree(shapes).query(shapes, "touches")
     is_edge = shapely.length(shapely.intersection(shapes[first], shapes[second])) > 0
     links = sparse.coo_array(

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import ndimage
 
-from kpconv.products.masks import opened
+from kpconv.products.masks import grown, opened
 
 _LEAST_DEPTH = 1.5  # metres below the median of the 3 by 3 pixels around
 _HIGHEST_IN_A_GAP = 2  # metres
@@ -21,11 +21,13 @@ def without_pits(heights: np.ndarray, metres: float, metres_in_z: float) -> np.n
     `metres` is a pixel's side.
     """
     heights = np.array(heights, np.float32, order="C")
+    if not (heights > 0).any():
+        return heights
     may_be_pit = ~_real_gaps(~(heights >= _HIGHEST_IN_A_GAP / metres_in_z), metres)
     may_be_pit[[0, -1]] = may_be_pit[:, [0, -1]] = False
     depth, flat = np.float32(_LEAST_DEPTH / metres_in_z), heights.ravel()
     around = np.add.outer(np.array([-1, 0, 1]) * heights.shape[1], [-1, 0, 1]).reshape(-1, 1)
-    doubted = np.flatnonzero(may_be_pit)
+    doubted = np.flatnonzero(may_be_pit & grown(heights > depth, 3))
     for _ in range(_ROUNDS):
         limit, higher = flat[doubted] + depth, np.zeros(len(doubted), np.uint8)
         for step in around:

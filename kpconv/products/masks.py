@@ -77,7 +77,7 @@ def nearest_hits(is_hit: np.ndarray, rim: int, metres: float) -> tuple[tuple, np
     """
     margin = min(max(math.ceil((_FARTHEST_FILL + max(_SPACING_WINDOWS) / 2) / metres), 3), rim)
     cut, own = rim - margin, (slice(margin, -margin),) * 2
-    hits = is_hit[cut : len(is_hit) - cut, cut : len(is_hit) - cut]
+    hits = is_hit[cut : is_hit.shape[0] - cut, cut : is_hit.shape[1] - cut]
     distances, places = ndimage.distance_transform_edt(~hits, return_indices=True)
     rows, columns = places[0][own], places[1][own]
     # A small window tells a sparse scan from a dense one beside it, and a large one is steadier.

@@ -183,6 +183,15 @@ class Pixels:
         self._release_if_large()
         return window
 
+    def bounds(self, name: str, low: np.ndarray, high: np.ndarray, step: int = 1) -> np.ndarray:
+        """(2, 2): the part of a window that has a layer's points, on multiples of `step`."""
+        is_used = self.window(name, low, high) != 0
+        used = [np.flatnonzero(is_used.any(axis=axis)) for axis in (1, 0)]
+        if not len(used[0]):
+            return np.array([low, low])
+        first, last = low + np.transpose([(each[0], each[-1]) for each in used])
+        return np.array([first // step, last // step + 1]) * step
+
     def area(self) -> float:
         """The square metres of the land that has points."""
         side = self.square(_LAND_SQUARE)

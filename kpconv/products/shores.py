@@ -25,6 +25,7 @@ _DENSITY_SQUARE = 8  # pixels
 class Shores(NamedTuple):
     """x and y count pixels from the world's origin, and heights are in metres."""
 
+    searched: np.ndarray  # one box. The rest of the piece has no returns.
     hull: np.ndarray  # one shape around all the returns, if there are any
     wet: np.ndarray  # polygons of the returns from water
     gaps: np.ndarray  # polygons with no return at all
@@ -46,7 +47,11 @@ def bank_spacing(pixels: Pixels) -> int:
 
 
 def find_shores(pixels: Pixels, piece: Key, metres_in_z: float) -> Shores:
-    (low, high), rim, metres = bounds_of(piece, 0), shore_rim(pixels), pixels.metres
+    rim, metres, square = shore_rim(pixels), pixels.metres, pixels.square(_WATER_SQUARE)
+    step = max(square, _DENSITY_SQUARE)
+    used = pixels.bounds("top", *bounds_of(piece, step), step) + np.array([[-step], [step]])
+    low, high = used.clip(*bounds_of(piece, 0))
+    searched = np.array([shapely.box(*low, *high)])
     window, own = (low - rim, high + rim), (slice(rim, -rim),) * 2
     is_hit, bed = pixels.window("top", *window) > 0, pixels.window("bed", *window)
     on_land, on_water = pixels.window("count", *window) - bed, pixels.window("water_count", *window)
@@ -56,7 +61,7 @@ def find_shores(pixels: Pixels, piece: Key, metres_in_z: float) -> Shores:
     is_gap, hull = _gaps(is_hit, metres), _hull(is_hit[own], low)
     if not (is_gap.any() or is_water.any()):
         no_shapes = np.empty(0, object)
-        return Shores(hull, *[no_shapes] * 3, *(np.empty((0, n)) for n in (3, 2, 4)))
+        return Shores(searched, hull, *[no_shapes] * 3, *(np.empty((0, n)) for n in (3, 2, 4)))
 
     is_wet = closed(is_water, odd_side(_BETWEEN_RETURNS, metres)) & ~is_dry
     is_open = is_gap | is_wet
@@ -69,8 +74,8 @@ def find_shores(pixels: Pixels, piece: Key, metres_in_z: float) -> Shores:
     inland = odd_side(_INLAND, metres, least=5)
     total, share = (ndimage.uniform_filter(z, inland, float)[own] for z in (land_z, is_land))
     rise = total / np.maximum(share, 1e-9) - land_z[own]
-    square = pixels.square(_WATER_SQUARE)
     return Shores(
+        searched,
         hull,
         wet=outlines(is_wet[own], low)[0],
         gaps=outlines(is_gap[own], low)[0],

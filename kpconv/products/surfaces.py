@@ -66,11 +66,11 @@ class Terrain:
     def inputs(self, piece: Key) -> Iterator[np.ndarray]:
         """All that a piece's surfaces and objects are made from, which is far quicker to find."""
         yield np.array([*piece, self.pixels.metres, self.metres_in_z])
-        yield (levels := self._lake_levels(piece))
-        yield self._known_ground(piece, levels)
-        yield self.waters.mask(*bounds_of(piece, 0))
+        yield np.frombuffer(" ".join(self.waters.describe(*bounds_of(piece, RIM))).encode(), "u1")
+        yield self._known_ground(piece, self._lake_levels(piece))
+        yield (used := self.pixels.bounds("top", *bounds_of(piece, self.rim + PIT_REACH)))
         for name in ("top", "canopy", "roof", "roof_count", "count", "water_count"):
-            yield self.pixels.window(name, *bounds_of(piece, self.rim + PIT_REACH))
+            yield self.pixels.window(name, *used)
 
     def under(self, xy: np.ndarray) -> np.ndarray:
         """Bilinear. NaN where there is no ground within reach."""

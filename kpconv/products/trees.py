@@ -35,6 +35,9 @@ class Trees(NamedTuple):
     height: np.ndarray  # in metres
 
 
+NO_TREES = Trees(np.empty(0, object), np.empty((0, 2)), np.empty(0))
+
+
 def find_trees(
     canopy: np.ndarray,
     metres: float,
@@ -47,10 +50,10 @@ def find_trees(
     `canopy` is in metres, and its pixels have a side of that many `metres`.
     """
     canopy = np.nan_to_num(canopy)
+    if not (canopy >= _LOWEST_TOP).any():
+        return NO_TREES
     smooth = ndimage.gaussian_filter(canopy, settings.smoothing / metres)
     smooth[canopy < _LOWEST_CROWN] = 0
-    if not (canopy >= _LOWEST_TOP).any():
-        return Trees(np.empty(0, object), np.empty((0, 2)), np.empty(0))
     basins, peaks = _basins(smooth)
     owners = _join_branches(basins, peaks, smooth, metres, settings)[basins]
 

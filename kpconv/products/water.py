@@ -13,7 +13,6 @@ from kpconv.products.levels import Body, Waters, find_level
 from kpconv.products.masks import polygons_in, without_small_holes
 from kpconv.products.pixels import Key, Pixels
 from kpconv.products.shores import WIDEST_COVER, Shores, bank_spacing
-from kpconv.products.surfaces import bounds_of
 
 _SMALLEST, _SMALLEST_ISLAND = 25, 25  # square metres
 _FEWEST_PIXELS, _NARROWEST = 6, 1.5  # the second in metres
@@ -34,10 +33,9 @@ def find_water(pieces: Mapping[Key, Shores], pixels: Pixels) -> Waters:
     """From the shores of every piece that has points. The `pixels` give only their size."""
     if not pieces:
         return Waters([])
-    keys = sorted(pieces)
-    shores = Shores(*map(np.concatenate, zip(*map(pieces.__getitem__, keys), strict=True)))
-    boxes = shapely.box(*np.reshape([bounds_of(key, 0) for key in keys], (-1, 4)).T)
-    return Waters(_Survey(shores, boxes, pixels).bodies())
+    in_order = (pieces[key] for key in sorted(pieces))
+    shores = Shores(*map(np.concatenate, zip(*in_order, strict=True)))
+    return Waters(_Survey(shores, pixels).bodies())
 
 
 class _Samples:
@@ -55,13 +53,13 @@ class _Samples:
 
 
 class _Survey:
-    def __init__(self, shores: Shores, boxes: np.ndarray, pixels: Pixels) -> None:
+    def __init__(self, shores: Shores, pixels: Pixels) -> None:
         self._metres, self._spacing = pixels.metres, bank_spacing(pixels)
         self._surface, self._beds, self._banks = map(
             _Samples, (shores.surface, shores.beds, shores.banks)
         )
         self._hull = shapely.convex_hull(shapely.geometrycollections(shores.hull))
-        unflown = polygons_in(self._hull.difference(shapely.union_all(boxes)))
+        unflown = polygons_in(self._hull.difference(shapely.union_all(shores.searched)))
         self._wet, self._gaps = _joined(shores.wet), _joined([*shores.gaps, *unflown])
         self._covers = shapely.STRtree([*shores.covers, *shores.gaps])
 

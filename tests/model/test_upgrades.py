@@ -47,7 +47,7 @@ def test_a_stored_delivery_is_taken_up(cli, tmp_path, version):
         {name for name in files_in(folder) if not name.startswith(".kpconv/")}
         for folder in (STORED / version / "delivery", out)
     )
-    assert after == before | {"report.html", "review.gpkg"}
+    assert after == before | {"report.html", "review.gpkg", "objects.gpkg"}
     assert "1 of 1 tiles" in (out / "report.html").read_text()
 
 
