@@ -60,7 +60,7 @@ def predict(
     from kpconv.inference.folders import FolderRun, names_one_file, pair_outputs
     from kpconv.inference.output_fields import output_for
 
-    engine = _load_engine(model, device, overrides)
+    engine = _load_engine(model, device, options.parse_overrides(overrides))
     output = output_for(engine, options.listed(extra), into, _codes(keep))
     if names_one_file(paths, out):
         if shard is not None:
@@ -109,18 +109,22 @@ def deliver(
     device: options.Device = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """From raw tiles, write classified LAZ, terrain, surface and canopy rasters, and a report.
+    """From raw tiles, write classified LAZ, rasters, buildings, trees, water and a report.
 
     Run it again after a delivered LAZ has been corrected, and the rest follows its classes.
-    The folder remembers --keep, --ground, --bands and --resolution.
+    The folder remembers --model, --set, --keep, --ground, --bands and --resolution;
+    --set default forgets its settings.
     """
+    from kpconv.products.choices import FORGETS_SETTINGS, model_named
     from kpconv.products.control import read_control
     from kpconv.products.ordering import Order, carry_out
     from kpconv.report.survey import check_report_name, write_report
 
-    settings = options.parse_overrides(overrides)
-    named = {"model": model, "ground": ground, "resolution": resolution, "set": settings or None}
+    named = {"model": model and model_named(model), "ground": ground, "resolution": resolution}
     given: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
+    if overrides:
+        given["set"] = options.parse_overrides([text for text in overrides if text != "default"])
+        given[FORGETS_SETTINGS] = "default" in overrides
     if bands is not None:
         try:
             given["bands"] = [float(height) for height in options.listed(bands)]
@@ -142,7 +146,7 @@ def deliver(
     )
     check_report_name(out)
     surveyed = read_control(control, order.reading.columns) if control else None
-    result = carry_out(order, lambda model: _load_engine(model, device, overrides))
+    result = carry_out(order, lambda name, settings: _load_engine(name, device, settings))
     lines = [result.outcome.summary("delivered"), *write_report(out, result.names, surveyed)]
     _conclude(result.changes, "\n".join(lines), result.failures)
 
@@ -160,13 +164,13 @@ def apply(
     _conclude(changes, f"Wrote {out}: {changes.total():,} points changed")
 
 
-def _load_engine(model: str, device: str | None, overrides: list[str] | None) -> "Engine":
+def _load_engine(model: str, device: str | None, settings: dict[str, Any]) -> "Engine":
     from kpconv.inference.predictor import load_engine
     from kpconv.runtime import tune_allocator
 
     # With a heap for each thread, what one frees is of no use to the next: 120 MB on two cores.
     tune_allocator(arena_max=1)
-    return load_engine(model, device, options.parse_overrides(overrides))
+    return load_engine(model, device, settings)
 
 
 def _conclude(

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from kpconv.config import Config
-from kpconv.crs import unit_name
 from kpconv.data.labels import LAS_GROUND
 from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError, SettingsError
@@ -50,7 +49,8 @@ def deliver(
 
     With settings in place of an engine, the files keep all their own classes.
     """
-    asked = asked or Asked({"model": engine}, Choices(unrecorded=["model"]), has_edits=False)
+    nameless = Choices(model="", unrecorded=["model"])
+    asked = asked or Asked({"model": nameless.model}, nameless, has_edits=False)
     choices = asked.choices
     keep = None if choices.keep == "all" else choices.keep
     bands, is_ground_supplied = (
@@ -139,15 +139,8 @@ class Delivery:
         return (has_the_pixels or self.grid.is_proposed) and facts.points == points
 
     def check(self, path: Path, out: Path, config: CellSettings) -> None:
-        scales = map_scales(read_extent(path, config.columns, trust_header=True)[0], config)
-        earlier = self.folder.facts(self.folder.name_of(out))
-        is_forgotten = earlier and earlier.has_given_units and not config.has_given_units
-        if earlier and is_forgotten and not np.allclose(scales, earlier.scales, rtol=1e-3):
-            across, up = map(unit_name, earlier.scales)
-            raise DataError(
-                f"{path} was delivered with x and y in the {across} and z in the {up}, as that "
-                "call said. Say the units again, with --set unit= or --set z_unit=."
-            )
+        """Refuses a file that is on no map."""
+        map_scales(read_extent(path, config.columns, trust_header=True)[0], config)
 
     def products(self) -> MosaicProducts:
         return MosaicProducts(
@@ -178,11 +171,21 @@ class DeliveryRun(FolderRun):
         super().__init__(engine, outputs, delivery, 1, delivery.folder.path, shard)
         self._delivered, self._asked = delivery.folder, asked
         self.held = set[Path]()  # the tiles that keep the classes of other options
-        self.recorded = {"choices": asked.choices.model_dump()}
+        self.recorded = {"choices": asked.choices.as_recorded(delivery.folder)}
 
     def _asks_for_other_classes(self, out: Path, job: Job) -> bool:
         name = self._delivered.name_of(out)
         return job.has_other_options() and not self._asked.only_corrects(self._delivered, name)
+
+    def _must_do(self, source: Source, job: Job) -> bool:
+        must_do, choices = super()._must_do(source, job), self._asked.choices
+        if must_do and (unknown := self._asked.unknown(choices)):
+            remedies = {"model": "--model", "set": "--set, or --set default"}
+            raise DataError(
+                f"{source.files[0]} is to be labelled as {self.folder} was, but that folder's "
+                f"--{unknown[0]} is not known, or is no longer there. Give {remedies[unknown[0]]}."
+            )
+        return must_do
 
     def _keeps_its_classes(self, path: Path, out: Path, job: Job) -> bool:
         if job.state_of(out) is State.EDITED and not job.had_this_input(out):

@@ -14,7 +14,7 @@ from kpconv.config import Config
 from kpconv.data.edits import Edits, edits_fit
 from kpconv.errors import DataError
 from kpconv.io.formats import read_chunks
-from kpconv.io.ownership import State, digest_of, standing_of
+from kpconv.io.ownership import digest_of
 from kpconv.products.codes import is_standard
 from kpconv.products.corrections import write_corrected
 from kpconv.products.facts import Facts
@@ -45,13 +45,14 @@ class _Round(NamedTuple):
 
 
 def draft_edits(
-    files: Mapping[Path, Edits], folder: DeliveryFolder, scratch: Path
+    files: Mapping[Path, Edits], folder: DeliveryFolder, scratch: Path, saved: Mapping[str, Draft]
 ) -> tuple[dict[str, Draft], Counter[tuple[int, int]]]:
     """A draft for each tile that changes, and the points by their old code and their new one.
 
-    A tile takes a stroke only once, so that it cannot undo a later correction.
+    A tile takes a stroke only once, so that it cannot undo a later correction. The strokes
+    go on top of the drafts that a user has `saved`.
     """
-    drafts, changes, used = dict[str, Draft](), Counter[tuple[int, int]](), set[str]()
+    drafts, changes, used = dict(saved), Counter[tuple[int, int]](), set[str]()
     if not files:
         return drafts, changes
     legend = Legend(folder)
@@ -62,7 +63,7 @@ def draft_edits(
     noted, held = folder.tiles(), folder.names()
     for number, name in enumerate(sorted(set(held) - folder.repeats(held).keys())):
         laz, facts = folder.laz(name), noted.get(name)
-        draft = Draft(laz, folder.edits_taken(name, facts))
+        draft = saved.get(name) or Draft(laz, folder.edits_taken(name, facts))
         taken = set(draft.edits).union(*(r.digests for r in rounds if r.whole in draft.edits))
         parts = list(_parts(rounds, taken))
         for turn, (part, is_taken) in enumerate(parts):
@@ -73,14 +74,7 @@ def draft_edits(
                 # Not compressed, since it is written again with its heights.
                 copy = scratch / f"{turn}_{number}.las"
                 later = [other.edits for other, is_in in parts[turn + 1 :] if is_in]
-                changed = write_corrected(part.edits, draft.path, copy, Config(), later)
-                if changed and facts is None and standing_of(laz).state is State.EDITED:
-                    _log.warning(
-                        "The notes of %s are lost, so it takes all of %s, over any correction "
-                        "that was made to those points since.",
-                        *(laz, part.path),
-                    )
-                changes += changed
+                changes += write_corrected(part.edits, draft.path, copy, Config(), later)
                 drafts[name] = draft = Draft(copy, sorted({*draft.edits, *taken, *part.digests}))
                 used.update(part.digests)
     for path, edits, digests, _ in rounds:

@@ -11,7 +11,7 @@ import numpy as np
 
 from kpconv.errors import DataError
 from kpconv.io.files import write_text
-from kpconv.io.ownership import PRIVATE, Opener, State, records_of, standing_of
+from kpconv.io.ownership import PRIVATE, Opener, State, records_of, standing_of, write_output
 from kpconv.products.facts import FORMAT_VERSION as FACTS_VERSION
 from kpconv.products.facts import Facts, upgrade, upgrade_3
 from kpconv.products.kept_results import Caches
@@ -63,7 +63,20 @@ class DeliveryFolder:
     def edits_taken(self, name: str, facts: Facts | None) -> list[str]:
         """The digests of the strokes that are in a tile's LAZ, unless it was put back."""
         is_as_labelled = standing_of(self.laz(name), trust_time=True).state is State.UNCHANGED
-        return [] if facts is None or is_as_labelled else facts.edits
+        if is_as_labelled:
+            return []
+        return facts.edits if facts else self.recall(name, "strokes")
+
+    def recall(self, name: str, topic: str) -> list[str]:
+        """What `remember` was last given."""
+        records = records_of(self._note(name, f".{topic}"))
+        return list((records[-1].job or {}).get(topic, [])) if records else []
+
+    def remember(self, name: str, topic: str, digests: list[str]) -> None:
+        """In the manifest, which outlasts the hidden folder of notes."""
+        if digests != self.recall(name, topic):
+            with write_output(self._note(name, f".{topic}"), self.path, {topic: digests}):
+                pass
 
     def names(self) -> list[str]:
         """Of every LAZ that kpconv once delivered here, even if the tile's notes are lost."""
@@ -76,6 +89,7 @@ class DeliveryFolder:
         return bool(records_of(self.laz(name)) and records_of(self.raster("dtm", name)))
 
     def write_facts(self, name: str, facts: Facts, opener: Opener) -> None:
+        self.remember(name, "strokes", facts.edits)
         with opener(self._note(name, ".json")) as stream:
             stream.write(json.dumps(facts.model_dump()).encode())
 

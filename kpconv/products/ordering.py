@@ -29,6 +29,7 @@ from kpconv.products.drafts import draft_edits
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.layout import Grid, Layout, choose_grid
 from kpconv.products.remaking import Remaking
+from kpconv.products.saved_copies import SavedCopies
 from kpconv.settings import Reading
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _NOTE_VERSION = 1
+
+LoadEngine = Callable[[str, dict[str, Any]], "Engine"]  # from a model and its settings
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,9 @@ class Order:
     edits: Sequence[Path]
 
     @property
-    def model(self) -> str:
-        return str(self.given.get("model", "asprs"))
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return dict(self.given.get("set", {}))
-
-    @property
     def reading(self) -> Reading:
-        """The other settings may make sense only with the model's."""
-        return Reading(**{k: v for k, v in self.settings.items() if k in Reading.model_fields})
+        """Of this call alone: the columns of earlier control points say nothing of its own."""
+        return Choices().after(self.given).reading
 
 
 @dataclass
@@ -73,7 +68,7 @@ class Result:
     is_all_labelled: bool = False  # whether this run found so, or made it so
 
 
-def carry_out(order: Order, load_engine: Callable[[str], "Engine"]) -> Result:
+def carry_out(order: Order, load_engine: LoadEngine) -> Result:
     inputs, delivered = _files_named(order)
     folder = DeliveryFolder(order.out)
     choices = standing_choices(folder, {file.stem for file in inputs}).after(order.given)
@@ -83,7 +78,7 @@ def carry_out(order: Order, load_engine: Callable[[str], "Engine"]) -> Result:
     edits = {path: read_edits(path) for path in order.edits}
 
     if delivered and not inputs:
-        result = _without_inputs(order, folder, note)
+        result = _without_inputs(order, choices, folder, note)
     elif (names := note.labelled_tiles()) is not None:
         result = Result(Outcome(order.out, done=set(map(folder.laz, names))), names, folder.names())
     else:
@@ -91,12 +86,14 @@ def carry_out(order: Order, load_engine: Callable[[str], "Engine"]) -> Result:
         result = _label(order, choices, folder, load_engine)
 
     with tempfile.TemporaryDirectory(prefix="kpconv-") as scratch:
-        drafts, changes = draft_edits(edits, folder, Path(scratch))
-        remaking = Remaking(folder, order.reading, drafts)
+        copies = SavedCopies(folder, result.to_follow)
+        drafts, changes = draft_edits(edits, folder, Path(scratch), copies.drafts)
+        remaking = Remaking(folder, choices.reading, drafts)
         remaking.run(result.to_follow, result.grids)
+    copies.note_taken(remaking.remade)
     result.changes = changes or result.changes
     result.outcome.remade = set(map(folder.laz, remaking.remade))
-    result.failures |= remaking.failures
+    result.failures |= copies.failures | remaking.failures
     if result.is_all_labelled and not remaking.failures:
         note.write(result.names)
     return result
@@ -114,13 +111,15 @@ def _files_named(order: Order) -> tuple[list[Path], list[Path]]:
     return inputs, delivered
 
 
-def _without_inputs(order: Order, folder: DeliveryFolder, note: "_Note") -> Result:
+def _without_inputs(
+    order: Order, choices: Choices, folder: DeliveryFolder, note: "_Note"
+) -> Result:
     if not (names := folder.names()):
         raise DataError(
             f"{order.out} is no delivery, but holds the inputs in laz. Choose another --out."
         )
     given = Choices().after(order.given)
-    if isinstance(given.keep, list) or given.ground == "supplied" or order.model != "asprs":
+    if isinstance(given.keep, list) or given.ground == "supplied" or given.model != "asprs":
         raise SettingsError(
             f"{order.paths[0]} is the delivery's own, whose classes stay as they are. Leave out "
             "--model, --keep and --ground; or name the inputs, to label them again."
@@ -128,22 +127,24 @@ def _without_inputs(order: Order, folder: DeliveryFolder, note: "_Note") -> Resu
     own = names[order.shard[0] :: order.shard[1]]
     result = Result(Outcome(order.out, done=set(map(folder.laz, own))), names, own)
     if given.resolution is not None:
-        layout = Layout(list(map(folder.laz, names)), order.reading)
+        layout = Layout(list(map(folder.laz, names)), choices.reading)
         result.grids = dict.fromkeys(names, choose_grid(given.resolution, layout))
         note.forget()
     return result
 
 
 def _label(
-    order: Order, choices: Choices, folder: DeliveryFolder, load_engine: Callable[[str], "Engine"]
+    order: Order, choices: Choices, folder: DeliveryFolder, load_engine: LoadEngine
 ) -> Result:
     from kpconv.products.delivery import Delivery, deliver
 
     keeps_all = choices.keep == "all"
     if options := _remembered(choices, order.given):
         _log.info("As %s was delivered: %s.", order.out, options)
+    # Without the folder's model, its tiles keep their classes and no other is labelled.
+    model = "asprs" if "model" in choices.unrecorded else choices.model
     run, names = deliver(
-        Config(**order.settings) if keeps_all else load_engine(order.model),
+        Config(**choices.set) if keeps_all else load_engine(model, choices.set),
         order.paths,
         order.out,
         Asked(order.given, choices, bool(order.edits)),
@@ -173,7 +174,9 @@ def _remembered(choices: Choices, given: dict[str, Any]) -> str:
     """The options that a call takes from the folder, as they would be typed."""
     words = []
     for name, value in choices.model_dump(exclude_defaults=True).items():
-        if name not in (*given, "unrecorded"):
+        if name == "set":
+            words += [f"--set {k}={v}" for k, v in value.items() if k not in given.get(name, ())]
+        elif name not in (*given, "unrecorded", *choices.unrecorded):
             text = ",".join(f"{n:g}" for n in value) if isinstance(value, list) else value
             words.append(f"--{name} {text or 'none'}")
     return " ".join(words)
@@ -208,18 +211,11 @@ class _Note:
             self._path.unlink()
 
     def _sign(self, inputs: list[Path]) -> str:
-        order, files = self._order, list(inputs)
+        order, model, files = self._order, self._choices.model, list(inputs)
         if self._choices.keep != "all":
-            files += [BUILT_IN[order.model].weights] if order.model in BUILT_IN else []
-            files += [Path(order.model), *Path(order.model).glob("checkpoints/*")]
+            files += [BUILT_IN[model].weights] if model in BUILT_IN else []
+            files += [Path(model), *Path(model).glob("checkpoints/*")]
         stamps = sorted(stamp_of(file) for file in files if file.is_file())
-        asked = (
-            order.paths,
-            order.out,
-            order.model,
-            order.settings,
-            order.shard,
-            self._choices.model_dump_json(),
-        )
+        asked = (order.paths, order.out, order.shard, self._choices.model_dump_json())
         text = repr([importlib.metadata.version("kpconv"), asked, stamps])
         return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()

@@ -248,7 +248,7 @@ def test_a_renamed_input_is_counted_once(cli, tiles, tmp_path):
     assert f"2 of 2 tiles are delivered, with {len(LAND):,}" in (out / "report.html").read_text()
 
 
-def test_later_calls_keep_the_control_points_and_need_the_units_again(cli, tiles, tmp_path):
+def test_later_calls_keep_the_control_points_and_the_units(cli, tiles, tmp_path):
     command = ["deliver", tiles, "--out", tmp_path / "out", "--set", "z_unit=foot"]
     cli(*command)
     ground = LAND.xyz[LAND.fields["classification"] == 2][::50]
@@ -256,4 +256,5 @@ def test_later_calls_keep_the_control_points_and_need_the_units_again(cli, tiles
     said = cli(*command, "--control", tmp_path / "control.csv", "--set", "columns=id,x,y,z")
     assert "2 already done" in said.out and "RMSE" in said.out
     assert cli(*command).out == said.out
-    assert "Say the units again" in cli(*command[:-2], status=2).err
+    assert cli(*command[:-2]).out == said.out
+    assert "2 delivered" in cli(*command[:-1], "default").out

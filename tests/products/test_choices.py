@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from helpers import ROOT
 from test_remaking import a_strip, products_in
 from viewing import write_strokes
 
@@ -52,3 +53,25 @@ def test_tiles_of_calls_with_other_options_keep_their_classes(deliver, tmp_path)
     before = products_in(tmp_path / "out")
     assert "To label it again, give --keep" in deliver().err
     assert products_in(tmp_path / "out") == before
+
+
+def test_the_model_and_the_settings_are_remembered(deliver, tmp_path):
+    deliver("--model", "aerial", "--set", "z_unit=foot", tiles="in/a.laz")
+    before = (tmp_path / "out/laz/a.laz").read_bytes()
+    said = deliver()
+    assert "--model aerial --set z_unit=foot" in said.err
+    assert (tmp_path / "out/laz/a.laz").read_bytes() == before
+    assert "2 already done" in deliver("--model", "aerial", "--set", "z_unit=foot").out
+
+
+def test_without_its_model_a_folder_keeps_its_classes_and_labels_no_more(deliver, tmp_path):
+    shutil.copy(ROOT / "tests/stored/version_3/run/checkpoints/best_chkp.tar", "mine.tar")
+    deliver("--model", "mine.tar", tiles="in/a.laz")
+    assert str(tmp_path) not in (tmp_path / "out/.kpconv-manifest.jsonl").read_text()
+    before = products_in(tmp_path / "out")
+    assert "1 already done" in deliver(tiles=tmp_path / "in/a.laz").out
+    (tmp_path / "mine.tar").rename("moved.tar")
+    assert "Give --model" in deliver(status=2).err
+    assert products_in(tmp_path / "out") == before
+    deliver("--model", "moved.tar")
+    assert len(codes_of("c")) == 1500

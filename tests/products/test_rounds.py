@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import laspy
 import numpy as np
 import pytest
 from test_choices import codes_of, deliver  # noqa: F401
@@ -65,7 +66,7 @@ def test_edits_fit_a_tile_whose_notes_are_lost(again):
     again(first := edits("first", ("water", 0, 10)))
     before = codes_of("a")
     shutil.rmtree("out/.kpconv")
-    assert "are lost" not in again(first).err
+    again(first)
     assert np.array_equal(codes_of("a"), before)
     correct("out/laz/a.laz", 2, lambda xyz: np.arange(len(xyz)) < 10)
     again(first)
@@ -104,3 +105,52 @@ def test_a_class_that_a_page_showed_by_its_number_joins_that_of_its_name(again):
     path.write_text(json.dumps(json.loads(path.read_text()) | classes))
     again(path)
     assert (codes_of("c")[:10] == 23).all()
+
+
+def test_a_tile_knows_its_strokes_without_the_hidden_notes(again):
+    again(first := edits("first", ("water", 0, 10)))
+    correct("out/laz/a.laz", 2, lambda xyz: np.arange(len(xyz)) < 5)
+    shutil.rmtree("out/.kpconv")
+    again(first)
+    assert codes_of("a")[:10].tolist() == [2] * 5 + [9] * 5
+
+
+def save_beside(code, rows):
+    """As a program that writes no LAZ would."""
+    las = laspy.read("out/laz/a.laz")
+    las.classification[rows] = code
+    las.write("out/laz/a.las")
+    return Path("out/laz/a.las").read_bytes()
+
+
+def test_a_correction_saved_as_las_is_taken_once(again):
+    save_beside(6, slice(0))
+    assert "remade" not in again().out
+    saved = save_beside(9, slice(10))
+    assert "1 remade" in again().out and (codes_of("a")[:10] == 9).all()
+    again(edits("later", ("ground", 0, 5)))
+    shutil.rmtree("out/.kpconv")
+    again()
+    assert codes_of("a")[:10].tolist() == [2] * 5 + [9] * 5
+    assert Path("out/laz/a.las").read_bytes() == saved
+
+    stroked = Path("out/laz/a.laz").read_bytes()
+    save_beside(9, slice(20))
+    again()
+    assert (codes_of("a")[:20] == 9).all()
+    assert Path("out/laz/a.laz.earlier-1").read_bytes() == stroked
+
+
+@pytest.mark.parametrize("cause", ["have both changed", "has 100 points"])
+def test_a_las_that_would_undo_work_is_refused(again, cause):
+    save_beside(9, slice(10))
+    if cause == "have both changed":
+        correct("out/laz/a.laz", 2, lambda xyz: np.arange(len(xyz)) < 5)
+    else:
+        laspy.read("out/laz/a.las")[:100].write("out/laz/a.las")
+    before = codes_of("a")
+    assert cause in again(status=2).err
+    assert np.array_equal(codes_of("a"), before)
+    Path("out/laz/a.las").unlink()
+    again()
+    assert "Failed" not in Path("out/report.html").read_text()
