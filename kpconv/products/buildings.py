@@ -89,7 +89,7 @@ def join_roofs(roofs: Roofs, metres: float) -> Buildings:
         outline = _under_the_eaves(straighten(whole, metres), metres)
         if outline.area >= _SMALLEST / metres**2 and not _is_a_sliver(outline, metres):
             found.append(outline)
-            levels.append(np.average(roofs.terrain[rows], weights=areas))
+            levels.append(_mean(roofs.terrain[rows], areas))
             heights.append(_top(roofs.heights[rows], areas) - levels[-1])
     return Buildings(np.array(found, object), np.array(levels, float), np.array(heights, float))
 
@@ -101,6 +101,14 @@ def _under_the_eaves(roof: shapely.Polygon, metres: float) -> shapely.Polygon:
 
 def _is_a_sliver(outline: shapely.Polygon, metres: float) -> bool:
     return outline.buffer(-_NARROWEST / 2 / metres, quad_segs=1).is_empty
+
+
+def _mean(levels: np.ndarray, areas: np.ndarray) -> float:
+    """The middle of a huge hall may have no ground within reach."""
+    is_known = ~np.isnan(levels)
+    return (
+        float(np.average(levels[is_known], weights=areas[is_known])) if is_known.any() else np.nan
+    )
 
 
 def _top(quantiles: np.ndarray, areas: np.ndarray) -> float:

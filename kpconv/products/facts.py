@@ -20,7 +20,6 @@ class Facts(pydantic.BaseModel):
     side: float  # of a pixel, in the tile's unit
     crs: str | None  # of all its products
     scales: _Pair  # the metres in a unit of the map, and of height
-    has_given_units: bool = False
     window: tuple[tuple[int, int], tuple[int, int]] = (
         (0, 0),
         (0, 0),

@@ -130,7 +130,6 @@ class MosaicProducts:
                 side=own.side,
                 crs=crs,
                 scales=scales,
-                has_given_units=self._config.has_given_units,
                 box=box.tolist(),
                 density=density,
                 kept=sorted(kept),

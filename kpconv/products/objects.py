@@ -57,7 +57,8 @@ def find_objects(terrain: Terrain, piece: Key) -> Objects:
     ground = _with_rim(terrain.piece(piece), rim)[first[0] : end[0], first[1] : end[1]]
 
     canopy = np.where(is_close, pixels.highest("canopy", *window)[0][nearest], np.nan)
-    trees = find_trees(terrain.canopy_heights(canopy, ground) * up, metres, low - rim, rim)
+    heights = terrain.canopy_heights(canopy, ground) * up
+    trees = find_trees(heights, metres, low - rim, rim, is_hit=is_hit[own])
 
     on_roof = pixels.window("roof_count", *window)
     on_ground = pixels.window("count", *window) + pixels.window("water_count", *window)

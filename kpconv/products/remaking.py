@@ -133,7 +133,6 @@ class Remaking:
             side=grid.pixels(scales[0]).side,
             crs=crs_for(head, self._reading),
             scales=scales,
-            has_given_units=self._reading.has_given_units,
         )
 
     @functools.cached_property

@@ -17,6 +17,7 @@ WIDEST_COVER = 8  # metres of trees, boats or a bridge, under which water is tak
 _NARROWEST_GAP, _NARROWEST_COVER = 2, 1.5  # metres
 _SPACINGS_IN_A_GAP = 3  # A sparse scan has narrower ones everywhere.
 _BETWEEN_RETURNS = 5  # metres, across which water is one surface
+_BETWEEN_LONE_RETURNS = 20  # the same, where there is clearly no land
 _INLAND = 13  # metres: the square around a shore in which its bank rises
 _BANK_SQUARE, _WATER_SQUARE = 2, 4  # metres. Each such square gives one sample.
 _DENSITY_SQUARE = 8  # pixels
@@ -58,15 +59,17 @@ def find_shores(pixels: Pixels, piece: Key, metres_in_z: float) -> Shores:
     is_water = on_water + bed > on_land
     is_land = (on_land > 0) & ~is_water
     is_dry = is_land | (pixels.window("roof_count", *window) > 0)
-    is_gap, hull = _gaps(is_hit, metres), _hull(is_hit[own], low)
+    is_gap, hull = _gaps(is_hit, odd_side(_NARROWEST_GAP, metres)), _hull(is_hit[own], low)
     if not (is_gap.any() or is_water.any()):
         no_shapes = np.empty(0, object)
         return Shores(searched, hull, *[no_shapes] * 3, *(np.empty((0, n)) for n in (3, 2, 4)))
 
+    # Where a forest hides most of the ground anyway, a place without any says little.
+    is_landless = _gaps(is_dry, odd_side(_NARROWEST_COVER, metres))
     is_wet = closed(is_water, odd_side(_BETWEEN_RETURNS, metres)) & ~is_dry
+    is_wet |= closed(is_water, odd_side(_BETWEEN_LONE_RETURNS, metres)) & is_landless
     is_open = is_gap | is_wet
-    is_cover = opened(~is_dry, odd_side(_NARROWEST_COVER, metres)) & ~is_open
-    is_cover &= grown(is_open, odd_side(2 * WIDEST_COVER, metres))
+    is_cover = is_landless & ~is_open & grown(is_open, odd_side(2 * WIDEST_COVER, metres))
     is_shore = is_land & grown(is_open | is_cover, 3)
 
     land_z = np.where(is_land, pixels.mean_heights("", *window) * metres_in_z, 0)
@@ -86,22 +89,19 @@ def find_shores(pixels: Pixels, piece: Key, metres_in_z: float) -> Shores:
     )
 
 
-def _gaps(is_hit: np.ndarray, metres: float) -> np.ndarray:
-    """The places with no return that are too wide to be chance, at the density around them."""
-    narrowest = odd_side(_NARROWEST_GAP, metres)
-    is_gap = opened(~is_hit, narrowest)
+def _gaps(is_hit: np.ndarray, narrowest: int) -> np.ndarray:
+    """The places with no hit that are too wide to be chance, at the density around them."""
+    is_gap, side = opened(~is_hit, narrowest), narrowest
     if not is_gap.any():
         return is_gap
     count = len(is_hit) // _DENSITY_SQUARE
     shares = is_hit.reshape(count, _DENSITY_SQUARE, -1, _DENSITY_SQUARE).mean(axis=(1, 3))
     shares = ndimage.maximum_filter(ndimage.uniform_filter(shares, 2), 5)
-    widths = np.where(shares > 1e-6, _SPACINGS_IN_A_GAP * shares.clip(min=1e-6) ** -0.5, 0)
-    side = narrowest
-    while (is_sparser := widths > side + 1).any() and side < 4 * _DENSITY_SQUARE:
+    widths = _SPACINGS_IN_A_GAP * shares.clip(min=1e-6) ** -0.5
+    while (is_sparser := widths > side + 1).any() and side < 3 * _DENSITY_SQUARE:
         side = 2 * side + 1
         is_sparser = is_sparser.repeat(_DENSITY_SQUARE, 0).repeat(_DENSITY_SQUARE, 1)
-        # Beside a gap that is wide enough, its narrow corners count too.
-        is_gap &= ~is_sparser | grown(opened(~is_hit, side), side)
+        is_gap &= ~is_sparser | opened(~is_hit, side)
     return is_gap
 
 

@@ -44,10 +44,12 @@ def find_trees(
     corner: np.ndarray,
     rim: int = 0,
     settings: TreeSettings = TreeSettings(),  # noqa: B008
+    is_hit: np.ndarray | bool = True,
 ) -> Trees:
     """Those whose tops lie within the `rim` of a window whose first pixel is `corner`.
 
-    `canopy` is in metres, and its pixels have a side of that many `metres`.
+    `canopy` is in metres, and its pixels have a side of that many `metres`. A top is a pixel
+    that a pulse hit, and not one that has its height from the next.
     """
     canopy = np.nan_to_num(canopy)
     if not (canopy >= _LOWEST_TOP).any():
@@ -60,8 +62,9 @@ def find_trees(
     i, j = np.nonzero(owners)
     owner, z = owners[i, j], canopy[i, j]
     heights, tops = np.zeros(len(peaks), canopy.dtype), peaks.copy()
-    np.maximum.at(heights, owner, z)
-    is_top = z == heights[owner]
+    measured = (canopy * is_hit)[i, j]
+    np.maximum.at(heights, owner, measured)
+    is_top = measured == heights[owner]
     tops[owner[is_top]] = np.c_[i[is_top], j[is_top]]
     is_own = ((peaks >= rim) & (peaks < np.subtract(canopy.shape, rim))).all(axis=1)
     is_crown = (is_own & (heights >= _LOWEST_TOP))[owner] & (z >= _CROWN_BASE * heights[owner])

@@ -82,10 +82,9 @@ class _Survey:
         return square_metres / self._metres**2
 
     def _wet_parts(self, gap: shapely.Polygon) -> list[shapely.Polygon]:
-        gap, radius = (
-            without_small_holes(gap, self._area(_SMALLEST_ISLAND)),
-            _WIDE / 2 / self._metres,
-        )
+        """A gap less its wide parts that are dry, and less what is dry of the rest."""
+        gap = without_small_holes(gap, self._area(_SMALLEST_ISLAND))
+        radius = _WIDE / 2 / self._metres
         if gap.area > np.pi * radius**2:
             cores = polygons_in(gap.simplify(1.5).buffer(-radius, quad_segs=2))
             reaches = shapely.buffer(cores, radius + 3, join_style="mitre", mitre_limit=2)
@@ -146,10 +145,8 @@ class _Survey:
 
     def _smoothed(self, shapes: np.ndarray) -> list[shapely.Polygon]:
         """Without the pixels' steps, and without tails and islets."""
-        whole, radius = (
-            list(map(self._with_islands, shapes)),
-            max(_NARROWEST / self._metres, 1.5) / 2,
-        )
+        whole = list(map(self._with_islands, shapes))
+        radius = max(_NARROWEST / self._metres, 1.5) / 2
         cores = shapely.buffer(shapely.simplify(whole, 0.75), -radius, quad_segs=2)
         # Land that shares a pixel with water takes all of it, so the water gets a part back.
         smooth = _joined(shapely.buffer(cores, radius + 0.25, quad_segs=2))

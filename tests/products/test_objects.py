@@ -93,10 +93,12 @@ def test_a_hall_has_square_corners_its_courtyard_and_its_heights(village):
 def test_each_tree_has_its_top_and_its_own_crown(village):
     crowns, fields = objects_in(village)["trees"]
     found = np.c_[fields["x"] - ORIGIN[0], fields["y"] - ORIGIN[1], fields["height"]]
-    assert found[found[:, 0].argsort(), :2] == pytest.approx(TREES[:, :2], abs=0.5)
-    xyz = a_village().xyz - ORIGIN
-    highest = [xyz[np.hypot(*(xyz[:, :2] - top[:2]).T) < 2, 2].max() - 1 for top in found]
-    assert found[:, 2] == pytest.approx(highest, abs=0.01)
+    xyz = a_village().xyz - ORIGIN - [0, 0, 1]
+    for tree, top in zip(TREES, found[found[:, 0].argsort()], strict=True):
+        returns = xyz[np.hypot(*(xyz[:, :2] - tree[:2]).T) < 2]
+        highest = returns[returns[:, 2].argmax()]
+        assert top[:2] == pytest.approx(highest[:2], abs=0.26)  # half a pixel
+        assert top[2] == pytest.approx(highest[2], abs=0.01)
     assert shapely.contains_xy(crowns, *found[:, :2].T).all()
     assert fields["area"].sum() == pytest.approx(shapely.union_all(crowns).area)
     assert fields["area"].max() == pytest.approx(np.pi * 3**2, rel=0.25)
@@ -208,13 +210,14 @@ def test_pits_are_filled_and_gaps_and_tops_stay():
     assert np.array_equal(filled[pitted > 19], canopy[pitted > 19])
 
 
-def water_on(height, has_no_return, is_water=lambda x, y: x < 0, density=3):
+def water_on(height, has_no_return, is_water=lambda x, y: x < 0, density=3, plants=0):
     """The bodies on 150 by 100 m of land, in pixels of a metre."""
     rng = np.random.default_rng(0)
     x, y = rng.uniform(0, [150, 100], (int(15_000 * density), 2)).T
     xyz = np.c_[x, y, height(x, y) + rng.normal(0, 0.03, len(x))]
     is_hit, pixels = ~has_no_return(x, y), Pixels(1, 1)
-    pixels.add(xyz[is_hit], np.where(is_water(x, y), 9, 2).astype(np.uint8)[is_hit])
+    codes = np.where(is_water(x, y), 9, np.where(rng.random(len(x)) < plants, 5, 2))
+    pixels.add(xyz[is_hit], codes.astype(np.uint8)[is_hit])
     return find_water({(0, 0): find_shores(pixels, (0, 0), 1)}, pixels).bodies
 
 
@@ -265,6 +268,19 @@ def test_a_lake_does_not_flood_the_part_that_was_not_flown():
         lambda x, y: 1.0 - in_the_lake(x, y), lambda x, y: (x > 66) & (x < 140), in_the_lake
     )
     assert lake.outline.area < 1.3 * np.pi * 20**2
+
+
+def test_a_sea_with_few_returns_reaches_the_surveys_edge():
+    def has_no_return(x, y):
+        return (x > 40) & (np.arange(len(x)) % 40 > 0)
+
+    (sea,) = water_on(lambda x, y: np.maximum(4 - x / 10, 0), has_no_return, lambda x, y: x > 40)
+    assert iou(sea.outline, box(40, 0, 150, 100)) > 0.93
+
+
+def test_a_river_does_not_spread_under_a_forest_that_hides_the_ground():
+    (river,) = water_on(valley, lambda x, y: x < 0, in_the_valley, plants=0.97)
+    assert iou(river.outline, box(0, 25, 150, 75)) > 0.9
 
 
 def test_the_returns_in_a_canal_show_it_though_they_are_classed_as_ground():
