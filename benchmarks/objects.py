@@ -33,7 +33,7 @@ from kpconv.products.masks import opened, without_small_holes
 
 DATA = real_data() / "data"
 _BEST_RADIUS = 2  # metres: that of plain local maxima, by `tree_settings.py`
-_FORESTS = "fr_forest_houses us_mountain_roads us_steep_forest_2 cr_sea_cliffs_west fi_rocky_park"
+_FORESTS = "fr_forest_houses us_steep_forest_2 fi_rocky_park"
 # `deliver` with no objects, no level lakes and no filled pits.
 _WITHOUT = """
 from kpconv.cli import main

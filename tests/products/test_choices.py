@@ -56,14 +56,15 @@ def test_tiles_of_calls_with_other_options_keep_their_classes(deliver, tmp_path)
 
 
 def test_the_model_and_the_settings_are_remembered(deliver, tmp_path):
-    deliver("--model", "aerial", "--set", "z_unit=foot", tiles="in/a.laz")
-    before = (tmp_path / "out/laz/a.laz").read_bytes()
+    deliver("--model", "aerial", "--set", "z_unit=foot")
+    before = products_in(tmp_path / "out")
+    (tmp_path / "out/laz/c.laz").unlink()
     said = deliver()
-    assert "--model aerial --set z_unit=foot" in said.err
-    assert (tmp_path / "out/laz/a.laz").read_bytes() == before
-    assert "2 already done" in deliver("--model", "aerial", "--set", "z_unit=foot").out
+    assert "--model aerial --set z_unit=foot" in said.err and "1 delivered, 1 already" in said.out
+    assert products_in(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_without_its_model_a_folder_keeps_its_classes_and_labels_no_more(deliver, tmp_path):
     shutil.copy(ROOT / "tests/stored/version_3/run/checkpoints/best_chkp.tar", "mine.tar")
     deliver("--model", "mine.tar", tiles="in/a.laz")

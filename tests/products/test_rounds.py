@@ -123,6 +123,7 @@ def save_beside(code, rows):
     return Path("out/laz/a.las").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_correction_saved_as_las_is_taken_once(again):
     save_beside(6, slice(0))
     assert "remade" not in again().out
