@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from helpers import ROOT
 from test_remaking import a_strip, products_in
 from viewing import write_strokes
 
@@ -52,3 +53,26 @@ def test_tiles_of_calls_with_other_options_keep_their_classes(deliver, tmp_path)
     before = products_in(tmp_path / "out")
     assert "To label it again, give --keep" in deliver().err
     assert products_in(tmp_path / "out") == before
+
+
+def test_the_model_and_the_settings_are_remembered(deliver, tmp_path):
+    deliver("--model", "aerial", "--set", "z_unit=foot")
+    before = products_in(tmp_path / "out")
+    (tmp_path / "out/laz/c.laz").unlink()
+    said = deliver()
+    assert "--model aerial --set z_unit=foot" in said.err and "1 delivered, 1 already" in said.out
+    assert products_in(tmp_path / "out") == before
+
+
+@pytest.mark.slow
+def test_without_its_model_a_folder_keeps_its_classes_and_labels_no_more(deliver, tmp_path):
+    shutil.copy(ROOT / "tests/stored/version_3/run/checkpoints/best_chkp.tar", "mine.tar")
+    deliver("--model", "mine.tar", tiles="in/a.laz")
+    assert str(tmp_path) not in (tmp_path / "out/.kpconv-manifest.jsonl").read_text()
+    before = products_in(tmp_path / "out")
+    assert "1 already done" in deliver(tiles=tmp_path / "in/a.laz").out
+    (tmp_path / "mine.tar").rename("moved.tar")
+    assert "Give --model" in deliver(status=2).err
+    assert products_in(tmp_path / "out") == before
+    deliver("--model", "moved.tar")
+    assert len(codes_of("c")) == 1500
