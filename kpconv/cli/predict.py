@@ -146,7 +146,9 @@ def deliver(
     )
     check_report_name(out)
     surveyed = read_control(control, order.reading.columns) if control else None
-    result = carry_out(order, lambda name, settings: _load_engine(name, device, settings))
+    result = carry_out(
+        order, lambda name, changes: _load_engine(name, device, changes).for_classes()
+    )
     lines = [result.outcome.summary("delivered"), *write_report(out, result.names, surveyed)]
     _conclude(result.changes, "\n".join(lines), result.failures)
 

@@ -62,6 +62,10 @@ class Engine:
         self.net, self.config, self.device = net.to(device), config, device
         self.task = task_for(config)
 
+    def for_classes(self) -> "Engine":
+        """One that spends nothing on instances."""
+        return Engine(self.net, self.config.replace(instance_sizes={}), self.device)
+
     def cutting(self, votes: int | None) -> Cutting:
         """A user's network or block may look at its whole crop, so it gets what it trained on."""
         voting = plan_voting(votes, self.config)

@@ -259,3 +259,9 @@ def test_a_picture_colours_the_found_instances_and_the_files_own(cli, run, tmp_p
         ids = viewed.sample.fields[field]
         assert_same_partition(layers[name] - layers[name][ids == 0][0], ids)
     cli("view", tmp_path / "a.laz", "--out", tmp_path / "a.png", "--color", "instance")
+
+
+def test_a_delivery_takes_only_the_classes_of_such_a_model(cli, run, tmp_path):
+    cli("deliver", run.parent / "val.laz", "--model", run, "--out", tmp_path)
+    assert set(read_cloud(tmp_path / "laz/val.laz").fields["classification"]) >= {2, 5}
+    assert not list(tmp_path.glob("*.sqlite"))
