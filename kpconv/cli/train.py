@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from kpconv.cli import options
+from kpconv.cli.predict import deliver
 from kpconv.cluster import torchrun_place
 from kpconv.errors import SettingsError
 from kpconv.specs import overlay
@@ -110,11 +111,9 @@ def demo(
     """Simulate an airborne survey, train on it, and deliver a tile that it has not seen."""
     from kpconv.config import Config
     from kpconv.datasets.simulator import DEMO_CLASSES, simulate_demo
-    from kpconv.inference.predictor import Predictor, load_engine
+    from kpconv.inference.predictor import Predictor
     from kpconv.io import write_cloud
-    from kpconv.products.delivery import deliver
     from kpconv.report.summary import summarize_file
-    from kpconv.report.survey import write_report
     from kpconv.report.tables import format_scores
     from kpconv.report.viewer import view_file
     from kpconv.training.run_folder import check_unused, new_folder_name
@@ -131,8 +130,7 @@ def demo(
 
     run = start_run({**settings, "train_data": out / "train", "val_data": out / "val"}, out / "run")
     Predictor(run).predict_file(out / "unseen.laz", out / "labelled.laz")
-    _, names = deliver(load_engine(run, None, {}), [out / "unseen.laz"], out / "delivery")
-    write_report(out / "delivery", names, None)
+    deliver([out / "unseen.laz"], out / "delivery", model=str(run))
 
     if scores := summarize_file(out / "labelled.laz", Config(), most=1).labels.scores():
         typer.echo(f"\nScores on the unseen simulated tile:\n{format_scores(scores)}\n")

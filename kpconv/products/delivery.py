@@ -25,7 +25,7 @@ from kpconv.inference.output import check_las_codes
 from kpconv.io.decoded import decoding_once
 from kpconv.io.formats import read_extent
 from kpconv.io.ownership import State
-from kpconv.products.choices import Asked, Choices
+from kpconv.products.choices import Asked
 from kpconv.products.codes import Scheme, las_scheme
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.layout import Grid, Layout, choose_grid, map_scales
@@ -41,16 +41,14 @@ def deliver(
     engine: Engine | Config,
     paths: Sequence[Path],
     out: Path,
-    asked: Asked | None = None,
-    shard: tuple[int, int] = (0, 1),
-    not_tiles: Sequence[Path] = (),
+    asked: Asked,
+    shard: tuple[int, int],
+    not_tiles: Sequence[Path],
 ) -> tuple["DeliveryRun", list[str]]:
     """Returns what was done, and the name of every tile among the `paths`.
 
     With settings in place of an engine, the files keep all their own classes.
     """
-    nameless = Choices(model="", unrecorded=["model"])
-    asked = asked or Asked({"model": nameless.model}, nameless, has_edits=False)
     choices = asked.choices
     keep = None if choices.keep == "all" else choices.keep
     bands, is_ground_supplied = (

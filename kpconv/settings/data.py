@@ -76,11 +76,6 @@ class Reading(Settings):
     crop_shape: Annotated[Literal["cylinder", "sphere", "whole"], INPUT] = "cylinder"
 
     @property
-    def has_given_units(self) -> bool:
-        """Whether a unit was given that beats those of the files."""
-        return bool(self.force_unit or self.z_unit)
-
-    @property
     def upright_axes(self) -> tuple[int, int, int]:
         """Which of a file's axes become x, y and z."""
         turned = {"x": (1, 2, 0), "y": (2, 0, 1), "z": (0, 1, 2)}
