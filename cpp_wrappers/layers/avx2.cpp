@@ -6,7 +6,7 @@ KPCONV_BEGIN_TARGET("avx2,fma")
 namespace kpconv::avx2 {
 namespace {
 
-constexpr int kRowsInRegisters = 6;
+constexpr int kRowsInRegisters = 6, kVectorsInRegisters = 1;
 struct Vector {
     __m256 low, high;
 };

@@ -6,7 +6,7 @@ KPCONV_BEGIN_TARGET("avx512f,avx2,fma")
 namespace kpconv::avx512 {
 namespace {
 
-constexpr int kRowsInRegisters = 12;
+constexpr int kRowsInRegisters = 4, kVectorsInRegisters = 4;
 using Vector = __m512;
 
 inline Vector load(const float* from) { return _mm512_loadu_ps(from); }

@@ -12,27 +12,39 @@ struct Batch {
     int64_t size;
 };
 
-void linear(const Layer& layer, const Batch& batch) {
-    constexpr int kRows = kRowsInRegisters;
-    for (int64_t column = 0; column < layer.outputs; column += kVector) {
-        const float* panel = layer.weights + column * layer.inputs;
-        for (int64_t first = 0; first < batch.size; first += kRows) {
-            Vector sums[kRows];
-            const float* inputs[kRows];
-            for (int r = 0; r < kRows; ++r)
-                sums[r] = load(layer.bias + column), inputs[r] = batch.inputs[first + r];
-            for (int64_t c = 0; c < layer.inputs; ++c) {
-                const Vector weights = load(panel + c * kVector);
-                for (int r = 0; r < kRows; ++r)
-                    sums[r] = multiply_add(splat(inputs[r][c]), weights, sums[r]);
-            }
-            if (layer.takes_shortcut)
-                for (int r = 0; r < kRows; ++r)
-                    sums[r] = add(sums[r], load(batch.shortcuts[first + r] + column));
-            for (int r = 0; r < kRows; ++r)
-                store(batch.outputs[first + r] + column, activate(sums[r], layer.slope));
+// kWide vectors of outputs, so that each input is read less often. The loops over `sums` are flat
+// and short: unless the compiler unrolls them all, the sums leave the registers.
+template <int kWide>
+void linear_panel(const Layer& layer, const Batch& batch, int64_t column) {
+    constexpr int kRows = kRowsInRegisters, kSums = kRows * kWide;
+    const float* panels = layer.weights + column * layer.inputs;
+    const auto column_of = [column](int sum) { return column + sum % kWide * kVector; };
+    for (int64_t first = 0; first < batch.size; first += kRows) {
+        Vector sums[kSums];
+        const float* inputs[kRows];
+        for (int r = 0; r < kRows; ++r) inputs[r] = batch.inputs[first + r];
+        for (int s = 0; s < kSums; ++s) sums[s] = load(layer.bias + column_of(s));
+        for (int64_t c = 0; c < layer.inputs; ++c) {
+            Vector weights[kWide];
+            for (int v = 0; v < kWide; ++v)
+                weights[v] = load(panels + (v * layer.inputs + c) * kVector);
+            for (int s = 0; s < kSums; ++s)
+                sums[s] = multiply_add(splat(inputs[s / kWide][c]), weights[s % kWide], sums[s]);
         }
+        if (layer.takes_shortcut)
+            for (int s = 0; s < kSums; ++s)
+                sums[s] = add(sums[s], load(batch.shortcuts[first + s / kWide] + column_of(s)));
+        for (int s = 0; s < kSums; ++s)
+            store(batch.outputs[first + s / kWide] + column_of(s), activate(sums[s], layer.slope));
     }
+}
+
+// The outputs from `column` on, in panels as wide as the registers hold, and then narrower ones.
+template <int kWide = kVectorsInRegisters>
+void linear(const Layer& layer, const Batch& batch, int64_t column = 0) {
+    for (; column + kWide * kVector <= layer.outputs; column += kWide * kVector)
+        linear_panel<kWide>(layer, batch, column);
+    if constexpr (kWide > 1) linear<kWide - 1>(layer, batch, column);
 }
 
 // kWide vectors of channels at a time, so that the links are read less often.

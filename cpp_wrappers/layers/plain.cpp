@@ -4,7 +4,7 @@
 namespace kpconv::plain {
 namespace {
 
-constexpr int kRowsInRegisters = 3;
+constexpr int kRowsInRegisters = 3, kVectorsInRegisters = 1;
 using Vector = std::array<float, kVector>;
 
 template <class Lane>
