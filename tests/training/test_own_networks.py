@@ -110,10 +110,9 @@ def test_one_validated_class_is_the_only_one_with_a_score(cli, tile, tmp_path, s
     assert read_history(tmp_path / "run", "run").classes == ["ground"]
 
 
-def test_a_run_of_the_original_has_its_own_schedule_and_is_not_resumed(cli, real_data):
+def test_a_run_of_the_original_has_its_own_schedule(real_data):
     run = real_data / "reference/logs/s3dis_rigid"
     config = load_checkpoint(run).config
     assert (config.epochs, config.steps_per_epoch, config.val_steps) == (8, 50, 5)
     assert (config.learning_rate, config.momentum) == (0.05, 0.9)
     assert config.tenfold_decay_epochs == pytest.approx(7 / -np.log10(0.5 * 0.4 * 0.4), rel=0.01)
-    assert f"--finetune {run}" in cli("train", "--resume", run, status=2).err

@@ -33,6 +33,7 @@ from kpconv import (
 )
 from kpconv.errors import DataError, ModelError
 from kpconv.model.loading import build_network, load_checkpoint
+from kpconv.settings.upgrades import FORMAT_VERSION
 from kpconv.training.schedule import Schedule
 
 
@@ -93,7 +94,7 @@ def test_a_run_folder_has_the_originals_files(trained, survey):
     assert load_checkpoint(trained / "checkpoints/chkp_0003.tar").epoch == 3
     assert (
         torch.load(trained / "checkpoints/current_chkp.tar", weights_only=True)["format_version"]
-        == 3
+        == FORMAT_VERSION
     )
 
     predictions, tile = read_cloud(trained / "val_preds_3/c.ply"), read_cloud(survey / "val/c.laz")
