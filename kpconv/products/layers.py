@@ -39,6 +39,8 @@ def write_objects(folder: Path, surveys: Sequence[Survey]) -> None:
     path, marks = folder / OBJECTS, [survey.object_marks() for survey in surveys]
     systems = Counter(horizontal_part(t.facts.crs) for s in surveys for t in s.tiles if t.facts.crs)
     crs = systems.most_common(1)[0][0] if systems else None
+    first = next((s for s in surveys if horizontal_part(s.tiles[0].facts.crs) == crs), None)
+    scales = first.tiles[0].facts.scales if first else (1, 1)
     job = {"objects": _digest(surveys, marks)}
     record = standing_of(path, trust_time=True).record
     if record and record.job == job:
@@ -46,7 +48,7 @@ def write_objects(folder: Path, surveys: Sequence[Survey]) -> None:
     with PolygonLayers(_FIELDS, crs) as layers:
         for survey, own in zip(surveys, marks, strict=True):
             for rows in itertools.chain(_buildings_and_trees(survey, own), [_water(survey)]):
-                layers.add(*_on_the_map(rows, survey, crs))
+                layers.add(*_on_the_map(rows, survey, crs, scales))
             survey.make_room(most_blocks=0)
         _set_edits_aside(path)
         with write_output(path, folder, job) as stream:
@@ -90,18 +92,19 @@ def _water(survey: Survey) -> _Rows:
     return "water", np.array([body.outline for body in bodies], object), fields
 
 
-def _on_the_map(rows: _Rows, survey: Survey, crs: str | None) -> _Rows:
-    """The shapes in the layers' system, and the fields in the survey's own units."""
+def _on_the_map(rows: _Rows, survey: Survey, crs: str | None, scales: tuple[float, float]) -> _Rows:
+    """In the layers' system, where a unit of the map and one of height are `scales` metres."""
     (layer, shapes, fields), facts = rows, survey.tiles[0].facts
     shapes = shapely.transform(shapes, lambda xy: xy * facts.side)
-    heights = {
-        name: (z / facts.scales[1]).round(3) for name, z in fields.items() if name in _HEIGHTS
-    }
-    fields = fields | heights | {"area": shapely.area(shapes).round(2)}
+    heights = {name: (z / scales[1]).round(3) for name, z in fields.items() if name in _HEIGHTS}
+    area = shapely.area(shapes) * (facts.scales[0] / scales[0]) ** 2
+    fields = fields | heights | {"area": area.round(2)}
     if facts.crs and horizontal_system(facts.crs) != horizontal_system(crs):
         with contextlib.suppress(pyproj.exceptions.ProjError):  # A site's own grid has no way.
             move = pyproj.Transformer.from_crs(horizontal_part(facts.crs), crs, always_xy=True)
             shapes = shapely.transform(shapes, move.transform, interleaved=False)
+            if "x" in fields:
+                fields["x"], fields["y"] = move.transform(fields["x"], fields["y"])
     return layer, shapes, fields
 
 

@@ -9,7 +9,7 @@ import shapely
 from rasterio import features
 from scipy import ndimage
 
-from kpconv.products.masks import transposed_grid
+from kpconv.products.masks import RASTERIO_LOCK, transposed_grid
 
 _SQUARE = 16  # metres. Within one, waves and noise cancel out.
 _LEAST_LEVEL_SHARE = 0.7  # of a lake's squares. The rest may be a stream that feeds it.
@@ -69,7 +69,8 @@ def _painted(
 ) -> np.ndarray:
     values = np.full(high - low, np.nan, np.float32)
     if drawn := [(shape, value) for shape, value in shapes if not shape.is_empty]:
-        features.rasterize(drawn, out=values, transform=transposed_grid(low))
+        with RASTERIO_LOCK:
+            features.rasterize(drawn, out=values, transform=transposed_grid(low))
     return values
 
 

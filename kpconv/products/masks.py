@@ -1,6 +1,7 @@
 """Masks of pixels: closing and opening them, filling between pulses, and tracing their outlines."""
 
 import math
+import threading
 
 import numpy as np
 import shapely
@@ -8,6 +9,8 @@ from rasterio import Affine, features
 from scipy import ndimage
 
 _SPACING_WINDOWS, _FARTHEST_FILL = (3, 12), 8  # metres
+# To trace or paint shapes, rasterio swaps Python's warning filters, which all threads share.
+RASTERIO_LOCK = threading.Lock()
 
 
 def grown(mask: np.ndarray, side: int) -> np.ndarray:
@@ -45,9 +48,9 @@ def outlines(regions: np.ndarray, corner: np.ndarray) -> tuple[np.ndarray, np.nd
     rings, ring_counts, values = [], [], []
     if regions.any():
         numbers = regions.astype(np.int32)
-        for shape, value in features.shapes(
-            numbers, numbers > 0, transform=transposed_grid(corner)
-        ):
+        with RASTERIO_LOCK:
+            patches = list(features.shapes(numbers, numbers > 0, transform=transposed_grid(corner)))
+        for shape, value in patches:
             rings += shape["coordinates"]
             ring_counts.append(len(shape["coordinates"]))
             values.append(value)

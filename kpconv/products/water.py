@@ -20,6 +20,8 @@ _RAGGED_EDGE = 3  # metres within the survey's hull, where gaps say nothing
 _WIDE = 40  # metres. A wider part of a gap needs evidence of its own: it may be a missing tile.
 _FEWEST_RETURNS, _AREA_OF_A_RETURN = 2, 2000  # lone ones within a gap; the second in square metres
 _LEAST_WET_RIM = 0.3  # of the samples around a gap
+_LEAST_WET_BAY = 0.9  # the same, of a bay: a gap with a wide mouth on the survey's edge
+_BAYS_MOUTH = 0.25  # of its outline
 _LEAST_DEPTH = 0.4  # metres below the banks, of a lone point that is classed as ground
 _ROUGHEST_WATER = 0.15  # metres between the quartiles of such points
 _LARGEST_OFFCUT = 300  # square metres
@@ -59,14 +61,14 @@ class _Survey:
             _Samples, (shores.surface, shores.beds, shores.banks)
         )
         self._hull = shapely.convex_hull(shapely.geometrycollections(shores.hull))
+        self._core = self._hull.buffer(-max(_RAGGED_EDGE / self._metres, 1.5))
         unflown = polygons_in(self._hull.difference(shapely.union_all(shores.searched)))
         self._wet, self._gaps = _joined(shores.wet), _joined([*shores.gaps, *unflown])
         self._covers = shapely.STRtree([*shores.covers, *shores.gaps])
 
     def bodies(self) -> list[Body]:
         smallest = max(self._area(_SMALLEST), _FEWEST_PIXELS)
-        core = self._hull.buffer(-max(_RAGGED_EDGE / self._metres, 1.5))
-        gaps = polygons_in(shapely.intersection(self._gaps, core))
+        gaps = polygons_in(shapely.intersection(self._gaps, self._core))
         parts = [part for gap in gaps if gap.area >= smallest / 2 for part in self._wet_parts(gap)]
         # A few stray returns are no pond, however much cover is around them.
         seeds = [seed for seed in _joined([*self._wet, *parts]) if seed.area >= smallest / 2]
@@ -100,8 +102,12 @@ class _Survey:
         banks, sunken = self._banks_of(self._with_its_covers(gap))
         lone = len(self._surface.within(gap)) + len(sunken)
         has_returns = lone >= max(_FEWEST_RETURNS, gap.area / self._area(_AREA_OF_A_RETURN))
+        # A bay may be a missing corner of the survey, which cuts through a lake and its banks.
+        smooth = self._widened(gap, 1)
+        is_bay = self._core.boundary.intersection(smooth).length > _BAYS_MOUTH * smooth.length
+        least_wet_rim = _LEAST_WET_BAY if is_bay else _LEAST_WET_RIM
         # A sample of water stands for twice the length that one of a bank does.
-        has_returns |= 2 * len(beside) > _LEAST_WET_RIM * (2 * len(beside) + len(banks))
+        has_returns |= 2 * len(beside) > least_wet_rim * (2 * len(beside) + len(banks))
         if not has_returns:
             return self._is_a_basin(gap, banks)
         level = np.median([*beside[:, 2], *sunken[:, 2]])

@@ -150,6 +150,18 @@ def test_a_survey_in_feet_has_the_same_objects_in_feet(cli, village, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_fields_of_another_system_are_moved_with_its_shapes(cli, tmp_path):
+    save(tmp_path / "in/a.laz", a_village(), crs="EPSG:32618")
+    save(tmp_path / "in/b.laz", a_village(), crs="EPSG:2263", unit=US_FOOT)
+    cli("deliver", tmp_path / "in", "--out", tmp_path / "out", "--keep", "all")
+    _, fields = read_shapes(tmp_path / "out/objects.gpkg", "buildings")
+    for first, second in (fields["height"], fields["area"]):
+        assert first == pytest.approx(second, rel=0.02)
+    crowns, fields = read_shapes(tmp_path / "out/objects.gpkg", "trees")
+    assert len(crowns) == 8 and shapely.contains_xy(crowns, fields["x"], fields["y"]).all()
+
+
+@pytest.mark.slow
 def test_objects_follow_a_correction_and_a_users_edits_are_kept(cli, village, tmp_path):
     out = shutil.copytree(village, tmp_path / "out")
     with sqlite3.connect(out / "objects.gpkg") as database:
@@ -268,6 +280,16 @@ def test_a_lake_does_not_flood_the_part_that_was_not_flown():
         lambda x, y: 1.0 - in_the_lake(x, y), lambda x, y: (x > 66) & (x < 140), in_the_lake
     )
     assert lake.outline.area < 1.3 * np.pi * 20**2
+
+
+def test_a_lake_does_not_flood_a_missing_corner():
+    def in_the_lake(x, y):
+        return np.hypot(x - 60, y - 25) < 35
+
+    (lake,) = water_on(
+        lambda x, y: 1.0 - in_the_lake(x, y), lambda x, y: (x > 60) & (y > 25), in_the_lake
+    )
+    assert (lake.outline & box(72, 37, 150, 100)).area == 0
 
 
 def test_a_sea_with_few_returns_reaches_the_surveys_edge():
