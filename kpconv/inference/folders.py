@@ -134,7 +134,7 @@ class FolderRun(Run):
 
     def _must_do(self, source: Source, job: Job) -> bool:
         path, out, config = source.files[0], self.outputs[source.files[0]], self.config
-        if job.is_done(config):
+        if job.is_done(config, self._lasting_inputs()):
             self.outcome.done.add(out)
         elif self._holds_corrections(path, out, job):
             if self._asks_for_other_classes(out, job):
@@ -166,6 +166,10 @@ class FolderRun(Run):
             self._check_replaceable(source)
             return True
         return False
+
+    def _lasting_inputs(self) -> Collection[str]:
+        """The digests of those that stay part of the scene when they are removed."""
+        return ()
 
     def _asks_for_other_classes(self, out: Path, job: Job) -> bool:
         return job.has_other_options()

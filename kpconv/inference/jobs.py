@@ -12,7 +12,7 @@ from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError
 from kpconv.inference.engine import Engine
 from kpconv.io.files import stamp_of
-from kpconv.io.ownership import State, digest_of, is_private, standing_of
+from kpconv.io.ownership import State, digest_of, is_private, records_of, standing_of
 from kpconv.settings import CellSettings
 from kpconv.settings.data import PATHS
 
@@ -56,6 +56,12 @@ def _content(file: _Input) -> str:
     return digest_of(file.path)[:20]
 
 
+def input_content_of(output: Path) -> str:
+    """The digest of the input that an output was last made from. Empty if none is recorded."""
+    jobs = [record.job for record in records_of(output) if record.job]
+    return str(jobs[-1]["input"][-1]) if jobs else ""
+
+
 def _short(text: str | Path) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
 
@@ -81,12 +87,16 @@ class Job:
         described = {"options": self._options, "places": self._places()}
         return described | {"input": self._own.described(), "neighbors": neighbors}
 
-    def is_done(self, config: CellSettings) -> bool:
-        """Whether every file is as this run would write it."""
+    def is_done(self, config: CellSettings, lasting: Collection[str]) -> bool:
+        """Whether every file is as this run would write it.
+
+        An input whose content is among the `lasting` ones is a neighbour even once it is gone.
+        """
+        neighbors = (past["neighbors"] for past in self._past if past)
         return (
             not self.edited()
             and self.was_asked_before()
-            and all(self._has_neighbors(past["neighbors"], config) for past in self._past if past)
+            and all(self._has_neighbors(past, config, lasting) for past in neighbors)
         )
 
     def was_asked_before(self) -> bool:
@@ -141,11 +151,14 @@ class Job:
         is_same_drive = path.anchor == folder.anchor
         return [_short(path), _short(os.path.relpath(path, folder) if is_same_drive else path)]
 
-    def _has_neighbors(self, past: list[list[str]], config: CellSettings) -> bool:
+    def _has_neighbors(
+        self, past: list[list[str]], config: CellSettings, lasting: Collection[str]
+    ) -> bool:
         readable = [
             file for file in self._neighbors if _was_read(file, past) or _can_read(file, config)
         ]
-        return len(readable) == len(past) and all(_was_read(file, past) for file in readable)
+        lacks_none = len(readable) == len(past) or all(content in lasting for _, content in past)
+        return lacks_none and all(_was_read(file, past) for file in readable)
 
 
 def _was_read(file: _Input, past: list[list[str]]) -> bool:

@@ -5,20 +5,21 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from kpconv.config import Config
+from kpconv.data.frame import crs_for
 from kpconv.data.labels import LAS_GROUND
 from kpconv.data.source import Source
 from kpconv.errors import DataError, KPConvError, SettingsError
 from kpconv.inference.driver import Writer, decoding_mosaic_once, label_files, mosaics_to_do
 from kpconv.inference.engine import Engine
 from kpconv.inference.folders import FolderRun, pair_outputs
-from kpconv.inference.jobs import Job
+from kpconv.inference.jobs import Job, input_content_of
 from kpconv.inference.labelling import Mosaic
 from kpconv.inference.mosaics import MOST_POINTS_IN_A_MOSAIC
 from kpconv.inference.output import check_las_codes
@@ -76,9 +77,8 @@ def deliver(
     # Measuring the density reads files too. Those of one mosaic can wait on disk to be labelled.
     is_one_mosaic = layout.points <= MOST_POINTS_IN_A_MOSAIC and shard[1] == 1
     with decoding_once(outputs.keys() if is_one_mosaic else set(), layout.points):
-        grid = choose_grid(
-            choices.resolution, layout, _standing_resolutions(folder, set(names.values()))
-        )
+        standing = _standing_resolutions(folder, set(names.values()), layout)
+        grid = choose_grid(choices.resolution, layout, standing)
         delivery = Delivery(grid, classifier, folder, layout, names, config)
         run = DeliveryRun(engine, outputs, delivery, shard, asked)
         if classifier is None:
@@ -102,10 +102,16 @@ def _with_codes_of_las(engine: Engine, scheme: Scheme) -> Engine:
     return Engine(engine.net, engine.config.replace(classes=unused), engine.device)
 
 
-def _standing_resolutions(folder: DeliveryFolder, names: set[str]) -> list[float]:
-    """A folder keeps its pixels, so that adding tiles neither redoes the rest nor mixes grids."""
-    tiles = folder.tiles().items()
-    return [facts.resolution for name, facts in tiles if facts.is_proposed or name not in names]
+def _standing_resolutions(folder: DeliveryFolder, names: set[str], layout: Layout) -> list[float]:
+    """A folder keeps its pixels, so that adding tiles neither redoes the rest nor mixes grids.
+
+    Those that were proposed for an input in another unit than it has now do not count.
+    """
+    return [
+        facts.resolution
+        for name, facts in folder.tiles().items()
+        if name not in names or (facts.is_proposed and facts.scales[0] in layout.units)
+    ]
 
 
 @dataclass(frozen=True)
@@ -170,6 +176,9 @@ class DeliveryRun(FolderRun):
         self._delivered, self._asked = delivery.folder, asked
         self.held = set[Path]()  # the tiles that keep the classes of other options
         self.recorded = {"choices": asked.choices.as_recorded(delivery.folder)}
+        self._systems = {facts.crs for facts in delivery.folder.tiles().values()}
+        tiles = map(delivery.folder.laz, delivery.folder.names())
+        self._delivered_inputs = set(map(input_content_of, tiles))
 
     def _asks_for_other_classes(self, out: Path, job: Job) -> bool:
         name = self._delivered.name_of(out)
@@ -183,7 +192,26 @@ class DeliveryRun(FolderRun):
                 f"{source.files[0]} is to be labelled as {self.folder} was, but that folder's "
                 f"--{unknown[0]} is not known, or is no longer there. Give {remedies[unknown[0]]}."
             )
+        if must_do:
+            self._check_remembered_unit(source.files[0])
         return must_do
+
+    def _check_remembered_unit(self, path: Path) -> None:
+        """It beats a file's own only where it has done so for a tile of the same system."""
+        given = self._asked.given.get("set", {})
+        remembered = {name: None for name in ("force_unit", "z_unit") if name not in given}
+        cloud = read_extent(path, self.config.columns, trust_header=True)[0]
+        crs = crs_for(cloud, self.config) if cloud.crs else None
+        if crs is None or crs == crs_for(cloud, self.config.replace(**remembered)):
+            return
+        if crs not in self._systems:
+            raise DataError(
+                f"{path} states other units than those that {self.folder} was delivered with. If "
+                "the file is right, add --set default. If not, give the unit again with --set."
+            )
+
+    def _lasting_inputs(self) -> Collection[str]:
+        return self._delivered_inputs
 
     def _keeps_its_classes(self, path: Path, out: Path, job: Job) -> bool:
         if job.state_of(out) is State.EDITED and not job.had_this_input(out):

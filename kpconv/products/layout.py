@@ -60,8 +60,8 @@ def choose_grid(resolution: float | None, layout: "Layout", standing: Sequence[f
     if standing:
         return Grid(statistics.mode(standing), layout.is_in_metres, is_proposed=True)
     density = layout.density() or 1
-    resolution = propose_resolution(density)
-    _log.info("Pixels of about %g m, for %.2g points a square metre.", resolution, density)
+    resolution, rounded = propose_resolution(density), float(f"{density:.2g}")
+    _log.info("Pixels of about %g m, for %g points a square metre.", resolution, rounded)
     return Grid(resolution, layout.is_in_metres, is_proposed=True)
 
 
@@ -132,8 +132,13 @@ class Layout:
         return file if (corners[1, :2] > corners[0, :2]).all() else None
 
     @property
+    def units(self) -> set[float]:
+        """The metres in a unit of each file's map."""
+        return {file.metres_in_unit for file in self._files}
+
+    @property
     def is_in_metres(self) -> bool:
-        return all(file.metres_in_unit == 1 for file in self._files)
+        return self.units <= {1}
 
     @property
     def points(self) -> int:

@@ -181,7 +181,8 @@ class MosaicProducts:
             raise DataError(
                 f"{next(iter(self._tiles))} and the files around it have no point classified as "
                 f"ground (code 2). Leave out {option}, and the model finds the ground. "
-                "If the folder was delivered with it, give --ground model."
+                "If the folder was delivered with it, give --ground model. "
+                "`predict` fills that field only with --into classification."
             )
         sums = [tile.facts.sums for tile in self._tiles.values() if tile.facts]
         scene = Scene(self._pixels, self._scales[1], sums, self._folder.caches)

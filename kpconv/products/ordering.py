@@ -196,6 +196,8 @@ class _Note:
             stored = json.loads(self._path.read_bytes())
             if (stored["format_version"], stored["order"]) != (_NOTE_VERSION, self._signature):
                 return None
+            if stored["delivered"] != self._folder.names():  # A neighbour may have been withdrawn.
+                return None
             names: list[str] = stored["tiles"]
         except (OSError, ValueError, KeyError, TypeError):
             return None
@@ -204,7 +206,7 @@ class _Note:
 
     def write(self, names: list[str]) -> None:
         content = {"format_version": _NOTE_VERSION, "order": self._signature, "tiles": names}
-        write_text(self._path, json.dumps(content))
+        write_text(self._path, json.dumps(content | {"delivered": self._folder.names()}))
 
     def forget(self) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):

@@ -3,8 +3,10 @@
 import shutil
 
 import numpy as np
+import pyproj
 import pytest
 from helpers import ROOT
+from test_delivered_objects import save
 from test_remaking import a_strip, products_in
 from viewing import write_strokes
 
@@ -76,3 +78,31 @@ def test_without_its_model_a_folder_keeps_its_classes_and_labels_no_more(deliver
     assert products_in(tmp_path / "out") == before
     deliver("--model", "moved.tar")
     assert len(codes_of("c")) == 1500
+
+
+def test_a_remembered_unit_beats_only_the_system_that_it_was_given_for(deliver, tmp_path):
+    for name, crs in {"a": "EPSG:32631", "b": "EPSG:32631", "c": "EPSG:25832"}.items():
+        save(tmp_path / f"tagged/{name}.laz", a_strip()[name][:1500], crs=crs)
+    deliver("--keep", "all", "--set", "unit=foot", tiles="tagged/a.laz")
+    assert "c.laz states other units" in deliver(tiles="tagged", status=2).err
+    assert sorted(file.stem for file in tmp_path.glob("out/laz/*.laz")) == ["a", "b"]
+    deliver("--set", "default", tiles="tagged/c.laz")
+    assert pyproj.CRS(read_cloud("out/laz/c.laz").crs).to_epsg() == 25832
+
+
+def test_pixels_are_proposed_again_when_the_unit_is_corrected(cli, deliver, tmp_path):
+    deliver("--keep", "all")
+    deliver("--set", "unit=foot")
+    cli("deliver", "in", "--out", "fresh", "--keep", "all", "--set", "unit=foot")
+    assert products_in(tmp_path / "out") == products_in(tmp_path / "fresh")
+
+
+def test_archiving_an_input_leaves_its_neighbour_as_it_was(deliver, tmp_path):
+    write_cloud("in/b.laz", a_strip()["b"][:1500])
+    deliver()
+    before = products_in(tmp_path / "out")
+    (tmp_path / "in/b.laz").unlink()
+    assert "2 already done" in deliver().out
+    assert products_in(tmp_path / "out") == before
+    (tmp_path / "out/laz/b.laz").unlink()
+    assert "2 delivered" in deliver().out
