@@ -117,9 +117,7 @@ def test_a_killed_folder_run_finishes_with_identical_outputs(cli, trained, quart
     straight, broken = tmp_path / "straight", tmp_path / "broken"
     command = ["predict", trained, quarters[1], "--votes", 6, "--out"]
     with subprocess.Popen([sys.executable, "-m", "kpconv", *map(str, command), broken]) as process:
-        wait_for(
-            lambda: (broken / MANIFEST).exists() and (broken / MANIFEST).stat().st_size, process
-        )
+        wait_for((broken / "0.laz").exists, process)
         process.kill()
     assert not (broken / "3.laz").exists()
     (broken / ".3.laz.0000.partial").write_bytes(b"LASF")
