@@ -20,8 +20,9 @@ _RAGGED_EDGE = 3  # metres within the survey's hull, where gaps say nothing
 _WIDE = 40  # metres. A wider part of a gap needs evidence of its own: it may be a missing tile.
 _FEWEST_RETURNS, _AREA_OF_A_RETURN = 2, 2000  # lone ones within a gap; the second in square metres
 _LEAST_WET_RIM = 0.3  # of the samples around a gap
-_LEAST_WET_BAY = 0.9  # the same, of a bay: a gap with a wide mouth on the survey's edge
-_BAYS_MOUTH = 0.25  # of its outline
+_LEAST_WET_CUT = 0.9  # the same, of one that may be a missing tile
+_WIDE_MOUTH = 0.25  # of a gap's outline, on the survey's edge
+_STRAIGHT = 2.5  # pixels by which the edge of a tile may stray from an axis
 _LEAST_DEPTH = 0.4  # metres below the banks, of a lone point that is classed as ground
 _ROUGHEST_WATER = 0.15  # metres between the quartiles of such points
 _LARGEST_OFFCUT = 300  # square metres
@@ -102,16 +103,25 @@ class _Survey:
         banks, sunken = self._banks_of(self._with_its_covers(gap))
         lone = len(self._surface.within(gap)) + len(sunken)
         has_returns = lone >= max(_FEWEST_RETURNS, gap.area / self._area(_AREA_OF_A_RETURN))
-        # A bay may be a missing corner of the survey, which cuts through a lake and its banks.
-        smooth = self._widened(gap, 1)
-        is_bay = self._core.boundary.intersection(smooth).length > _BAYS_MOUTH * smooth.length
-        least_wet_rim = _LEAST_WET_BAY if is_bay else _LEAST_WET_RIM
+        # A missing tile may cut through a lake and its banks, so some wet rim proves nothing.
+        least_wet_rim = _LEAST_WET_CUT if self._may_be_a_missing_tile(gap) else _LEAST_WET_RIM
         # A sample of water stands for twice the length that one of a bank does.
         has_returns |= 2 * len(beside) > least_wet_rim * (2 * len(beside) + len(banks))
         if not has_returns:
             return self._is_a_basin(gap, banks)
         level = np.median([*beside[:, 2], *sunken[:, 2]])
         return not len(banks) or np.median(banks[:, 2]) < level + _HIGHEST_BANK
+
+    def _may_be_a_missing_tile(self, gap: shapely.Geometry) -> bool:
+        """Whether it lies open to the survey's edge, or has long straight sides along both axes."""
+        smooth = self._widened(gap, 1)
+        if self._core.boundary.intersection(smooth).length > _WIDE_MOUTH * smooth.length:
+            return True
+        rings = shapely.get_rings(polygons_in(shapely.simplify(gap, _STRAIGHT)))
+        xy, ring = shapely.get_coordinates(rings, return_index=True)
+        sides = np.abs(np.diff(xy, axis=0))[np.diff(ring) == 0]
+        is_along_an_axis = (sides >= _WIDE / self._metres) & (sides[:, ::-1] <= _STRAIGHT)
+        return bool(is_along_an_axis.any(axis=0).all())
 
     def _is_a_basin(self, gap: shapely.Geometry, banks: np.ndarray) -> bool:
         """Whether the land falls towards it, to a rim that is as level as a river's at least."""

@@ -17,7 +17,7 @@ from kpconv.io.geopackage import read_shapes
 from kpconv.products.canopy import without_pits
 from kpconv.products.masks import outlines
 from kpconv.products.pixels import Pixels
-from kpconv.products.shores import find_shores
+from kpconv.products.shores import WIDEST_COVER, find_shores
 from kpconv.products.walls import straighten
 from kpconv.products.water import find_water
 
@@ -290,6 +290,26 @@ def test_a_lake_does_not_flood_a_missing_corner():
         lambda x, y: 1.0 - in_the_lake(x, y), lambda x, y: (x > 60) & (y > 25), in_the_lake
     )
     assert (lake.outline & box(72, 37, 150, 100)).area == 0
+
+
+def has_no_tile(x, y):
+    return (x > 60) & (x < 120) & (y > 20) & (y < 80)
+
+
+@pytest.mark.parametrize("radius", [40, 50])
+def test_a_lake_does_not_flood_a_missing_tile_that_others_enclose(radius):
+    def in_the_lake(x, y):
+        return np.hypot(x - 55, y - 50) < radius
+
+    bodies = water_on(lambda x, y: 1.0 - in_the_lake(x, y), has_no_tile, in_the_lake)
+    # Water goes on a little way into any gap, as it does under trees.
+    land = box(60, 20, 120, 80) - shapely.Point(55, 50).buffer(radius + WIDEST_COVER)
+    assert bodies and sum((body.outline & land).area for body in bodies) == 0
+
+
+def test_a_missing_tile_in_the_middle_of_a_lake_is_water():
+    (lake,) = water_on(lambda x, y: 1.0 * (x < 20), has_no_tile, lambda x, y: x >= 20)
+    assert lake.outline.contains(box(60, 20, 120, 80))
 
 
 def test_a_sea_with_few_returns_reaches_the_surveys_edge():
