@@ -98,7 +98,8 @@ class Pixels:
         for key in other.blocks:
             for part in other.used_parts(key):
                 self.merge(key, *part)
-            self._release_if_large()
+            self.release()
+            other.release()
 
     def used_parts(self, key: Key) -> Iterator[tuple[str, tuple[int, int], np.ndarray]]:
         """Each layer of a block: its name, and the corner and values of the part with points."""

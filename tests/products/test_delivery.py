@@ -222,3 +222,16 @@ def test_test_scores_each_file_in_the_classes_given(cli, tile, land, tmp_path):
     assert scores["ground_error"] == np.mean([file["ground_error"] for file in scores["files"]])
     assert 0 < scores["ground_error"] < 0.03 and 0 < scores["terrain_rmse"] < 0.2
     assert "b.laz" in cli("test", "asprs", tmp_path, *classes).out
+
+
+def test_a_raster_of_many_blocks_has_each_once_and_in_its_place(cli, tmp_path):
+    xy = np.random.default_rng(0).uniform([100, 170], [700, 740], (300_000, 2))
+    xyz = np.c_[xy, xy @ [0.1, 0.03]] + [500_000, 5_400_000, 0]
+    write_cloud(tmp_path / "a.laz", Cloud(xyz, {"classification": np.full(len(xyz), 2, "u1")}))
+    cli("deliver", tmp_path / "a.laz", "--out", tmp_path / "out", "--keep=all", "--resolution=1")
+    with rasterio.open(path := tmp_path / "out/dtm/a.tif") as tiff:
+        in_blocks = sum(tiff.block_size(1, *place) for place, _ in tiff.block_windows())
+        assert path.stat().st_size < 1.02 * in_blocks
+        x, y = np.reshape(tiff.xy(*np.indices(tiff.shape)), (2, *tiff.shape))
+        errors = tiff.read(1) - (0.1 * (x - 500_000) + 0.03 * (y - 5_400_000))
+    assert np.abs(errors[5:-5, 5:-5]).max() < 0.05
