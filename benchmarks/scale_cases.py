@@ -119,7 +119,7 @@ def run(device: torch.device) -> Iterator[Result]:
     on_device = ["--device", str(device)]
     for work in (
         lambda folder: [label(["predict", "asprs", *on_device], [5, 50], folder)],
-        lambda folder: [label(["deliver", *on_device], [5, 20], folder)],
+        lambda folder: [label(["deliver", *on_device], [5, 50], folder)],
         lambda folder: [train([10, 100], folder)],
         lambda folder: benchmark([20, 50], folder),
     ):
