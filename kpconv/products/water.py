@@ -22,7 +22,9 @@ _FEWEST_RETURNS, _AREA_OF_A_RETURN = 2, 2000  # lone ones within a gap; the seco
 _LEAST_WET_RIM = 0.3  # of the samples around a gap
 _LEAST_WET_CUT = 0.9  # the same, of one that may be a missing tile
 _WIDE_MOUTH = 0.25  # of a gap's outline, on the survey's edge
-_STRAIGHT = 2.5  # pixels by which the edge of a tile may stray from an axis
+_STRAIGHT, _BLUNTEST = 2.5, 8  # pixels that a tile's side may stray, and its corner lack
+_SHORTEST_SIDE = 40  # pixels. Over fewer, any shore may look straight.
+_SQUARE = 0.15  # the largest cosine of such a corner
 _LEAST_DEPTH = 0.4  # metres below the banks, of a lone point that is classed as ground
 _ROUGHEST_WATER = 0.15  # metres between the quartiles of such points
 _LARGEST_OFFCUT = 300  # square metres
@@ -113,15 +115,10 @@ class _Survey:
         return not len(banks) or np.median(banks[:, 2]) < level + _HIGHEST_BANK
 
     def _may_be_a_missing_tile(self, gap: shapely.Geometry) -> bool:
-        """Whether it lies open to the survey's edge, or has long straight sides along both axes."""
+        """Whether it lies open to the survey's edge, or has a corner that nature does not make."""
         smooth = self._widened(gap, 1)
-        if self._core.boundary.intersection(smooth).length > _WIDE_MOUTH * smooth.length:
-            return True
-        rings = shapely.get_rings(polygons_in(shapely.simplify(gap, _STRAIGHT)))
-        xy, ring = shapely.get_coordinates(rings, return_index=True)
-        sides = np.abs(np.diff(xy, axis=0))[np.diff(ring) == 0]
-        is_along_an_axis = (sides >= _WIDE / self._metres) & (sides[:, ::-1] <= _STRAIGHT)
-        return bool(is_along_an_axis.any(axis=0).all())
+        is_open = self._core.boundary.intersection(smooth).length > _WIDE_MOUTH * smooth.length
+        return is_open or _has_a_square_corner(gap, max(_WIDE / self._metres, _SHORTEST_SIDE))
 
     def _is_a_basin(self, gap: shapely.Geometry, banks: np.ndarray) -> bool:
         """Whether the land falls towards it, to a rim that is as level as a river's at least."""
@@ -181,6 +178,18 @@ class _Survey:
             return None
         level, flat = find_level(outline, surface, banks[:, :3], self._metres)
         return Body(outline, level, flat, has_bed=len(self._beds.within(outline)) > 0)
+
+
+def _has_a_square_corner(shape: shapely.Geometry, shortest: float) -> bool:
+    """Whether two straight sides, of that many pixels at least, meet at a right angle."""
+    rings = shapely.get_rings(polygons_in(shapely.simplify(shape, _STRAIGHT)))
+    xy, ring = shapely.get_coordinates(rings, return_index=True)
+    lengths = np.linalg.norm(np.diff(xy, axis=0), axis=1)
+    long = np.flatnonzero((np.diff(ring) == 0) & (lengths >= shortest))
+    starts, ends = xy[long], xy[long + 1]
+    directions = (ends - starts) / lengths[long, None]
+    do_meet = np.linalg.norm(ends[:, None] - starts, axis=2) <= _BLUNTEST
+    return bool((do_meet & (np.abs(directions @ directions.T) < _SQUARE)).any())
 
 
 def _joined(shapes: Sequence[shapely.Geometry] | np.ndarray) -> np.ndarray:

@@ -233,6 +233,10 @@ def water_on(height, has_no_return, is_water=lambda x, y: x < 0, density=3, plan
     return find_water({(0, 0): find_shores(pixels, (0, 0), 1)}, pixels).bodies
 
 
+def inside(shape):
+    return lambda x, y: shapely.contains_xy(shape, x, y)
+
+
 def valley(x, y):
     return np.clip(0.2 * (np.abs(y - 50) - 25), 0, 2)
 
@@ -292,24 +296,32 @@ def test_a_lake_does_not_flood_a_missing_corner():
     assert (lake.outline & box(72, 37, 150, 100)).area == 0
 
 
-def has_no_tile(x, y):
-    return (x > 60) & (x < 120) & (y > 20) & (y < 80)
-
-
+@pytest.mark.parametrize("degrees", [0, 4, 25])
 @pytest.mark.parametrize("radius", [40, 50])
-def test_a_lake_does_not_flood_a_missing_tile_that_others_enclose(radius):
-    def in_the_lake(x, y):
-        return np.hypot(x - 55, y - 50) < radius
-
-    bodies = water_on(lambda x, y: 1.0 - in_the_lake(x, y), has_no_tile, in_the_lake)
+def test_a_lake_does_not_flood_a_missing_tile_that_others_enclose(radius, degrees):
+    tile, lake = (
+        affinity.rotate(box(60, 20, 120, 80), degrees),
+        shapely.Point(55, 50).buffer(radius),
+    )
+    bodies = water_on(lambda x, y: 1.0 - inside(lake)(x, y), inside(tile), inside(lake))
     # Water goes on a little way into any gap, as it does under trees.
-    land = box(60, 20, 120, 80) - shapely.Point(55, 50).buffer(radius + WIDEST_COVER)
+    land = tile - lake.buffer(WIDEST_COVER)
     assert bodies and sum((body.outline & land).area for body in bodies) == 0
 
 
 def test_a_missing_tile_in_the_middle_of_a_lake_is_water():
-    (lake,) = water_on(lambda x, y: 1.0 * (x < 20), has_no_tile, lambda x, y: x >= 20)
-    assert lake.outline.contains(box(60, 20, 120, 80))
+    tile = box(60, 20, 120, 80)
+    (lake,) = water_on(lambda x, y: 1.0 * (x < 20), inside(tile), lambda x, y: x >= 20)
+    assert lake.outline.contains(tile)
+
+
+def test_a_lake_with_straight_shores_and_no_square_corner_is_no_missing_tile():
+    lake = box(35, 27, 115, 73).buffer(17)
+    gap = lake.buffer(-4) | (
+        lake & box(85, 0, 150, 100)
+    )  # Only the west has returns, by the shore.
+    (found,) = water_on(lambda x, y: 1.0 - inside(lake)(x, y), inside(gap), inside(lake))
+    assert iou(found.outline, lake) > 0.9
 
 
 def test_a_sea_with_few_returns_reaches_the_surveys_edge():
