@@ -99,7 +99,6 @@ class Pixels:
             for part in other.used_parts(key):
                 self.merge(key, *part)
             self.release()
-            other.release()
 
     def used_parts(self, key: Key) -> Iterator[tuple[str, tuple[int, int], np.ndarray]]:
         """Each layer of a block: its name, and the corner and values of the part with points."""
@@ -108,7 +107,7 @@ class Pixels:
         for name in sorted(block):
             values = block[name][rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
             yield name, (int(rows[0]), int(columns[0])), values
-        self._release_if_large()
+        self.release()
 
     def release(self) -> None:
         """Give the memory back. The values stay."""

@@ -17,7 +17,7 @@ from kpconv.runtime import in_parallel
 
 NO_DATA = -999999.0
 SOFTWARE = {"TIFFTAG_SOFTWARE": "kpconv"}
-_BLANKS = *[np.float32(np.nan)] * 3, np.uint8(0)  # for each of `Surfaces`
+_BLANKS = np.float32(np.nan), np.float32(np.nan), np.float32(np.nan), np.uint8(0)  # of `Surfaces`
 _GDAL_CACHE = 64  # bytes, so that each block is compressed as soon as it is written
 
 
@@ -34,13 +34,14 @@ def render_rasters(scene: Scene, facts: Facts) -> tuple[list[bytes], Facts]:
     scene.terrain.prepare(part.key for part in parts)
     scene.keep_objects(part.key for part in parts)
 
-    def make(part: Part) -> tuple[Part, Surfaces]:
-        marks[part.key] = scene.marks(part)
-        return part, scene.surfaces(part)
+    def made() -> Iterator[tuple[Part, Surfaces]]:
+        results = in_parallel(lambda part: (scene.surfaces(part), scene.marks(part)), parts)
+        for part, (surfaces, own_marks) in zip(parts, results, strict=True):
+            marks[name_of(part.key)] = own_marks
+            yield part, surfaces
 
-    contents = _encode(in_parallel(make, parts), facts)
-    named = {name_of(part.key): marks[part.key] for part in parts}
-    return contents, facts.but(marks=named, blunders=scene.blunders(parts, facts))
+    contents = _encode(made(), facts)
+    return contents, facts.but(marks=marks, blunders=scene.blunders(parts, facts))
 
 
 def _encode(made: Iterable[tuple[Part, Surfaces]], facts: Facts) -> list[bytes]:
