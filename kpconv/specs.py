@@ -222,6 +222,7 @@ _SHAPES = _Preset(
 NETWORKS = {
     "kpconvd_context": _CONTEXT,
     "kpconvd_shapes": _SHAPES,
+    "kpconvd_local": replace(_SHAPES, width=32, width_growth=1.4),
     "kpconv": _bottlenecks(*["resnetb"] * 4),
     "kpconv_deformable": _bottlenecks(*["resnetb"] * 2, *["resnetb_deformable"] * 2),
     "kpconvd": _depthwise("kpconvd", large=False),

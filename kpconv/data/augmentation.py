@@ -8,12 +8,15 @@ import numpy as np
 
 from kpconv.cloud import Cloud
 from kpconv.data.crops import Crop
-from kpconv.data.transforms import CropCloud, CropsAsClouds, field_name
+from kpconv.data.transforms import CropCloud, CropsAsClouds, Draw, field_name
+from kpconv.errors import SettingsError
 from kpconv.features.table import find_feature
 from kpconv.geometry.arguments import times
 from kpconv.settings import Batching
 
 _SHARE_DISTORTED = 0.5  # Other crops stay as they are, as most new data will be like them.
+_LINE_GAPS, _LINE_TILT = (1.5, 4), 0.05  # in cells; as rise over run
+_FEWEST_IN_LINES = 20  # cells
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,51 @@ class Augmentation:
         return (times(points, self.matrix) + self.noise).astype(np.float32)
 
 
-def distort(crop: Crop, rng: np.random.Generator, settings: Batching) -> Crop:
-    """For training only: our own transforms, which make the crop sparser, hillier or poorer."""
-    crops = CropsAsClouds(settings)
+def distort(
+    crop: Crop, rng: np.random.Generator, settings: Batching, draw: Draw | None = None
+) -> Crop:
+    """For training only: our own transforms, which make the crop sparser, hillier or poorer.
+
+    `draw` gives another crop, for `augment_mix`.
+    """
+    crops = CropsAsClouds(settings, draw)
     cloud = given = crops.as_cloud(crop)
-    for transform in (_thin, _bend, _drop_features):
+    for transform in (_mix, _cut_into_lines, _thin, _bend, _drop_features):
         cloud = transform(cloud, rng, settings)
     return crop if cloud is given else crops.as_crop(cloud)
+
+
+def _mix(crop: Any, rng: np.random.Generator, settings: Batching) -> CropCloud:
+    """Swaps one class for one of another crop, so that nothing is known by its place alone."""
+    if not settings.augment_mix or rng.random() >= settings.augment_mix:
+        return crop
+    other, label = crop.another(rng), field_name("label", settings)
+    if other.fields.keys() != crop.fields.keys():
+        raise SettingsError(
+            "augment_mix joins crops, and your transform gives its fields to only one of them. "
+            "Add --set augment_mix=0, and mix crops in the transform."
+        )
+    added = other[other.fields[label] == rng.choice(np.unique(other.fields[label]))]
+    shift = np.append(rng.uniform(-0.5, 0.5, 2) * settings.crop_radius, 0)
+    if len(present := np.unique(crop.fields[label])) > 2:
+        crop = crop[crop.fields[label] != rng.choice(present)]
+    fields = {name: np.concatenate([own, added.fields[name]]) for name, own in crop.fields.items()}
+    return replace(crop, xyz=np.concatenate([crop.xyz, added.xyz + shift]), fields=fields)
+
+
+def _cut_into_lines(crop: Any, rng: np.random.Generator, settings: Batching) -> CropCloud:
+    """Far from a scanner on the ground, a wall is a stack of level lines, and each like a wire."""
+    if not settings.augment_lines or rng.random() >= settings.augment_lines:
+        return crop
+    cell = settings.cell_size
+    gap, tilt = cell * rng.uniform(*_LINE_GAPS), rng.normal(0, _LINE_TILT, 2)
+    heights = crop.xyz[:, 2] + (crop.xyz[:, :2] * tilt).sum(axis=1) + rng.uniform(0, gap)
+    above_line = heights % gap - cell / 2
+    is_hit = above_line < cell / 2
+    if is_hit.sum() < _FEWEST_IN_LINES:
+        return crop
+    lines = crop[is_hit]
+    return replace(lines, xyz=lines.xyz - np.outer(above_line[is_hit], [0, 0, 1]))
 
 
 def _thin(crop: Any, rng: np.random.Generator, settings: Batching) -> CropCloud:

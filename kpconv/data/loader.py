@@ -133,21 +133,23 @@ class Loader(IterableDataset[Batch]):
         if self.training:
             _check_declared_fields(crops[0], self.config)
             crops += self._more_crops(rng) if self._more_crops else []
-            crops = [distort(crop, rng, self.config) for crop in crops]
+            crops = [distort(crop, rng, self.config, self._draw_another) for crop in crops]
         augmentations = [Augmentation.draw(rng, len(crop), self.config) for crop in crops]
         return to_device(stack_crops(crops, augmentations, self.config), device)
+
+    def _draw_another(self, rng: np.random.Generator) -> Crop:
+        # Potentials depend on the order of the draws, which the threads do not keep.
+        is_free = self.sampler.potentials is None
+        return (self.sampler if is_free else BalancedSampler(self.clouds, self.config)).draw(rng)
 
     def _transformed(self, crops: list[Crop], rng: np.random.Generator) -> list[Crop]:
         """Each call has a generator of its own, so the crops are those of a run without it."""
         if self.transform is None:
             return crops
-        # Potentials depend on the order of the draws, which the threads do not keep.
-        is_free = self.sampler.potentials is None
-        draw = (self.sampler if is_free else BalancedSampler(self.clouds, self.config)).draw
         views = [
             view
             for crop, own in zip(crops, rng.spawn(len(crops)), strict=True)
-            for view in apply_transform(self.transform, crop, own, self.config, draw)
+            for view in apply_transform(self.transform, crop, own, self.config, self._draw_another)
         ]
         if not views:
             raise DataError("The transform left no point in a whole batch. Keep at least one.")

@@ -1,6 +1,6 @@
 """Settings proposed from the training data: from its statistics, then from a sample of crops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,18 +18,24 @@ from kpconv.data.statistics import Statistics, pool_moments
 from kpconv.errors import DataError
 from kpconv.features.table import FEATURES, Feature, find_feature, scaled_names, with_widths
 from kpconv.settings import Batching
+from kpconv.specs import SHAPE_TASKS, network_defaults
 
 _CELLS_IN_A_RADIUS = 33
 _UNEVEN_SPACING = 4  # Dense airborne scans reach 3, and streets begin at 5.
+_SHORT_STREET = 1_000_000  # points
 _ROUND_SIZES = np.outer(10.0 ** np.arange(-4, 4), [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel()
 
 
 def propose(measured: Sequence[Statistics], config: Config) -> Config:
-    """Fill in the classes, the features, the cell and the radius, unless they were given."""
+    """Fill in the cell, the classes, the features and the radius, unless they were given."""
     measured = [statistics for statistics in measured if statistics.points]
     if not measured:
         raise DataError("The training data holds no points.")
     given = config.model_fields_set
+    if "cell_size" not in given:
+        config = config.replace(cell_size=_cell_size(measured))
+    if _learns_a_scene_anew(config) and _thins_with_range(measured):
+        config = _for_a_street(config, sum(statistics.points for statistics in measured))
     proposal: dict[str, Any] = {}
     if not config.classes:
         proposal["classes"] = _classes(measured, config)
@@ -38,12 +44,26 @@ def propose(measured: Sequence[Statistics], config: Config) -> Config:
         if "features" in given
         else _features(measured, config)
     )
-    if "cell_size" not in given:
-        proposal["cell_size"] = _cell_size(measured)
+    if "crop_radius" not in config.model_fields_set:
+        proposal["crop_radius"] = _round(_CELLS_IN_A_RADIUS * config.cell_size)
     config = config.replace(**proposal)
-    if "crop_radius" not in given:
-        config = config.replace(crop_radius=_round(_CELLS_IN_A_RADIUS * config.cell_size))
     return config.replace(feature_scaling=_scaling(measured, config) | config.feature_scaling)
+
+
+def _for_a_street(config: Config, points: int) -> Config:
+    """A scan from the ground has few far objects to learn from, so near ones are made like them."""
+    given = config.model_fields_set
+    proposal: dict[str, Any] = {
+        "augment_density": 0.2,
+        "augment_lines": 0.4,
+        "augment_scale": (0.7, 1.4),
+        "augment_noise": _round(0.075 * config.cell_size),
+    }
+    if points < _SHORT_STREET:  # A network would learn where each thing stands, not what it is.
+        proposal["augment_mix"] = 0.7
+        if given.isdisjoint({*network_defaults({}), "neighbor_limits"}):
+            proposal |= {"network": "kpconvd_local", "crop_radius": _round(20 * config.cell_size)}
+    return config.replace(**{name: value for name, value in proposal.items() if name not in given})
 
 
 def propose_shape_cell(measured: Sequence[Statistics], config: Config, most_across: int) -> float:
@@ -116,19 +136,36 @@ def _features(measured: Sequence[Statistics], config: Config) -> list[str]:
 
 def _cell_size(measured: Sequence[Statistics]) -> float:
     """About the spacing of the points, but large enough for a crop to see the scene's objects."""
+    spacing = _typical(measured, lambda statistics: statistics.spacing)
+    if _thins_with_range(measured):  # A far wall must not fall apart into lines.
+        spacing = _typical(measured, lambda statistics: statistics.spacing_range[1])
+    return _round(max(spacing, _least_cell(measured), 1e-4))
 
-    def typical(values: list[float]) -> float:
-        weights = [statistics.points for statistics in measured]
-        return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
 
-    spacing = typical([statistics.spacing for statistics in measured])
-    height = typical([statistics.span(2) for statistics in measured])
-    densest, sparsest = (typical([s.spacing_range[end] for s in measured]) for end in (0, 1))
-    least = min(height / 80, 0.25)
-    if spacing < least and sparsest > _UNEVEN_SPACING * densest:
-        # A scan from the ground thins with range, and a far wall must not fall apart into lines.
-        spacing = sparsest
-    return _round(max(spacing, least, 1e-4))
+def _least_cell(measured: Sequence[Statistics]) -> float:
+    return min(_typical(measured, lambda statistics: statistics.span(2)) / 80, 0.25)
+
+
+def _thins_with_range(measured: Sequence[Statistics]) -> bool:
+    """Whether a scan is dense in places and sparse in others, as one from the ground is."""
+    densest = _typical(measured, lambda statistics: statistics.spacing_range[0])
+    sparsest = _typical(measured, lambda statistics: statistics.spacing_range[1])
+    is_dense = _typical(measured, lambda statistics: statistics.spacing) < _least_cell(measured)
+    return is_dense and sparsest > _UNEVEN_SPACING * densest
+
+
+def _typical(measured: Sequence[Statistics], value: Callable[[Statistics], float]) -> float:
+    """The median over all the points."""
+    values, weights = [value(each) for each in measured], [each.points for each in measured]
+    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+
+
+def _learns_a_scene_anew(config: Config) -> bool:
+    """Other runs learn sizes, augment in their own way, or must stay near an old model."""
+    has_more = config.batch_fields or config.instances or config.heads or config.outputs
+    return config.task not in SHAPE_TASKS and not (
+        has_more or config.own_transform or config.remember
+    )
 
 
 def _scaling(measured: Sequence[Statistics], config: Config) -> dict[str, tuple[float, float]]:

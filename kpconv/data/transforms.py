@@ -156,7 +156,7 @@ class CropsAsClouds:
         return Cloud(xyz, fields | changed)
 
     def _another(self, rng: np.random.Generator) -> CropCloud:
-        assert self._draw is not None, "only a user's transform mixes crops"
+        assert self._draw is not None, "the loader says where other crops come from"
         return self.as_cloud(self._draw(rng), copy=True)
 
     def _fields_of(self, crop: Crop) -> dict[str, np.ndarray]:

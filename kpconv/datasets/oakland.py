@@ -54,13 +54,20 @@ OAKLAND = common.Benchmark(
     recipe={
         "classes": _CLASSES,
         "held_out": [_VALIDATION],
-        "features": ["one", "above_terrain"],
+        # What is proposed for this street.
+        "network": "kpconvd_local",
+        "features": ["one", "height", "relief"],
         "crop_shape": "cylinder",
         "cell_size": 0.4,
-        "crop_radius": 12,
-        # There are only 100,000 points to learn from, and few of them are far from the scanner.
+        "crop_radius": 8,
         "augment_density": 0.2,
+        "augment_lines": 0.4,
+        "augment_mix": 0.7,
         "augment_scale": (0.7, 1.4),
         "augment_noise": 0.03,
+        # There are only 100,000 points to learn from, so a long run must be held back.
+        "weight_decay": 0.1,
+        "stochastic_depth": 0.2,
+        "test_protocol": "original",
     },
 )

@@ -29,6 +29,7 @@ from kpconv.specs import (
     NETWORKS,
     OWN_BLOCKS,
     OWN_NETWORKS,
+    SHAPE_TASKS,
     TO_CENTRE,
     BlockSpec,
     PyramidSpec,
@@ -222,6 +223,8 @@ class Batching(Architecture, CellSettings):
     augment_color_drop: Annotated[Share, TRAINING] = 0.2
     augment_density: Annotated[float, Field(gt=0, le=1), TRAINING] = 1.0
     augment_slope: Annotated[NonNegative, TRAINING] = 0.0
+    augment_lines: Annotated[Share, TRAINING] = 0.0
+    augment_mix: Annotated[Share, TRAINING] = 0.0
     vector_fields: Annotated[list[str], Listed, TRAINING] = []
     length_fields: Annotated[list[str], Listed, TRAINING] = []
 
@@ -236,6 +239,12 @@ class Batching(Architecture, CellSettings):
     def _check_scale(self) -> Self:
         if self.augment_scale[0] > self.augment_scale[1]:
             raise ValueError("augment_scale must give the smallest scale first.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_mix(self) -> Self:
+        if self.augment_mix and self.task in SHAPE_TASKS:
+            raise ValueError("augment_mix is for scenes: a mix of two shapes has no true label.")
         return self
 
     @pydantic.model_validator(mode="after")

@@ -56,6 +56,7 @@ _NEW_IN_3: Settings = {
     "own_optimizer": None,
 }
 _NEW_IN_4: Settings = {"instances": None, "no_instance": 0, "instance_sizes": {}}
+_NEW_IN_5: Settings = {"augment_lines": 0.0, "augment_mix": 0.0}
 
 
 def _from_1(settings: Settings) -> Settings:
@@ -78,12 +79,16 @@ def _from_3(settings: Settings) -> Settings:
     return _NEW_IN_4 | settings if _is_whole(settings) else settings
 
 
+def _from_4(settings: Settings) -> Settings:
+    return _NEW_IN_5 | settings if _is_whole(settings) else settings
+
+
 def _is_whole(settings: Settings) -> bool:
     """A file that a person wrote has only some settings, and leaves the rest to be proposed."""
     return {"architecture", "trained_density", "save_kernel_points"} <= settings.keys()
 
 
-_STEPS: list[Callable[[Settings], Settings]] = [_from_1, _from_2, _from_3]
+_STEPS: list[Callable[[Settings], Settings]] = [_from_1, _from_2, _from_3, _from_4]
 FORMAT_VERSION = len(_STEPS) + 1
 
 

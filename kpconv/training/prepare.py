@@ -26,6 +26,12 @@ _log = logging.getLogger(__name__)
 
 _FEWEST_CELLS = 32
 _MOST_LEFT_OVER = 0.1  # the share of code 1 that cars and clutter explain, in a bare tile
+_PROPOSED = [  # as they are printed, a line each
+    ("cell_size", "crop_shape", "crop_radius", "features"),
+    ("network", "batch_points", "neighbor_limits"),
+    ("augment_rotation", "augment_scale", "augment_noise"),
+    ("augment_density", "augment_lines", "augment_mix"),
+]
 
 
 def prepare(
@@ -65,7 +71,7 @@ def prepare(
         if given is not None and not callable(given):
             raise SettingsError(f"{name} must be a function of (crop, rng), not {given!r}.")
     dataset = _dataset(config, train, val)
-    config = dataset.propose(config)
+    config = dataset.propose(config.replace(own_transform=name_of(transform)))
     sources = dataset.sources(config, "train"), dataset.sources(config, "val")
     if config.val_data or config.has_val_folders:
         refuse_shared_files(*([file for s in split for file in s.files] for split in sources))
@@ -87,7 +93,6 @@ def prepare(
         train_data=[Path(path).absolute() for path in config.train_data],
         val_data=[Path(path).absolute() for path in config.val_data],
         edits=[Path(path).absolute() for path in config.edits],
-        own_transform=name_of(transform),
     )
     return (
         config,
@@ -168,9 +173,15 @@ def _describe(config: Config, training: CloudSet, validation: CloudSet, held_out
         + ", ".join(f"{name or 'no class'} {share:.1%}" for name, share in shares),
         f"Validating on {validation.class_points.sum():,} held-out points: {held_out}",
         "Settings (change one with --set NAME=VALUE):",
-        f"  cell_size={config.cell_size:g} crop_shape={config.crop_shape} "
-        f"crop_radius={config.crop_radius:g} features={','.join(config.features)}",
-        f"  augment_rotation={config.augment_rotation} batch_points={config.batch_points} "
-        f"neighbor_limits={','.join(map(str, config.neighbor_limits))}",
+        *(f"  {_as_typed(config, names)}" for names in _PROPOSED),
     ]
     return "\n".join(lines)
+
+
+def _as_typed(config: Config, names: Sequence[str]) -> str:
+    def typed(value: object) -> str:
+        if isinstance(value, list | tuple):
+            return ",".join(map(typed, value))
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
+    return " ".join(f"{name}={typed(getattr(config, name))}" for name in names)

@@ -14,7 +14,6 @@ from kpconv.data.packed import open_clouds
 from kpconv.data.shapes import ShapeSubsampler
 from kpconv.data.source import Source
 from kpconv.data.subsampler import subsample_source
-from kpconv.datasets.registry import dataset_for
 from kpconv.datasets.simulated_layouts import solid
 from kpconv.datasets.user_shapes import with_label
 from kpconv.errors import DataError
@@ -176,12 +175,3 @@ def test_the_proposed_classifier_learns_and_exports(cli, tmp_path):
     cloud = read_cloud(data / "box/0.ply")
     ours, exported = (Predictor(m).predict(cloud, votes=2) for m in (run, tmp_path / "model.onnx"))
     np.testing.assert_allclose(exported.probabilities, ours.probabilities, atol=1e-4)
-
-
-def test_cells_grow_for_a_street_and_not_for_airborne_tiles(real_data):
-    def proposed(path):
-        return dataset_for(config := Config(train_data=real_data / "data" / path)).propose(config)
-
-    assert proposed("streets/train").cell_size == 0.4
-    assert proposed("aerial/train/city_1.laz").cell_size == 0.25
-    assert proposed("surveys/train/no_road_bridge.laz").cell_size == 0.3  # uneven, but sparse

@@ -14,6 +14,7 @@ from kpconv import (
 )
 from kpconv.errors import ModelError
 from kpconv.model.loading import build_network, load_checkpoint
+from kpconv.settings.upgrades import FORMAT_VERSION
 from kpconv.training.finetuning import load_what_fits
 
 
@@ -30,7 +31,9 @@ def test_a_run_that_cannot_continue_says_why_and_is_untouched(cli, trained, surv
     run = shutil.copytree(trained, tmp_path / "run")
     settings, last = run / "settings.yaml", run / "checkpoints/current_chkp.tar"
     text, stored = settings.read_text(), load_checkpoint(last)
-    settings.write_text(later := text.replace("format_version: 4", "format_version: 5"))
+    settings.write_text(
+        later := text.replace(f"format_version: {FORMAT_VERSION}", "format_version: 99")
+    )
     assert "Upgrade" in cli("train", "--resume", run, status=2).err
     assert settings.read_text() == later
     settings.write_text(text)
