@@ -181,7 +181,7 @@ MODELNET40 = common.Benchmark(
     },
 )
 
-# Ours. It is the proposal for aligned shapes, with finer cells and more to hold a long run back.
+# Ours: the proposal for aligned shapes, with finer cells, votes, and more to hold a long run back.
 FAST_RECIPE = {
     **overlay(MODELNET40.recipe, CLASSIFIER),
     "optimizer": "muon",
@@ -192,10 +192,10 @@ FAST_RECIPE = {
     "batch_norm_momentum": 0.1,
     "turn_grids": False,
     "augment_mirror": ["x"],
-    "test_protocol": "single",
     "dataset": MODELNET40.name,
     "normalize_shapes": True,
-    "cell_size": 0.1,
+    "architecture": ["stem", *["cell_pool", "kpconvd_slim", "kpconvd_slim"] * 2, "global_pool"],
+    "cell_size": 0.07,
     "augment_scale": (0.75, 1.25),
     "weight_decay": 0.05,
     "stochastic_depth": 0.1,

@@ -79,6 +79,17 @@ def test_each_task_learns_its_simulated_layout(cli, demo_run, tmp_path, name, sc
     assert files_in(tmp_path / "run/predictions") == files_in(tmp_path / "run/probs") != []
 
 
+@pytest.mark.slow
+def test_our_modelnet_recipe_learns_with_its_own_network_and_votes(cli, tmp_path):
+    short = as_options({"epochs": 1, "steps_per_epoch": 60, "crops_per_batch": 8})
+    cli(run := tmp_path / "run", "--demo", *short, program=script("ModelNet40_fast"))
+    assert load_checkpoint(run).config.architecture[:2] == ["stem", "cell_pool"]
+    scores = cli(run, "--out", tmp_path / "test", "--json", program=score_models).json
+    assert scores["accuracy"] > 0.8
+    assert scores["protocol"].startswith("last checkpoint")
+    assert "10 votes" in scores["protocol"]
+
+
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_missing_data_set_gives_its_layout_and_its_home(cli, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
