@@ -165,6 +165,7 @@ MODELNET40 = common.Benchmark(
     find=_find,
     read_classes=_read_classes,
     read_settings=_read_settings,
+    scored_split="test",
     recipe={
         **WHOLE_SHAPES,
         "task": "classification",
