@@ -78,7 +78,7 @@ def train_benchmark(name: str, arguments: Sequence[str] | None = None) -> None:
         from kpconv.training.run_folder import new_folder_name
         from kpconv.training.series import plan_folds, plan_seeds, run_series
 
-        series = plan_seeds(seeds, settings) if seeds else plan_folds(name, settings)
+        series = plan_seeds(seeds, name, settings) if seeds else plan_folds(name, settings)
         out = out or new_folder_name(name)
         if runs := run_series(series, settings, out, device, name, finetune, resume):
             _score_models(runs, out=out / "test", ply=False, pool=folds, device=device)

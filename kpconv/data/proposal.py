@@ -21,6 +21,7 @@ from kpconv.settings import Batching
 from kpconv.specs import SHAPE_TASKS, network_defaults
 
 _CELLS_IN_A_RADIUS = 33
+_LOCAL, _CELLS_IN_A_LOCAL_RADIUS = "kpconvd_local", 20  # It sees less far.
 _UNEVEN_SPACING = 4  # Dense airborne scans reach 3, and streets begin at 5.
 _SHORT_STREET = 1_000_000  # points
 _ROUND_SIZES = np.outer(10.0 ** np.arange(-4, 4), [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel()
@@ -44,8 +45,9 @@ def propose(measured: Sequence[Statistics], config: Config) -> Config:
         if "features" in given
         else _features(measured, config)
     )
-    if "crop_radius" not in config.model_fields_set:
-        proposal["crop_radius"] = _round(_CELLS_IN_A_RADIUS * config.cell_size)
+    if "crop_radius" not in given:
+        cells = _CELLS_IN_A_LOCAL_RADIUS if config.network == _LOCAL else _CELLS_IN_A_RADIUS
+        proposal["crop_radius"] = _round(cells * config.cell_size)
     config = config.replace(**proposal)
     return config.replace(feature_scaling=_scaling(measured, config) | config.feature_scaling)
 
@@ -62,7 +64,7 @@ def _for_a_street(config: Config, points: int) -> Config:
     if points < _SHORT_STREET:  # A network would learn where each thing stands, not what it is.
         proposal["augment_mix"] = 0.7
         if given.isdisjoint({*network_defaults({}), "neighbor_limits"}):
-            proposal |= {"network": "kpconvd_local", "crop_radius": _round(20 * config.cell_size)}
+            proposal["network"] = _LOCAL
     return config.replace(**{name: value for name, value in proposal.items() if name not in given})
 
 

@@ -139,9 +139,11 @@ class Benchmark:
         if split == "val" and config.held_out:
             part += f" ({', '.join(config.held_out)})"
         problem = f"has no {part} data" if any(splits.values()) else "was not found"
+        can_use_val = split == "test" and splits.get("val")
+        instead = " test_models.py --split val scores the validation data." if can_use_val else ""
         raise DataError(
             f"{self.name} {problem} in {root}. Get it from {self.home} and lay it out there as\n"
-            f"    {self.layout}\nor name another folder with --data."
+            f"    {self.layout}\nor name another folder with --data.{instead}"
         )
 
     def _check_held_out(self, root: Path, config: Config) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ if TYPE_CHECKING:  # They load torch, which a run with no model does without.
     from kpconv.inference.cutting import Cutting
     from kpconv.inference.engine import Engine
     from kpconv.inference.labelling import Labelling, Mosaic
+
+_log = logging.getLogger(__name__)
 
 CodeChanges = Counter[tuple[int, int]]  # the points that went from each old code to each new one
 Writer = Callable[["Labelling", Path, Path, Opener], CodeChanges]  # takes an input and its output
@@ -134,6 +137,15 @@ def _label_shapes(run: Run, engine: Engine) -> None:
             for part in list(engine.label_shapes(shapes, run.votes)):
                 with run.attempting(part[0]):
                     _write(run, Mosaic([part], [], set()))
+                    _say_class(*part)
+
+
+def _say_class(source: Source, labelling: Labelling) -> None:
+    """A classifier's answer is one word, which nobody should have to open a file for."""
+    config, results = labelling.task.config, labelling.results
+    if config.task == "classification" and len(results.classes):
+        name = list(config.classes)[results.classes[0]]
+        _log.info("%s: %s, with confidence %.2f", source.files[0], name, results.confidence[0])
 
 
 def _label_mosaic(run: Run, engine: Engine, group: list[Source], cutting: Cutting) -> None:

@@ -83,7 +83,7 @@ class Tiles(Cutting):
     def boxes(self, name: str, cells: Cells, most_cells: int) -> list[np.ndarray]:
         boxes = list(plan_tiles(cells.buckets, cells.bucket_owned, most_cells))
         if len(boxes) > 1:
-            _log.info("%s: %s", name, f"{len(cells.truth):,} cells in {len(boxes):,} parts")
+            _log.info("%s: %s", name, f"{len(cells):,} cells in {len(boxes):,} parts")
         return boxes
 
     def matrix_of(self, vote: int) -> np.ndarray:

@@ -110,7 +110,7 @@ class Windows(Cutting):
         """A piece is a batch of windows."""
         windows, settings = _plan(name, cells, self.voting), self.settings
         if len(windows) > self.voting.passes:
-            _log.info("%s: %s", name, f"{len(cells.truth):,} cells in {len(windows):,} windows")
+            _log.info("%s: %s", name, f"{len(cells):,} cells in {len(windows):,} windows")
         if windows and not settings.neighbor_limits:  # The original's checkpoints store none.
             sample = windows[:: -(-len(windows) // _CROPS_TO_MEASURE_LIMITS)]
             crops = [cells.crop(0, window.centre, settings, window.radius) for window in sample]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kpconv.batch import Batch
+from kpconv.batch import IGNORED, Batch
 from kpconv.config import Config
 from kpconv.data.labels import LAS_CLASS_NAMES, LAS_NO_LABEL
 from kpconv.datasets.corrected import classes_to_fine_tune
@@ -26,7 +26,7 @@ from kpconv.nn.networks import KPFCNN, LAST_LAYER
 from kpconv.nn.stack import BlockStack
 from kpconv.runtime import evaluating
 from kpconv.settings.base import INPUT, NETWORK
-from kpconv.specs import NETWORKS, TO_CENTRE, overlay
+from kpconv.specs import NETWORKS, SHAPE_TASKS, TO_CENTRE, overlay
 
 _log = logging.getLogger(__name__)
 
@@ -76,8 +76,8 @@ def inherited_settings(
         return defaults
     defaults["architecture"] = old.architecture
     new = Config(**overlay(defaults, given))
-    if start.card and not (new.classes or new.edits or new.dataset):
-        defaults["classes"] = _with_new_codes(old, new)
+    if not (new.classes or new.edits or new.dataset or old.dataset or old.task in SHAPE_TASKS):
+        defaults["classes"] = _lasting_classes(old, new, is_built_in=start.card is not None)
         new = new.replace(classes=defaults["classes"])
     if new.edits and not new.classes:
         defaults["classes"] = classes_to_fine_tune(new.edits, old.classes)
@@ -109,14 +109,21 @@ def _kept_instances(old: Config, new: Config) -> dict[str, Any]:
     return {"instance_sizes": sizes, "heads": {TO_CENTRE: 3}} if sizes else {}
 
 
-def _with_new_codes(old: Config, new: Config) -> dict[str, list[int]]:
-    """For LAS files, the old classes and one for each code that they lack."""
+def _lasting_classes(old: Config, new: Config, is_built_in: bool) -> dict[str, list[int]]:
+    """The old classes, and one for each new LAS code. Empty if the data has another scheme."""
     measured = measure_all(dataset_for(new).at(new.train_data, new), new)
-    if not all(statistics.las_codes for statistics in measured):
+    is_las = all(statistics.las_codes for statistics in measured)
+    codes = {code for statistics in measured for code, _ in statistics.codes}
+    no_label = {IGNORED, *LAS_NO_LABEL} if is_las else {IGNORED}
+    added = sorted(codes - no_label.union(*old.classes.values()))
+    found = [name for name, listed in old.classes.items() if codes.intersection(listed)]
+    if is_las:
+        is_same_scheme = is_built_in or len(found) > len(old.classes) / 2
+    else:  # Such codes mean nothing by themselves, so they must be the very same.
+        is_same_scheme = not (is_built_in or added) and len(found) == len(old.classes)
+    if not is_same_scheme:
         return {}
-    known = set(LAS_NO_LABEL).union(*old.classes.values())
-    codes = sorted({code for statistics in measured for code, _ in statistics.codes} - known)
-    return old.classes | {LAS_CLASS_NAMES.get(code, f"class_{code}"): [code] for code in codes}
+    return old.classes | {LAS_CLASS_NAMES.get(code, f"class_{code}"): [code] for code in added}
 
 
 def match_classes(old: Config, new: Config) -> dict[str, str]:

@@ -88,16 +88,20 @@ def prepare(
     config = calibrate(training, config.replace(val_classes=[name for name, n in counts if n]))
     _log.info(_describe(config, training, validation, dataset.describe(config, "val")))
 
-    # Absolute, so that the run can be resumed and tested from any folder.
-    config = config.replace(
-        train_data=[Path(path).absolute() for path in config.train_data],
-        val_data=[Path(path).absolute() for path in config.val_data],
-        edits=[Path(path).absolute() for path in config.edits],
-    )
+    config = with_absolute_paths(config)
     return (
         config,
         _loader(config, train, val, True, transform, training),
         _loader(config, train, val, False, val_transform, validation),
+    )
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """So that the run can be resumed and tested from any folder."""
+    return config.replace(
+        train_data=[Path(path).absolute() for path in config.train_data],
+        val_data=[Path(path).absolute() for path in config.val_data],
+        edits=[Path(path).absolute() for path in config.edits],
     )
 
 

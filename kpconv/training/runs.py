@@ -11,7 +11,7 @@ from kpconv.specs import overlay
 from kpconv.training.adopting import adopt_run
 from kpconv.training.finetuning import inherited_settings
 from kpconv.training.own_code import check_same_part, refuse_own_parts
-from kpconv.training.prepare import prepare
+from kpconv.training.prepare import prepare, with_absolute_paths
 from kpconv.training.resuming import check_resumable
 from kpconv.training.run_folder import check_unused
 from kpconv.training.trainer import ModelTrainer
@@ -46,7 +46,7 @@ def resume_run(run: Path, changes: dict[str, Any], device: str | None, out: Path
     if checkpoint.is_original:
         run = out = adopt_run(checkpoint, changes, out)
         checkpoint, changes = load_checkpoint(run, last=True), {}
-    config = checkpoint.config.replace(**changes)
+    config = with_absolute_paths(checkpoint.config.replace(**changes))
     check_resumable(checkpoint, config, out)
     check_same_part("own_transform", checkpoint.config, None)
     trainer = ModelTrainer(build_network(config), config, run, device=device, out=out)

@@ -7,7 +7,7 @@ from typing import Any
 from kpconv.cluster import torchrun_place
 from kpconv.config import Config
 from kpconv.datasets.dataset import Benchmark
-from kpconv.datasets.registry import BENCHMARKS, recipe_settings
+from kpconv.datasets.registry import BENCHMARKS, dataset_for, recipe_settings
 from kpconv.errors import ModelError, SettingsError
 from kpconv.model.checkpoint import CHECKPOINTS, CURRENT
 from kpconv.model.loading import load_checkpoint
@@ -33,9 +33,12 @@ def plan_folds(recipe: str, settings: dict[str, Any]) -> Series:
     return {fold: {"held_out": [fold]} for fold in benchmark.folds}
 
 
-def plan_seeds(count: int, settings: dict[str, Any]) -> Series:
-    first = Config(seed=settings.get("seed", 0)).seed
-    return {f"seed_{seed}": {"seed": seed} for seed in range(first, first + count)}
+def plan_seeds(count: int, recipe: str, settings: dict[str, Any]) -> Series:
+    """The data that the runs are to be scored on is looked for now."""
+    config = Config(**overlay(recipe_settings(recipe), settings))
+    dataset = dataset_for(config)
+    dataset.sources(dataset.propose(config), None)
+    return {f"seed_{seed}": {"seed": seed} for seed in range(config.seed, config.seed + count)}
 
 
 def run_series(
@@ -62,7 +65,9 @@ def run_series(
         else:
             start_run(settings | own, folder / name, device, recipe, finetune)
         if not _is_finished(folder / name):
-            _log.info("To continue them all, give this command again with %s --resume.", folder)
+            _log.info(
+                "To continue them all, give the same options with --resume, and %s as RUN.", folder
+            )
             return None
     return [folder / name for name in series]
 

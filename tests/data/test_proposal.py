@@ -50,6 +50,11 @@ def test_whoever_shapes_the_network_keeps_the_default_one(tmp_path, given):
     assert street.model_dump(include={"network", *given}) == {"network": "kpconvd_context", **given}
 
 
+def test_naming_the_proposed_network_changes_nothing(tmp_path):
+    path = write_wall(tmp_path / "street.ply", thins=True)
+    assert proposed(path, network="kpconvd_local").model_dump() == proposed(path).model_dump()
+
+
 def test_a_transform_of_ones_own_is_not_joined_by_ours(tmp_path):
     given = Config(train_data=write_wall(tmp_path / "street.ply", thins=True))
     config = prepare(given, transform=lambda crop, rng: crop)[0]

@@ -171,6 +171,8 @@ def test_the_proposed_classifier_learns_and_exports(cli, tmp_path):
     short = as_options({"epochs": 1, "steps_per_epoch": 40, "crops_per_batch": 8, "width": 16})
     cli("train", data, "--recipe", "classification", "--out", run, *short)
     assert cli("test", run, "--json").json["accuracy"] == 1
+    said = cli("predict", run, data / "pole/1.ply", "--out", tmp_path / "one.ply").err
+    assert "1.ply: pole, with confidence" in said
     cli("export", run, "--out", tmp_path / "model.onnx")
     cloud = read_cloud(data / "box/0.ply")
     ours, exported = (Predictor(m).predict(cloud, votes=2) for m in (run, tmp_path / "model.onnx"))

@@ -90,6 +90,15 @@ def test_our_modelnet_recipe_learns_with_its_own_network_and_votes(cli, tmp_path
     assert "10 votes" in scores["protocol"]
 
 
+def test_seeds_are_not_trained_without_the_data_to_score_them_on(cli, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for file in simulated_root("Oakland").rglob("*part3_a[nm]*"):
+        shutil.copy(file, data)
+    said = cli(tmp_path / "runs", "--data", data, "--seeds", 2, program=script("Oakland"), status=2)
+    assert "has no test data" in said.err and "--split val" in said.err
+    assert not (tmp_path / "runs").exists()
+
+
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_missing_data_set_gives_its_layout_and_its_home(cli, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)

@@ -4,18 +4,23 @@ import re
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import yaml
 from helpers import CLASS_OPTIONS, TINY_OPTIONS, files_in
 
 from kpconv import (
+    Cloud,
+    Config,
     ModelTester,
     Predictor,
     write_cloud,
 )
+from kpconv.datasets.registry import dataset_for
 from kpconv.errors import ModelError
 from kpconv.model.loading import build_network, load_checkpoint
 from kpconv.settings.upgrades import FORMAT_VERSION
-from kpconv.training.finetuning import load_what_fits
+from kpconv.training.finetuning import inherited_settings, load_what_fits
 
 
 def test_a_copied_checkpoint_makes_no_folder_a_run(cli, trained, tmp_path):
@@ -45,6 +50,40 @@ def test_a_run_that_cannot_continue_says_why_and_is_untouched(cli, trained, surv
     del stored.progress["optimizer"]
     stored.save(last)
     assert "lacks part" in cli("train", "--resume", run, status=2).err
+
+
+def test_data_that_is_named_again_is_stored_for_any_folder(
+    cli, trained, survey, tmp_path, monkeypatch
+):
+    run = shutil.copytree(trained, tmp_path / "run")
+    monkeypatch.chdir(survey)
+    cli("train", "train", "--val", "val", "--resume", run)
+    stored = yaml.safe_load((run / "settings.yaml").read_text())
+    assert stored["train_data"] + stored["val_data"] == [str(survey / s) for s in ("train", "val")]
+
+
+@pytest.mark.parametrize(
+    ("file", "codes", "names"),
+    [
+        ("a.laz", [2, 3, 6], ["land", "plant", "roof"]),
+        ("a.laz", [2, 5, 9], ["land", "plant", "roof", "water"]),
+        ("a.laz", [2, 9], ["ground", "water"]),
+        ("a.ply", [2, 5, 6], ["land", "plant", "roof"]),
+        ("a.ply", [2, 5], ["class_2", "class_5"]),
+        ("a.ply", [2, 5, 6, 7], ["class_2", "class_5", "class_6", "class_7"]),
+    ],
+)
+def test_fine_tuning_keeps_the_classes_where_the_data_has_their_scheme(
+    trained, tile, tmp_path, file, codes, names
+):
+    old = load_checkpoint(trained)
+    classes = {"land": [2], "plant": [5, 3], "roof": [6]}
+    old = replace(old, config=old.config.replace(classes=classes, val_classes=[]))
+    field = "classification" if file == "a.laz" else "label"
+    write_cloud(tmp_path / file, Cloud(tile.xyz, {field: np.resize(codes, len(tile))}))
+    given = {"train_data": tmp_path / file}
+    config = Config(**inherited_settings(old, {}, given) | given)
+    assert list(dataset_for(config).propose(config).classes) == names
 
 
 def test_a_run_killed_before_it_saved_can_be_started_again(cli, trained, survey, tmp_path):
