@@ -43,7 +43,9 @@ def demo_run(cli, tmp_path_factory):
     def train(name):
         run = tmp_path_factory.mktemp(name) / "run"
         settings = SMALL_CLASSIFIER if name == "ModelNet40" else SMALL
-        if name in ("DALES", "Oakland", "Pointcept"):  # Their networks pool by cell.
+        if name == "Oakland":  # Its augmentation is strong, and needs more of a network and a run.
+            settings = {"epochs": 2, "steps_per_epoch": 150, "test_protocol": "single"}
+        if name in ("DALES", "Pointcept"):  # Their networks pool by cell.
             settings = SMALL | {"architecture": "stem,cell_pool,kpconvd,nearest_upsample,unary"}
             settings |= {
                 "neighbor_limits": "12,12",
