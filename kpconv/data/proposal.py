@@ -18,7 +18,7 @@ from kpconv.data.statistics import Statistics, pool_moments
 from kpconv.errors import DataError
 from kpconv.features.table import FEATURES, Feature, find_feature, scaled_names, with_widths
 from kpconv.settings import Batching
-from kpconv.specs import SHAPE_TASKS, network_defaults
+from kpconv.specs import SHAPE_TASKS
 
 _CELLS_IN_A_RADIUS = 33
 _LOCAL, _CELLS_IN_A_LOCAL_RADIUS = "kpconvd_local", 20  # It sees less far.
@@ -52,20 +52,24 @@ def propose(measured: Sequence[Statistics], config: Config) -> Config:
     return config.replace(feature_scaling=_scaling(measured, config) | config.feature_scaling)
 
 
-def _for_a_street(config: Config, points: int) -> Config:
+def street_settings(cell_size: float, is_short: bool) -> dict[str, Any]:
     """A scan from the ground has few far objects to learn from, so near ones are made like them."""
-    given = config.model_fields_set
-    proposal: dict[str, Any] = {
+    settings = {
         "augment_density": 0.2,
         "augment_lines": 0.4,
         "augment_scale": (0.7, 1.4),
-        "augment_noise": _round(0.075 * config.cell_size),
+        "augment_noise": _round(0.075 * cell_size),
     }
-    if points < _SHORT_STREET:  # A network would learn where each thing stands, not what it is.
-        proposal["augment_mix"] = 0.7
-        if given.isdisjoint({*network_defaults({}), "neighbor_limits"}):
-            proposal["network"] = _LOCAL
-    return config.replace(**{name: value for name, value in proposal.items() if name not in given})
+    # In a short one, a network would learn where each thing stands, and not what it is.
+    return {**settings, "augment_mix": 0.7, "network": _LOCAL} if is_short else settings
+
+
+def _for_a_street(config: Config, points: int) -> Config:
+    given = config.model_dump(exclude_unset=True)
+    proposal = street_settings(config.cell_size, is_short=points < _SHORT_STREET)
+    if given.keys() & {"architecture", "neighbor_limits"}:  # They fix the number of levels.
+        proposal.pop("network", None)
+    return Config(**proposal | given)
 
 
 def propose_shape_cell(measured: Sequence[Statistics], config: Config, most_across: int) -> float:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from kpconv.cloud import Cloud
+from kpconv.data.proposal import street_settings
 from kpconv.data.source import Source
 from kpconv.datasets import dataset as common
 from kpconv.settings import Splitting
@@ -55,16 +56,11 @@ OAKLAND = common.Benchmark(
         "classes": _CLASSES,
         "held_out": [_VALIDATION],
         # What is proposed for this street.
-        "network": "kpconvd_local",
+        **street_settings(cell_size=0.4, is_short=True),
         "features": ["one", "height", "relief"],
         "crop_shape": "cylinder",
         "cell_size": 0.4,
         "crop_radius": 8,
-        "augment_density": 0.2,
-        "augment_lines": 0.4,
-        "augment_mix": 0.7,
-        "augment_scale": (0.7, 1.4),
-        "augment_noise": 0.03,
         # There are only 100,000 points to learn from, so a long run must be held back.
         "weight_decay": 0.1,
         "stochastic_depth": 0.2,

@@ -44,10 +44,13 @@ def test_a_long_street_keeps_the_wide_network_and_is_not_mixed(tmp_path, monkeyp
     assert (augmentation(street), street.network) == ((*STRONG[:3], 0), "kpconvd_context")
 
 
-@pytest.mark.parametrize("given", [{"width": 16}, {"neighbor_limits": [20] * 5}])
-def test_whoever_shapes_the_network_keeps_the_default_one(tmp_path, given):
+@pytest.mark.parametrize(
+    ("given", "network"),
+    [({"width": 16}, "kpconvd_local"), ({"neighbor_limits": [20] * 5}, "kpconvd_context")],
+)
+def test_a_size_that_is_given_shapes_the_network_that_it_fits(tmp_path, given, network):
     street = proposed(write_wall(tmp_path / "street.ply", thins=True), **given)
-    assert street.model_dump(include={"network", *given}) == {"network": "kpconvd_context", **given}
+    assert street.model_dump(include={"network", *given}) == {"network": network, **given}
 
 
 def test_naming_the_proposed_network_changes_nothing(tmp_path):
