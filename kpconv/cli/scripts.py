@@ -93,7 +93,10 @@ def score_models(arguments: Sequence[str] | None = None) -> None:
 
 def _score_models(
     models: Annotated[
-        list[Path], Argument(metavar="CHECKPOINT_OR_RUN...", help="Ours or the original's.")
+        list[Path],
+        Argument(
+            metavar="CHECKPOINT_OR_RUN...", help="Ours or the original's, or a folder of runs."
+        ),
     ],
     data: _Data = None,
     split: Annotated[
@@ -114,13 +117,14 @@ def _score_models(
 ) -> None:
     """Score models on their held-out data. Runs that differ only in their seed are averaged."""
     from kpconv.report.tables import format_scores
-    from kpconv.scoring.tester import check_folds, output_names, score_model
+    from kpconv.scoring.tester import check_folds, named_runs, score_model
 
     changes = options.parse_overrides(overrides)
+    named = named_runs(models)
     if pool:
-        check_folds(models)
+        check_folds([model for _, model in named])
     runs = []
-    for model, name in zip(models, output_names(models), strict=True):
+    for name, model in named:
         runs.append(
             score_model(
                 model, [data] if data else [], votes, device, changes, split, out / name, ply
@@ -130,21 +134,20 @@ def _score_models(
             table = format_scores(runs[-1]) if runs[-1].confusion.any() else "No labels to score."
             typer.echo(f"{model}\n{table}\nFiles: {out / name}\n")
     if len(runs) > 1:
-        _compare(models, runs, pool, json)
+        _compare(named, runs, pool, json)
     elif json:
         print_json(runs[0].as_dict())
 
 
-def _compare(models: list[Path], runs: list["Scores"], pool: bool, json: bool) -> None:
+def _compare(models: list[tuple[str, Path]], runs: list["Scores"], pool: bool, json: bool) -> None:
     """Folds differ by design, so with `pool` all the runs are averaged."""
     from kpconv.metrics import pool_scores, spread
     from kpconv.model.loading import load_checkpoint
     from kpconv.report.comparison import difference_rows, differences, repeats
     from kpconv.report.tables import format_scores, format_spread, format_table
-    from kpconv.scoring.tester import output_names
 
-    names = output_names(models)
-    settings = [load_checkpoint(model).config.model_dump(mode="json") for model in models]
+    names = [name for name, _ in models]
+    settings = [load_checkpoint(path).config.model_dump(mode="json") for _, path in models]
     groups: list[dict[str, Any]] = [
         {"runs": [names[n] for n in group], **spread([runs[n] for n in group])}
         for group in ([range(len(runs))] if pool else repeats(settings))

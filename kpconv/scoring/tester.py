@@ -212,6 +212,16 @@ def output_names(models: Sequence[Path]) -> list[str]:
     return [n if names.count(n) == 1 else f"{n}_{i}" for i, n in enumerate(names, 1)]
 
 
+def named_runs(paths: Sequence[Path]) -> list[tuple[str, Path]]:
+    """A name for each model's outputs. A folder of runs, as --seeds makes, gives them all."""
+    models = []
+    for path, name in zip(paths, output_names(paths), strict=True):
+        is_run = (path / CHECKPOINTS).is_dir()
+        runs = [] if is_run else sorted(found.parent for found in path.glob(f"*/{CHECKPOINTS}"))
+        models += [(f"{name}/{run.name}", run) for run in runs] or [(name, path)]
+    return models
+
+
 def check_folds(models: Sequence[Path]) -> None:
     held_out = [load_checkpoint(model).config.held_out for model in models]
     counts = Counter(part for parts in held_out for part in parts)

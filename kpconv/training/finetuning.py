@@ -160,8 +160,8 @@ def load_what_fits(net: nn.Module, config: Config, checkpoint: Checkpoint) -> No
     if len(fitting) < min(len(old_weights), len(fresh)) / 2:
         raise ModelError(
             f"Most of {checkpoint.path} does not fit this network, which would learn nearly from "
-            "scratch. Keep its network and features, as kpconv.finetuning_config does, or train "
-            "without it."
+            "scratch. Leave its network and features as they are, or train without it. In Python, "
+            "kpconv.finetuning_config gives its settings."
         )
     weights = {name: checkpoint.weights[name] for name in fitting}
     # Kernel points are stored in metres, and must follow a new cell size.

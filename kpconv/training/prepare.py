@@ -5,6 +5,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.cache import CloudSet, report_unlisted
@@ -170,12 +172,19 @@ def _refuse_ground_only(clouds: CloudSet, config: Config) -> None:
 
 
 def _describe(config: Config, training: CloudSet, validation: CloudSet, held_out: str) -> str:
-    total = training.class_points.sum()
-    shares = zip(label_names(config), training.class_points / total, strict=True)
+    if config.task == "classification":
+        counts = np.count_nonzero(training.class_cells, axis=0)
+        sizes = f"{len(training):,} shapes", f"{len(validation):,} held-out shapes"
+    else:
+        counts = training.class_points
+        clouds = "1 cloud" if len(training) == 1 else f"{len(training):,} clouds"
+        held_points = validation.class_points.sum()
+        sizes = f"{counts.sum():,} points in {clouds}", f"{held_points:,} held-out points"
+    shares = zip(label_names(config), counts / counts.sum(), strict=True)
     lines = [
-        f"Training on {total:,} points in {len(training):,} clouds: "
+        f"Training on {sizes[0]}: "
         + ", ".join(f"{name or 'no class'} {share:.1%}" for name, share in shares),
-        f"Validating on {validation.class_points.sum():,} held-out points: {held_out}",
+        f"Validating on {sizes[1]}: {held_out}",
         "Settings (change one with --set NAME=VALUE):",
         *(f"  {_as_typed(config, names)}" for names in _PROPOSED),
     ]

@@ -163,8 +163,8 @@ class Retention:
             if stays.any() and share > _MOST_OF_A_CLASS and left.sum() >= _FEWEST_TO_WARN:
                 warnings.append(
                     f"Most of what was {name} ({share:.0%}) is now another class, mostly {to}. "
-                    f"Unless you meant that, paint some that should stay {name} as {name}, and "
-                    "train again with those edits too."
+                    f"Unless you meant that, label or paint some that should stay {name} as "
+                    f"{name}, and train again."
                 )
         _log.info("%s", "\n".join(lines))
         for warning in warnings:

@@ -212,7 +212,8 @@ def test_a_folder_for_each_class_trains_a_classifier(cli, tmp_path):
         "classification",
         *as_options(SMALL_CLASSIFIER | {"width": 16, "epochs": 3}),
     ]
-    cli("train", tmp_path / "shapes", "--out", tmp_path / "run", *options)
+    said = cli("train", tmp_path / "shapes", "--out", tmp_path / "run", *options).err
+    assert "Training on 24 shapes: ball 33.3%" in said and "6 held-out shapes" in said
     scores = cli("test", tmp_path / "run", "--json").json
     assert (list(scores["iou"]), np.sum(scores["confusion"])) == (["ball", "box", "pole"], 6)
     assert scores["accuracy"] > 0.8

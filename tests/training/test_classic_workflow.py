@@ -12,6 +12,7 @@ from kpconv.cli.scripts import score_models, train_benchmark
 from kpconv.io.palette import class_colors
 from kpconv.model.loading import build_network, load_checkpoint
 from kpconv.model.original import our_name
+from kpconv.scoring.tester import named_runs
 from kpconv.training import series
 from kpconv.training.adopting import adopt_run
 from kpconv.training.optimizer import _optimizer_for
@@ -42,10 +43,17 @@ def test_a_stopped_seed_stops_the_rest_and_all_can_be_resumed(cli, tmp_path, mon
     assert "deviation" in cli(*command, "--resume", program=S3DIS).out
     assert load_checkpoint(tmp_path / "seed_1").config.seed == 1
 
-    cli(tmp_path / "seed_1", "--out", tmp_path, program=score_models)
-    cloud = read_cloud(tmp_path / "seed_1/predictions/Area_5.ply")
+    assert "deviation" in cli(tmp_path, "--out", tmp_path / "test", program=score_models).out
+    cloud = read_cloud(tmp_path / "test" / tmp_path.name / "seed_1/predictions/Area_5.ply")
     colors = np.column_stack([cloud.fields[name] for name in ("red", "green", "blue")])
     assert (colors == class_colors(list(cloud.predicted_classes))[cloud.fields["preds"]]).all()
+
+
+def test_the_seeds_of_two_experiments_get_outputs_of_their_own(tmp_path):
+    for run in ("a/seed_0", "a/seed_1", "b/seed_0", "alone"):
+        (tmp_path / run / "checkpoints").mkdir(parents=True)
+    runs = named_runs([tmp_path / "a", tmp_path / "b", tmp_path / "alone"])
+    assert runs == [(n, tmp_path / n) for n in ("a/seed_0", "a/seed_1", "b/seed_0", "alone")]
 
 
 def test_a_missing_fold_is_found_before_any_training(cli, real_data, tmp_path):
