@@ -26,9 +26,16 @@ from kpconv.inference.cutting import Cutting, with_surroundings
 from kpconv.inference.feet import check_unit
 from kpconv.inference.fused_tiles import FusedTiles
 from kpconv.inference.instances import find_instances
-from kpconv.inference.labelling import CellResults, Instances, Labelling, Mosaic, best_classes
+from kpconv.inference.labelling import (
+    CellResults,
+    Instances,
+    Labelling,
+    Mosaic,
+    best_classes,
+    share_of_water,
+)
 from kpconv.inference.mosaics import plan_mosaics
-from kpconv.inference.objects import judge_objects
+from kpconv.inference.objects import WATER, judge_objects, surface_classes
 from kpconv.inference.shapes import label_shapes
 from kpconv.inference.tiles import Tiles
 from kpconv.inference.voting import plan_voting
@@ -156,7 +163,7 @@ class Engine:
             return CellResults.of_votes(self.task, cells, votes)
         # One tile decides a cell, so the votes need not wait on disk for others.
         best = self._add_up(name, cells, cutting, "best")
-        return CellResults(best[:, 0], best[:, 1], votes=None, to_centres=best[:, 2:])
+        return CellResults(best[:, 0], best[:, 1], None, to_centres=best[:, 3:], wetness=best[:, 2])
 
     def _instances(self, name: str, cells: Cells, wanted: Cells, results: CellResults) -> Instances:
         """Those of the cells that are owned, from the votes of all that are `wanted`."""
@@ -203,7 +210,7 @@ class Engine:
 
         Outputs and embeddings have the sum of the weights as one more column.
         """
-        sums = np.zeros((0, 2 if result == "best" else len(self.config.classes)), np.float32)
+        sums = np.zeros((0, 3 if result == "best" else len(self.config.classes)), np.float32)
         with progress(name) as report, evaluating(self.net):
             if isinstance(cutting, FusedTiles):
                 pieces = self._from_tiles(name, cells, cutting, result)
@@ -222,12 +229,14 @@ class Engine:
     def _from_tiles(self, name: str, cells: Cells, tiles: FusedTiles, result: Result) -> Pieces:
         assert isinstance(self.net, KPFCNN)
         plan = Plan(self.net, with_head=result != "embedding")
+        water = int(surface_classes(self.config)[WATER])
 
         def finish(outputs: np.ndarray) -> np.ndarray:
             if result == "probabilities":
                 return plan.probabilities(outputs)
             if result == "best":
-                columns = best_classes(plan.probabilities(outputs))
+                probabilities = plan.probabilities(outputs)
+                columns = *best_classes(probabilities), share_of_water(probabilities, water)
                 ways = plan.head_values(outputs, TO_CENTRE).T if self.config.instance_sizes else ()
                 return np.stack([*columns, *ways], axis=1, dtype=np.float32)
             values = plan.logits(outputs) if result == "outputs" else outputs

@@ -51,6 +51,7 @@ class CellResults(NamedTuple):
     votes: np.ndarray | None  # (M, classes): weighted sums of probabilities, if they were asked for
     to_centres: np.ndarray | None = None  # (M, 3), if the pass that gave the classes gave them too
     instances: Instances | None = None
+    wetness: np.ndarray | None = None  # the probability of water, kept where the votes are not
 
     @classmethod
     def of_votes(cls, task: Task, cells: Cells, votes: np.ndarray) -> "CellResults":
@@ -64,11 +65,24 @@ class CellResults(NamedTuple):
         list(in_parallel(decide, task.scored_together(len(votes))))
         return cls(classes, confidence, votes)
 
+    def wetness_of(self, rows: slice, water: int) -> np.ndarray:
+        """The probability of water. `water` is the place of that class, or -1 if there is none."""
+        if self.wetness is not None:
+            return self.wetness[rows]
+        assert self.votes is not None
+        wetness = share_of_water(self.votes[rows], water)
+        release(self.votes)
+        return wetness
+
 
 def best_classes(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's likeliest class, and its probability."""
     classes = probabilities.argmax(axis=1)
     return classes, _share_of(classes, probabilities)
+
+
+def share_of_water(votes: np.ndarray, water: int) -> np.ndarray:
+    return votes[:, water] / _totals(votes) if water >= 0 else np.zeros(len(votes), np.float32)
 
 
 def _share_of(classes: np.ndarray, votes: np.ndarray) -> np.ndarray:

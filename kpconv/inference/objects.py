@@ -2,7 +2,8 @@
 
 An object is a connected surface of one class, and its rim votes on it. Where the surface runs on
 into another class, the rim votes for that class; where ground ends in a sheer drop, for building;
-and elsewhere for the object as it is. The rim wins if it is surer than the model.
+and elsewhere for the object as it is. The rim wins if it is surer than the model. Ground that is
+then part of a level sheet of water becomes water.
 
 A rare class stays only where the model is sure of it, and otherwise gives way to its parent.
 Classes are known by their LAS codes.
@@ -16,15 +17,17 @@ import numpy as np
 from kpconv.data.cells import Cells, buckets_within, rows_of
 from kpconv.data.labels import class_codes
 from kpconv.geometry import radius_neighbors
+from kpconv.geometry.components import components
 from kpconv.geometry.extension import extension
 from kpconv.inference.labelling import CellResults
+from kpconv.inference.still_water import is_still_water
 from kpconv.inference.tiles import plan_tiles
 from kpconv.io.disk import GrowingArray, release, row_slices, take, zeros
 from kpconv.runtime import in_parallel
 from kpconv.settings import CellSettings
 from kpconv.specs import OBJECT_REACH
 
-_GROUND, _WATER, _BUILDING, _BRIDGE = range(4)
+_GROUND, WATER, _BUILDING, _BRIDGE = range(4)
 _SURFACE_CODES = (2, 9, 6, 17)
 _PARENT_CODES = {9: 2, 17: 6, 14: 1, 15: 1, 7: 1, 18: 1}
 _SURE = 0.6  # the confidence that a rare class needs
@@ -39,21 +42,26 @@ class _Pieces(NamedTuple):
     """A piece is the cells of one surface class in one pixel, seen from above."""
 
     places: np.ndarray  # (P, 3) int32: the pixel, and the class's place in _SURFACE_CODES
-    means: np.ndarray  # (P, 3): their mean z, their mean confidence, and their number
+    means: np.ndarray  # (P, 4): their mean z, confidence and probability of water, and their number
     buckets: np.ndarray  # as those of cells
+
+
+def surface_classes(settings: CellSettings) -> np.ndarray:
+    """The places of ground, water, building and bridge among the classes; -1 for one they lack."""
+    codes = class_codes(settings).tolist()
+    return np.array([codes.index(code) if code in codes else -1 for code in _SURFACE_CODES])
 
 
 def judge_objects(cells: Cells, results: CellResults, settings: CellSettings) -> None:
     """Change the results in place. A cell's old class and its new one swap their probabilities."""
     place_of = {code: place for place, code in enumerate(class_codes(settings).tolist())}
-    surfaces = np.array([place_of.get(code, -1) for code in _SURFACE_CODES])
-    parents = np.arange(len(settings.classes))
+    surfaces, parents = surface_classes(settings), np.arange(len(settings.classes))
     for code, parent in _PARENT_CODES.items():
         if code in place_of and parent in place_of:
             parents[place_of[code]] = place_of[parent]
 
     pieces, piece_of_cell = _cut_into_pieces(cells, results, surfaces, settings.bucket_size)
-    verdicts = zeros((len(pieces.places),), np.int16)
+    verdicts, side = zeros((len(pieces.places),), np.int16), settings.bucket_size / _PIXELS
 
     def judge(box: np.ndarray) -> None:
         near = buckets_within(pieces.buckets, box[0] - OBJECT_REACH, box[1] + OBJECT_REACH)
@@ -61,9 +69,14 @@ def judge_objects(cells: Cells, results: CellResults, settings: CellSettings) ->
         places, means = take(pieces.places, rows), take(pieces.means, rows)
         kinds, confidence = _vote(places, means, settings.cell_size)
         classes = np.where(surfaces[kinds] < 0, surfaces[places[:, 2]], surfaces[kinds])
+        classes = np.where(confidence < _SURE, parents[classes], classes)
+        flat = np.flatnonzero(places[:, 2] <= WATER)
+        heights, _, wetness, sizes = means[flat].T
+        still = flat[is_still_water(places[flat, :2], heights, wetness, sizes, side)]
+        classes[still[classes[still] == surfaces[_GROUND]]] = surfaces[WATER]
         buckets = places[:, :2] // _PIXELS
         is_own = ((buckets >= box[0]) & (buckets < box[1])).all(axis=1)
-        verdicts[rows[is_own]] = np.where(confidence < _SURE, parents[classes], classes)[is_own]
+        verdicts[rows[is_own]] = classes[is_own]
 
     def rewrite(rows: slice) -> None:
         old, piece = results.classes[rows].astype(np.intp), piece_of_cell[rows]
@@ -94,7 +107,9 @@ def _cut_into_pieces(
         kinds = kind_of_class.take(results.classes[rows].astype(np.intp), mode="clip")
         chosen = np.flatnonzero((kinds >= 0) & (results.confidence[rows] > 0))
         xyz = cells.xyz[rows].take(chosen, axis=0)
-        values = np.stack([xyz[:, 2], results.confidence[rows][chosen]], axis=1, dtype=np.float32)
+        wetness = results.wetness_of(rows, surfaces[WATER])
+        measures = xyz[:, 2], results.confidence[rows][chosen], wetness[chosen]
+        values = np.stack(measures, axis=1, dtype=np.float32)
         xyz[:, 2] = (kinds.take(chosen) + 0.5) * side  # so that each class has cubes of its own
         _, means, _, members, buckets = extension().cells_by_square(
             xyz, values, None, side, _PIXELS, 0
@@ -124,18 +139,18 @@ def _cut_into_pieces(
 def _vote(places: np.ndarray, means: np.ndarray, cell_size: float) -> tuple[np.ndarray, np.ndarray]:
     """For each piece, the kind that its object is found to be, and how surely."""
     pixels, kinds = places * [1.0, 1.0, 0.0], places[:, 2]
-    heights, confidence, cells = means.T
+    heights, confidence, _, cells = means.T
     table = radius_neighbors(pixels, pixels, 1.5, threads=1)
     own, column = np.nonzero(table < len(table))
     other = table[own, column]
     fall = (heights.take(own) - heights.take(other)) / cell_size
     is_joined = (kinds.take(own) == kinds.take(other)) & (np.abs(fall) < _DROP)
-    objects = _components(len(places), own[is_joined], other[is_joined])
+    objects = components(len(places), own[is_joined], other[is_joined])
     count = objects.max() + 1
 
     on_rim = objects.take(own) != objects.take(other)
     inner, outer, fall = own[on_rim], other[on_rim], fall[on_rim]
-    is_sheer = (fall > _DROP) & (kinds[inner] <= _WATER)
+    is_sheer = (fall > _DROP) & (kinds[inner] <= WATER)
     choices = np.select([np.abs(fall) < _STEP, is_sheer], [kinds[outer], _BUILDING], kinds[inner])
     ballots = (4 * objects[inner] + choices)[choices != kinds[inner]]
     votes = np.bincount(ballots, minlength=4 * count).reshape(count, 4)
@@ -161,16 +176,3 @@ def _widths(objects: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
         np.maximum.at(high, objects, column)
         sides.append(high - low)
     return np.hypot(*sides)
-
-
-def _components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Number the connected parts of a graph. Importing SciPy's would take longer than this does."""
-    roots = np.arange(count)
-    while (is_open := first > second).any():
-        first, second = first[is_open], second[is_open]
-        np.minimum.at(roots, first, second)
-        while ((higher := roots.take(roots)) != roots).any():
-            roots = higher
-        ends = roots.take(first), roots.take(second)
-        first, second = np.maximum(*ends), np.minimum(*ends)
-    return np.unique(roots, return_inverse=True)[1]

@@ -10,6 +10,7 @@ from kpconv.data.cells import rows_of
 from kpconv.data.labels import class_codes, classes_of
 from kpconv.data.source import Source
 from kpconv.data.subsampler import subsample_source
+from kpconv.geometry.components import components
 from kpconv.inference import objects
 from kpconv.inference.engine import Engine
 from kpconv.inference.labelling import CellResults
@@ -22,8 +23,8 @@ def square(side, middle=(150, 150)):
     return (np.abs(XY - middle) < side / 2).all(axis=1)
 
 
-def judged(z, codes, confidence, kept=slice(None), model="asprs"):
-    """The codes afterwards, and the cells' results."""
+def judged(z, codes, confidence, kept=slice(None), model="asprs", runner_up=1):
+    """The codes afterwards. The model's doubt all goes to the code `runner_up`."""
     config = load_checkpoint(model).config.replace(features=["one"], check_up=False)
     xyz = np.c_[XY, z + 0 * XY[:, 0]][kept]
     cells, _ = subsample_source(Source.of_cloud(Cloud(xyz)), config, labelled=False)
@@ -31,10 +32,10 @@ def judged(z, codes, confidence, kept=slice(None), model="asprs"):
     classes[cells.point_cells] = classes_of(codes[kept], config)
     sureness[cells.point_cells] = np.broadcast_to(confidence, len(XY))[kept]
     is_chosen = np.arange(len(config.classes)) == classes[:, None]
-    rest = (1 - sureness[:, None]) / (len(config.classes) - 1)
-    results = CellResults(classes, sureness, np.where(is_chosen, sureness[:, None], rest))
+    rest = (1 - sureness[:, None]) * (class_codes(config) == runner_up)
+    results = CellResults(classes, sureness, is_chosen * sureness[:, None] + rest)
     objects.judge_objects(cells, results, config)
-    np.testing.assert_array_equal(results.votes.argmax(axis=1), results.classes)
+    np.testing.assert_allclose(results.votes[np.arange(len(cells)), results.classes], sureness)
     return class_codes(config)[results.classes][cells.point_cells]
 
 
@@ -67,7 +68,8 @@ def test_a_blot_of_water_in_a_level_field_is_ground():
 @pytest.mark.parametrize(("confidence", "code"), [(0.55, 2), (0.9, 9)])
 def test_a_pond_below_its_banks_is_water_only_if_that_is_likely(confidence, code):
     pond = square(40)
-    found = judged(-1.0 * pond, np.where(pond, 9, 2), np.where(pond, confidence, 0.95))
+    waves = 0.1 * np.sin(XY[:, 0] / 3)
+    found = judged((waves - 1) * pond, np.where(pond, 9, 2), np.where(pond, confidence, 0.95))
     np.testing.assert_array_equal(found, np.where(pond, code, 2))
 
 
@@ -75,6 +77,49 @@ def test_a_patch_of_ground_in_a_lake_is_water():
     lake, patch = square(200), square(20)
     found = judged(-1.0 * lake, np.where(lake & ~patch, 9, 2), np.where(patch, 0.6, 0.9))
     np.testing.assert_array_equal(found, np.where(lake, 9, 2))
+
+
+ALL_GROUND = np.full(len(XY), 2)
+
+
+def test_a_level_lake_that_is_suspected_in_one_place_is_water_up_to_its_banks():
+    lake, suspected = square(115.2, (168, 168)), square(48, (168, 168))
+    ripples = np.random.default_rng(0).normal(0, 0.02, len(XY))
+    found = judged(ripples - lake, ALL_GROUND, np.where(suspected, 0.75, 0.99), runner_up=9)
+    np.testing.assert_array_equal(found, np.where(lake, 9, 2))
+
+
+@pytest.mark.parametrize(
+    ("gradient", "confidence", "runner_up", "model"),
+    [
+        pytest.param(0.002, 0.6, 9, "asprs", id="it falls by 1 in 500"),
+        pytest.param(0, 0.95, 9, "asprs", id="it is hardly suspected"),
+        pytest.param(0, 0.6, 5, "asprs", id="it may be grass"),
+        pytest.param(0, 0.6, 5, "aerial", id="the model has no water"),
+    ],
+)
+def test_a_sunken_field_stays_ground(gradient, confidence, runner_up, model):
+    z = gradient * XY[:, 0] - square(120)
+    found = judged(z, ALL_GROUND, confidence, model=model, runner_up=runner_up)
+    assert set(found) == {2}
+
+
+def test_normalised_ground_is_no_lake():
+    assert set(judged(0, ALL_GROUND, 0.6, runner_up=9)) == {2}
+
+
+def test_a_level_roof_that_is_suspected_of_being_water_is_still_a_roof():
+    top = square(28.8, (168, 168))
+    found = judged(8 * top, ALL_GROUND, np.where(top, 0.6, 0.99), runner_up=9)
+    np.testing.assert_array_equal(found, np.where(top, 6, 2))
+
+
+def test_still_water_runs_as_far_in_small_batches(monkeypatch):
+    confidence = np.where(square(48, (120, 168)), 0.75, 0.99)
+    whole = judged(5, ALL_GROUND, confidence, runner_up=9)
+    np.testing.assert_array_equal(whole == 9, square(144, (120, 168)))
+    monkeypatch.setattr(objects, "_PIECES_AT_ONCE", 1_000)
+    np.testing.assert_array_equal(judged(5, ALL_GROUND, confidence, runner_up=9), whole)
 
 
 def test_a_field_is_not_outvoted_by_the_puddle_in_it():
@@ -109,7 +154,7 @@ def test_a_file_labelled_apart_from_its_neighbour_judges_the_whole_object(
         confidence, rows = np.zeros(len(cells)), rows_of(cells.buckets[cells.bucket_owned])
         is_blot = (np.abs(cells.xyz[:, :2] - 150) < 30).all(axis=1)
         confidence[rows] = np.where(is_blot, 0.8, 0.99)[rows]
-        return CellResults(is_blot.astype(np.int16), confidence, None)
+        return CellResults(is_blot.astype(np.int16), confidence, None, wetness=0 * confidence)
 
     monkeypatch.setattr(Engine, "_decide", with_a_blot)
     land, west = Cloud(np.c_[XY, 0 * XY[:, 0]]), XY[:, 0] < 135
@@ -128,5 +173,5 @@ def test_the_components_are_scipys(edges):
     count, expected = connected_components(
         coo_matrix((np.ones(edges), (first, second)), [1000] * 2)
     )
-    found = objects._components(1000, np.r_[first, second], np.r_[second, first])
+    found = components(1000, np.r_[first, second], np.r_[second, first])
     assert found.max() + 1 == count == len(set(zip(found, expected, strict=True)))

@@ -150,6 +150,17 @@ def test_a_sea_is_water_and_its_cliffs_are_no_buildings(real_data):
     assert (found[truth == 2] == 6).mean() < 0.01
 
 
+def test_a_calm_lake_is_water_in_a_file_as_in_python(cli, real_data, tmp_path):
+    cloud = read_cloud(path := real_data / "data/surveys/train/nl_wetland.laz")
+    cli("predict", "asprs", path, "--out", tmp_path / "a.laz")
+    found, is_water = (
+        read_cloud(tmp_path / "a.laz").fields["preds"],
+        cloud.fields["classification"] == 9,
+    )
+    assert (found[is_water] == 9).mean() > 0.85 and is_water[found == 9].mean() > 0.85
+    np.testing.assert_array_equal(found, Predictor("asprs").predict(cloud).labels)
+
+
 def test_conductors_with_single_returns_are_wires_and_not_noise(real_data):
     found = labels_of(read_cloud(real_data / "data/surveys/val/ca_power_corridor_pond.laz"))
     assert (found == 14).sum() > 9000 and (found == 15).sum() > 500
