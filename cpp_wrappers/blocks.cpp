@@ -14,7 +14,8 @@
 namespace kpconv {
 namespace {
 
-constexpr double kMostCells = 1e15;  // from the origin
+constexpr double kMostCells = 1e15;   // from the origin
+constexpr double kMostColumns = 1e9;  // Their numbers have 32 bits.
 
 int64_t cell_along(Strided<double> xyz, int64_t row, int axis, const Lattice& lattice) {
     return floor_to_int(xyz(row, axis) / lattice.cell_size);
@@ -37,6 +38,8 @@ struct Columns {
             squares[axis] =
                 floor_divide(floor_to_int(most / lattice.cell_size), side) + 1 - low[axis];
         }
+        if (1.0 * squares[0] * squares[1] * side * side > kMostColumns)
+            throw std::invalid_argument("the points lie too far apart to be pooled at once");
         for (int64_t x = 0; x < squares[0] * side; ++x)
             numbers[0].push_back(
                 static_cast<int32_t>((x / side * squares[1] * side + x % side) * side));

@@ -35,7 +35,7 @@ _WHOLE_RIM = 0.9  # the confidence that a rim of one voice is worth
 _STEP, _DROP = 2, 7  # in cells: the most that a surface runs on over, and the least sheer drop
 _PIXELS = 2  # along a bucket
 _WIDEST = _PIXELS * (OBJECT_REACH - 3)  # in pixels. A wider object stays as the model gave it.
-_CELLS_AT_ONCE, _PIECES_AT_ONCE = 200_000, 100_000
+_CELLS_AT_ONCE, _PIECES_AT_ONCE, _BUCKETS_ACROSS = 200_000, 100_000, 512
 
 
 class _Pieces(NamedTuple):
@@ -121,10 +121,8 @@ def _cut_into_pieces(
         means = np.column_stack([means, np.bincount(members, minlength=len(means))])
         return rows.start + chosen, members, _Pieces(places, means.astype(np.float32), buckets)
 
-    starts = np.sort(cells.buckets[:, 2])  # A bucket's cells must be pooled together.
-    edges = [0, *starts[1 + np.flatnonzero(np.diff(starts // _CELLS_AT_ONCE))], len(cells)]
     piece_of_cell, columns = zeros((len(cells),), np.int32), [GrowingArray() for _ in range(3)]
-    spans = list(itertools.pairwise(edges))
+    spans = _compact_spans(cells)
     for span, (rows, members, pieces) in zip(spans, in_parallel(pool, spans), strict=True):
         piece_of_cell[slice(*span)] = -1
         piece_of_cell[rows] = columns[0].rows + members
@@ -134,6 +132,14 @@ def _cut_into_pieces(
         release(piece_of_cell)
     places, means, buckets = (column.finish() for column in columns)
     return _Pieces(places, means, buckets[np.lexsort(buckets.T[1::-1])]), piece_of_cell
+
+
+def _compact_spans(cells: Cells) -> list[tuple[int, int]]:
+    """Ranges of rows that hold whole buckets, and lie close: pooling takes memory for their box."""
+    x, y, starts, _ = cells.buckets[np.argsort(cells.buckets[:, 2])].T
+    groups = np.stack([starts // _CELLS_AT_ONCE, x // _BUCKETS_ACROSS, y // _BUCKETS_ACROSS])
+    edges = starts[1:][np.diff(groups).any(axis=0)]
+    return list(itertools.pairwise([0, *edges.tolist(), len(cells)]))
 
 
 def _vote(places: np.ndarray, means: np.ndarray, cell_size: float) -> tuple[np.ndarray, np.ndarray]:

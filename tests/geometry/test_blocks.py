@@ -51,6 +51,12 @@ def test_cells_are_those_of_grid_subsampling(cloud, steps):
     np.testing.assert_array_equal(votes[inverse], expected.labels[expected.inverse])
 
 
+def test_a_box_of_too_many_columns_is_refused():
+    xyz, channels = np.array([[0, 0, 0], [2e5, 2e5, 0]]), np.zeros((2, 0), np.float32)
+    with pytest.raises(ValueError, match="too far apart"):
+        native.cells_by_square(xyz, channels, None, CELL, SIDE, 0)
+
+
 def test_the_order_of_the_points_changes_no_digit_of_a_cell():
     rng = np.random.default_rng(0)
     xyz, channels = (6e6 + rng.random((5000, 3))).round(3), np.zeros((5000, 0), np.float32)

@@ -167,6 +167,25 @@ def test_a_file_labelled_apart_from_its_neighbour_judges_the_whole_object(
         assert set(read_cloud(written).fields["preds"]) == codes
 
 
+@pytest.mark.parametrize("command", ["predict", "deliver"])
+def test_two_surveys_far_apart_in_one_folder_get_the_labels_that_each_gets_alone(
+    cli, tile, tmp_path, command
+):
+    is_west = tile.xyz[:, 0] < np.median(tile.xyz[:, 0])
+    for name, shift in (("a", 0), ("b", 200_000)):
+        cloud = Cloud(tile.xyz + np.array([shift, shift, 0]))
+        write_cloud(tmp_path / f"in/{name}/{name}_west.laz", cloud[is_west])
+        write_cloud(tmp_path / f"in/{name}/{name}_east.laz", cloud[~is_west])
+    start = ["predict", "asprs"] if command == "predict" else ["deliver"]
+    field = "preds" if command == "predict" else "classification"
+    labels = []
+    for folder, out in (("in", "both"), ("in/b", "alone")):
+        cli(*start, tmp_path / folder, "--out", tmp_path / out)
+        (written,) = (tmp_path / out).rglob("b_west.laz")
+        labels.append(read_cloud(written).fields[field])
+    np.testing.assert_array_equal(*labels)
+
+
 @pytest.mark.parametrize("edges", [0, 300, 700, 3000])
 def test_the_components_are_scipys(edges):
     first, second = np.random.default_rng(edges).integers(1000, size=(2, edges))
