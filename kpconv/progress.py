@@ -64,3 +64,7 @@ def progress(title: str) -> Iterator[Report]:
 def printable(text: str) -> str:
     """With control characters escaped: a name from a user's file must not drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def count_clouds(count: int) -> str:
+    return "1 cloud" if count == 1 else f"{count:,} clouds"

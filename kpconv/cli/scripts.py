@@ -156,7 +156,11 @@ def _compare(models: list[tuple[str, Path]], runs: list["Scores"], pool: bool, j
         overall = {
             key: groups[0][key] if len(groups) == 1 else None for key in ("mean", "deviation")
         }
-        result = {"runs": [scores.as_dict() for scores in runs], **overall, "groups": groups}
+        each = [
+            {"name": name, "path": str(path), **scores.as_dict()}
+            for (name, path), scores in zip(models, runs, strict=True)
+        ]
+        result = {"runs": each, **overall, "groups": groups}
         pooled = {"pooled": pool_scores(runs).as_dict()} if pool else {}
         print_json(result | pooled | {"differences": differences(settings)})
         return

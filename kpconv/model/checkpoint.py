@@ -22,6 +22,16 @@ START = "start_chkp.tar"  # the model that a fine-tuning is held to
 _ARRAY = "numpy array"  # marks a tensor that is to be read back as a NumPy array
 
 
+def last_is_best(config: Config) -> bool:
+    """Whether a run keeps its last weights as its best, whatever they score.
+
+    A few held-out labels cannot tell a better model from a luckier one, and a test set must not
+    choose the model that it scores.
+    """
+    are_few = config.holdout_shape == "squares" and not config.best_by
+    return not config.val_data and (are_few or config.val_folders == "test")
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     config: Config
@@ -35,7 +45,8 @@ class Checkpoint:
     is_original: bool = False  # whether it was translated from KPConv-PyTorch's
 
     def describe(self) -> str:
-        kind = {BEST: "best ", CURRENT: "last "}.get(self.path.name, "")
+        best = "last " if last_is_best(self.config) else "best "
+        kind = {BEST: best, CURRENT: "last "}.get(self.path.name, "")
         return f"{kind}checkpoint (epoch {self.epoch})"
 
     def without_paths(self) -> "Checkpoint":

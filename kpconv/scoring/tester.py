@@ -34,7 +34,7 @@ from kpconv.model.loading import (
     network_for,
 )
 from kpconv.nn.networks import with_outputs_of
-from kpconv.progress import progress
+from kpconv.progress import count_clouds, progress
 from kpconv.runtime import choose_device
 from kpconv.scoring.instances import InstanceJudge
 from kpconv.scoring.results import SUBMISSION, all_codes, pack_submission, write_clouds
@@ -110,8 +110,8 @@ class ModelTester:
     ) -> Scores:
         voting, submitted = plan_voting(votes, self._engine.config), []
         if voting.protocol != "single":
-            message = "Testing %s clouds: %s. That is about %.0f times the work of --votes 1."
-            _log.info(message, f"{len(sources):,}", voting.words, voting.work)
+            message = "Testing %s: %s. That is about %.0f times the work of --votes 1."
+            _log.info(message, count_clouds(len(sources)), voting.words, voting.work)
         points = 0
         with progress("Testing") as report:
             results = self._engine.label_all(sources, votes, labelled=True)
@@ -178,7 +178,8 @@ def score_model(
     tester = ModelTester(network_for(checkpoint), config, model, device)
     sources, where = scored_sources(model, tester._engine, data, votes, split)
     scores = tester._score(sources, votes, judge_for(task_for(config)), out, ply)
-    return replace(scores, protocol=f"{scores.protocol}, on {where}")
+    # The count shows a benchmark's split that is only partly there.
+    return replace(scores, protocol=f"{scores.protocol}, on {where} ({count_clouds(len(sources))})")
 
 
 def scored_sources(

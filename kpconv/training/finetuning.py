@@ -129,6 +129,8 @@ def _lasting_classes(old: Config, new: Config, is_built_in: bool) -> dict[str, l
 def match_classes(old: Config, new: Config) -> dict[str, str]:
     """The old class of each new one: that with its name, or else with its first code."""
     by_code = {codes[0]: name for name, codes in old.classes.items() if name not in new.classes}
+    if new.task == "classification":  # Its codes only count its folders.
+        by_code = {}
     matches = {n: n if n in old.classes else by_code.get(c[0]) for n, c in new.classes.items()}
     return {name: match for name, match in matches.items() if match is not None}
 

@@ -19,6 +19,7 @@ from kpconv.datasets.dataset import Dataset
 from kpconv.datasets.registry import dataset_for, dataset_of_clouds
 from kpconv.datasets.user import refuse_shared_files
 from kpconv.errors import DataError, SettingsError
+from kpconv.progress import count_clouds
 from kpconv.tasks import task_for
 from kpconv.training.instances import with_instance_facts
 from kpconv.training.own_code import name_of
@@ -177,7 +178,7 @@ def _describe(config: Config, training: CloudSet, validation: CloudSet, held_out
         sizes = f"{len(training):,} shapes", f"{len(validation):,} held-out shapes"
     else:
         counts = training.class_points
-        clouds = "1 cloud" if len(training) == 1 else f"{len(training):,} clouds"
+        clouds = count_clouds(len(training))
         held_points = validation.class_points.sum()
         sizes = f"{counts.sum():,} points in {clouds}", f"{held_points:,} held-out points"
     shares = zip(label_names(config), counts / counts.sum(), strict=True)

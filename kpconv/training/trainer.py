@@ -20,7 +20,7 @@ from kpconv.errors import ModelError, SettingsError
 from kpconv.inference.engine import Engine
 from kpconv.io.formats import PathLike
 from kpconv.metrics import Scores
-from kpconv.model.checkpoint import BEST, CURRENT, START, Checkpoint
+from kpconv.model.checkpoint import BEST, CURRENT, START, Checkpoint, last_is_best
 from kpconv.model.loading import load_checkpoint, load_weights, own_network, uncompiled
 from kpconv.model.settings_file import write_settings
 from kpconv.progress import Report, duration, progress
@@ -303,12 +303,7 @@ class ModelTrainer:
         headline = self._validation.headline(scores, self._ranks.from_first(logs))
         name, score, is_best = headline.name, headline.score, headline.matches(self._best_score)
         self._score = score if math.isfinite(score) else None
-        if not self.config.val_data:
-            # A few held-out labels cannot tell a better model from a luckier one, and a test set
-            # must not choose the model that it scores.
-            are_few = self.config.holdout_shape == "squares" and not self.config.best_by
-            is_best |= are_few or self.config.val_folders == "test"
-        if is_best:
+        if is_best or last_is_best(self.config):
             self._best_score = score
             if schedule.epoch == 1:  # A run must never have weights and no way to continue.
                 self._save_progress(self._training.copy_potentials())
@@ -323,7 +318,7 @@ class ModelTrainer:
             duration(schedule.seconds),
             name,
             score,
-            " (best)" if is_best else "",
+            " (best)" if is_best and not last_is_best(self.config) else "",
             100 * waiting,
         )
         return scores

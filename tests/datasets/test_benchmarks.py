@@ -170,6 +170,8 @@ def test_several_runs_give_a_spread_and_folds_are_pooled(cli, demo_run, tmp_path
     cli(tmp_path / "fold", "--demo", *options, program=script("S3DIS"))
     runs, out = [demo_run("S3DIS"), tmp_path / "fold"], ["--out", tmp_path, "--no-ply"]
     result = cli(*runs, "--pool", "--json", *out, program=score_models).json
+    assert [run["path"] for run in result["runs"]] == list(map(str, runs))
+    assert result["runs"][1]["protocol"].endswith("on S3DIS's Area_2 (1 cloud)")
     mious = [run["miou"] for run in result["runs"]]
     assert result["mean"]["miou"] == pytest.approx(np.mean(mious))
     assert result["deviation"]["miou"] == pytest.approx(np.std(mious, ddof=1))

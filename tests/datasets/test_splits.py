@@ -56,8 +56,9 @@ def test_split_folders_may_be_named_one_by_one(tmp_path):
 def test_test_shapes_neither_choose_the_weights_nor_are_scored_with_the_rest(cli, tmp_path):
     write_shapes(root := tmp_path / "data", "{name}/{split}")
     short = ["--epochs", 4, "--set", "steps_per_epoch=2", "--set", "val_steps=1"]
-    cli("train", root, "--recipe", "classification", "--out", tmp_path / "run", *short)
-    assert load_checkpoint(tmp_path / "run").epoch == 4
+    said = cli("train", root, "--recipe", "classification", "--out", tmp_path / "run", *short)
+    assert load_checkpoint(tmp_path / "run").describe() == "last checkpoint (epoch 4)"
+    assert "(best)" not in said.err
     for data in ([], [root]):
         assert np.sum(cli("test", tmp_path / "run", *data, "--json").json["confusion"]) == 4
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from viewing import write_strokes
 
-from kpconv import Predictor, read_cloud, write_cloud
+from kpconv import Config, Predictor, read_cloud, write_cloud
 from kpconv.model.loading import load_checkpoint
-from kpconv.training.finetuning import inherited_settings
+from kpconv.training.finetuning import inherited_settings, match_classes
 
 OLD_CLASSES = [[2], [3, 4, 5], [6], [1, 14, 15, 64]]
 
@@ -43,3 +43,11 @@ def test_edits_of_a_delivery_fine_tune_the_models_own_classes(tile, tmp_path):
     edits = write_strokes(tmp_path / "e.json", delivered, strokes, {"shed": [23]})
     start, given = load_checkpoint("asprs"), {"train_data": tmp_path / "a.laz", "edits": edits}
     assert inherited_settings(start, {}, given)["classes"] == start.config.classes | {"shed": [23]}
+
+
+def test_a_classifiers_classes_are_matched_by_name_and_not_by_their_folders_order():
+    old, new = (
+        Config(task="classification", classes=names)
+        for names in (["airplane", "bottle", "chair"], ["chair", "guitar", "table"])
+    )
+    assert match_classes(old, new) == {"chair": "chair"}
