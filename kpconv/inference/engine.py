@@ -229,13 +229,13 @@ class Engine:
     def _from_tiles(self, name: str, cells: Cells, tiles: FusedTiles, result: Result) -> Pieces:
         assert isinstance(self.net, KPFCNN)
         plan = Plan(self.net, with_head=result != "embedding")
-        water = int(surface_classes(self.config)[WATER])
 
         def finish(outputs: np.ndarray) -> np.ndarray:
             if result == "probabilities":
                 return plan.probabilities(outputs)
             if result == "best":
                 probabilities = plan.probabilities(outputs)
+                water = int(surface_classes(self.config)[WATER])
                 columns = *best_classes(probabilities), share_of_water(probabilities, water)
                 ways = plan.head_values(outputs, TO_CENTRE).T if self.config.instance_sizes else ()
                 return np.stack([*columns, *ways], axis=1, dtype=np.float32)
