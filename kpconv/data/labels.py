@@ -203,6 +203,12 @@ def class_codes(scheme: ClassScheme) -> np.ndarray:
     return codes.astype(np.uint8 if codes.min() >= 0 and codes.max() <= 255 else np.int32)
 
 
+def class_with_code(scheme: ClassScheme, code: int) -> int:
+    """The place of the class whose predictions carry that code, or -1."""
+    codes = [group[0] for group in scheme.classes.values()]
+    return codes.index(code) if code in codes else -1
+
+
 def is_among(codes: np.ndarray, listed: Collection[int]) -> np.ndarray:
     """As np.isin, which takes ten times as long for the bytes that LAS has."""
     if codes.dtype == np.uint8:

@@ -14,6 +14,7 @@ from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.batches import prefetch
 from kpconv.data.cells import CellCounts, Cells
+from kpconv.data.labels import class_with_code
 from kpconv.data.shapes import Shape, ShapeSubsampler, takes_whole_shapes
 from kpconv.data.source import Source
 from kpconv.data.subsampler import Margins, Part, Subsampler, subsample_source
@@ -35,7 +36,7 @@ from kpconv.inference.labelling import (
     share_of_water,
 )
 from kpconv.inference.mosaics import plan_mosaics
-from kpconv.inference.objects import WATER, judge_objects, surface_classes
+from kpconv.inference.objects import WATER_CODE, judge_objects
 from kpconv.inference.shapes import label_shapes
 from kpconv.inference.tiles import Tiles
 from kpconv.inference.voting import plan_voting
@@ -235,7 +236,7 @@ class Engine:
                 return plan.probabilities(outputs)
             if result == "best":
                 probabilities = plan.probabilities(outputs)
-                water = int(surface_classes(self.config)[WATER])
+                water = class_with_code(self.config, WATER_CODE)
                 columns = *best_classes(probabilities), share_of_water(probabilities, water)
                 ways = plan.head_values(outputs, TO_CENTRE).T if self.config.instance_sizes else ()
                 return np.stack([*columns, *ways], axis=1, dtype=np.float32)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kpconv.data.cells import Cells, buckets_within, rows_of
-from kpconv.data.labels import class_codes
+from kpconv.data.labels import class_with_code
 from kpconv.geometry import radius_neighbors
 from kpconv.geometry.components import components
 from kpconv.geometry.extension import extension
@@ -27,8 +27,9 @@ from kpconv.runtime import in_parallel
 from kpconv.settings import CellSettings
 from kpconv.specs import OBJECT_REACH
 
-_GROUND, WATER, _BUILDING, _BRIDGE = range(4)
-_SURFACE_CODES = (2, 9, 6, 17)
+_GROUND, _WATER, _BUILDING, _BRIDGE = range(4)
+WATER_CODE = 9
+_SURFACE_CODES = (2, WATER_CODE, 6, 17)
 _PARENT_CODES = {9: 2, 17: 6, 14: 1, 15: 1, 7: 1, 18: 1}
 _SURE = 0.6  # the confidence that a rare class needs
 _WHOLE_RIM = 0.9  # the confidence that a rim of one voice is worth
@@ -46,22 +47,18 @@ class _Pieces(NamedTuple):
     buckets: np.ndarray  # as those of cells
 
 
-def surface_classes(settings: CellSettings) -> np.ndarray:
-    """The places of ground, water, building and bridge among the classes; -1 for one they lack."""
-    codes = class_codes(settings).tolist()
-    return np.array([codes.index(code) if code in codes else -1 for code in _SURFACE_CODES])
-
-
 def judge_objects(cells: Cells, results: CellResults, settings: CellSettings) -> None:
     """Change the results in place. A cell's old class and its new one swap their probabilities."""
-    place_of = {code: place for place, code in enumerate(class_codes(settings).tolist())}
-    surfaces, parents = surface_classes(settings), np.arange(len(settings.classes))
-    for code, parent in _PARENT_CODES.items():
-        if code in place_of and parent in place_of:
-            parents[place_of[code]] = place_of[parent]
+    surfaces = np.array([class_with_code(settings, code) for code in _SURFACE_CODES])
+    parents = np.arange(len(settings.classes))
+    for codes in _PARENT_CODES.items():
+        rare, parent = (class_with_code(settings, code) for code in codes)
+        if rare >= 0 and parent >= 0:
+            parents[rare] = parent
 
-    pieces, piece_of_cell = _cut_into_pieces(cells, results, surfaces, settings.bucket_size)
-    verdicts, side = zeros((len(pieces.places),), np.int16), settings.bucket_size / _PIXELS
+    side = settings.bucket_size / _PIXELS
+    pieces, piece_of_cell = _cut_into_pieces(cells, results, surfaces, side)
+    verdicts = zeros((len(pieces.places),), np.int16)
 
     def judge(box: np.ndarray) -> None:
         near = buckets_within(pieces.buckets, box[0] - OBJECT_REACH, box[1] + OBJECT_REACH)
@@ -70,10 +67,10 @@ def judge_objects(cells: Cells, results: CellResults, settings: CellSettings) ->
         kinds, confidence = _vote(places, means, settings.cell_size)
         classes = np.where(surfaces[kinds] < 0, surfaces[places[:, 2]], surfaces[kinds])
         classes = np.where(confidence < _SURE, parents[classes], classes)
-        flat = np.flatnonzero(places[:, 2] <= WATER)
+        flat = np.flatnonzero(places[:, 2] <= _WATER)
         heights, _, wetness, sizes = means[flat].T
         still = flat[is_still_water(places[flat, :2], heights, wetness, sizes, side)]
-        classes[still[classes[still] == surfaces[_GROUND]]] = surfaces[WATER]
+        classes[still[classes[still] == surfaces[_GROUND]]] = surfaces[_WATER]
         buckets = places[:, :2] // _PIXELS
         is_own = ((buckets >= box[0]) & (buckets < box[1])).all(axis=1)
         verdicts[rows[is_own]] = classes[is_own]
@@ -96,10 +93,10 @@ def judge_objects(cells: Cells, results: CellResults, settings: CellSettings) ->
 
 
 def _cut_into_pieces(
-    cells: Cells, results: CellResults, surfaces: np.ndarray, bucket_size: float
+    cells: Cells, results: CellResults, surfaces: np.ndarray, side: float
 ) -> tuple[_Pieces, np.ndarray]:
     """The pieces, and each cell's piece or -1. `surfaces` are the classes that they are of."""
-    side, kind_of_class = bucket_size / _PIXELS, np.full(surfaces.max() + 2, -1)
+    kind_of_class = np.full(surfaces.max() + 2, -1)
     kind_of_class[surfaces[surfaces >= 0]] = np.flatnonzero(surfaces >= 0)
 
     def pool(bounds: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, _Pieces]:
@@ -107,7 +104,7 @@ def _cut_into_pieces(
         kinds = kind_of_class.take(results.classes[rows].astype(np.intp), mode="clip")
         chosen = np.flatnonzero((kinds >= 0) & (results.confidence[rows] > 0))
         xyz = cells.xyz[rows].take(chosen, axis=0)
-        wetness = results.wetness_of(rows, surfaces[WATER])
+        wetness = results.wetness_of(rows, surfaces[_WATER])
         measures = xyz[:, 2], results.confidence[rows][chosen], wetness[chosen]
         values = np.stack(measures, axis=1, dtype=np.float32)
         xyz[:, 2] = (kinds.take(chosen) + 0.5) * side  # so that each class has cubes of its own
@@ -156,7 +153,7 @@ def _vote(places: np.ndarray, means: np.ndarray, cell_size: float) -> tuple[np.n
 
     on_rim = objects.take(own) != objects.take(other)
     inner, outer, fall = own[on_rim], other[on_rim], fall[on_rim]
-    is_sheer = (fall > _DROP) & (kinds[inner] <= WATER)
+    is_sheer = (fall > _DROP) & (kinds[inner] <= _WATER)
     choices = np.select([np.abs(fall) < _STEP, is_sheer], [kinds[outer], _BUILDING], kinds[inner])
     ballots = (4 * objects[inner] + choices)[choices != kinds[inner]]
     votes = np.bincount(ballots, minlength=4 * count).reshape(count, 4)
