@@ -128,3 +128,7 @@ kinds:
   photon_noise: {count: 20, land: dense, faults: [add_photon_noise], side: 100, density: [2, 20]}
   strips_apart: {count: 10, land: dense, faults: [misalign_strips], side: 110, density: [2, 16]}
   town_strips_apart: {count: 8, land: gardens, faults: [misalign_strips], side: 90, density: [4, 20]}
+  blurred_hill_towns: {count: 36, land: streets, faults: [blur_positions], side: 240, density: [0.3, 1.5],
+    edits: [add_hills, add_hills, add_terraces, add_embankment, add_hall, add_house, add_house, add_house, add_house]}
+  blurred_earthworks: {count: 36, land: lowland, faults: [blur_positions], side: 420, density: [0.12, 0.8],
+    edits: [add_hills, add_quarry, add_cliff, add_terraces, add_embankment, add_heap, add_house]}

@@ -21,7 +21,7 @@ from kpconv.datasets.simulator.scene import (
     WIRE,
     Scene,
 )
-from kpconv.datasets.simulator.training_tiles import write_tiles
+from kpconv.datasets.simulator.training_tiles import make_tile, plan_tiles, read_source, write_tiles
 from kpconv.errors import SettingsError
 
 SEEDS = range(4)
@@ -141,6 +141,16 @@ def test_both_of_two_misaligned_strips_are_ground():
     assert (np.abs(z - z[neighbor]) > 0.14).mean() > 0.05
 
 
+def test_blurred_positions_make_a_slope_rougher_than_level_ground():
+    roughness = []
+    for slope in (0, 2):
+        land = plain()
+        land.xyz[:, 2] = slope * land.xyz[:, 0]
+        x, _, z = edited(0, "blur_positions", land=land).xyz.T
+        roughness.append((z - slope * x).std())
+    assert 0.02 < roughness[0] < roughness[1] / 2
+
+
 def test_ground_along_a_river_may_be_water(tmp_path):
     write_cloud(tmp_path / "a.laz", plain(side=40))
     river = River(course=[(0, 20), (40, 20)], half_width=5)
@@ -161,6 +171,18 @@ def test_writing_tiles_resumes_and_gives_the_same_tiles(tmp_path):
     write_tiles(recipe, tmp_path, tmp_path / "tiles", workers=1)
     assert kept.stat().st_mtime_ns == written
     np.testing.assert_array_equal(read_cloud(lost).xyz, before.xyz)
+
+
+def test_tiles_of_one_land_lie_at_different_heights(tmp_path):
+    write_cloud(tmp_path / "town.laz", plain(side=40))
+    (tmp_path / "recipe.yaml").write_text(
+        RECIPE.replace("2, land: town, edits: [add_pond]", "6, land: town")
+    )
+    recipe = read_recipe(tmp_path / "recipe.yaml")
+    real, *planned = plan_tiles(recipe, tmp_path)
+    source = read_source(recipe, real.source)
+    heights = [np.median(make_tile(recipe, tile, source).xyz[:, 2]) for tile in planned]
+    assert np.ptp(heights) > 3
 
 
 @pytest.mark.parametrize(("right", "wrong"), [("add_pond", "add_pool"), ("land: town", "land: x")])

@@ -68,6 +68,12 @@ def misalign_strips(scene: Scene) -> None:
         scene.keep(is_moved == is_second)
 
 
+def blur_positions(scene: Scene) -> None:
+    """An old sensor's wide beam errs sideways more than in height, so steep ground looks rough."""
+    scene.xyz[:, :2] += scene.rng.normal(0, scene.draw(0.1, 0.4), scene.xy.shape)
+    scene.xyz[:, 2] += scene.rng.normal(0, scene.draw(0.03, 0.12), len(scene.xyz))
+
+
 def give_wires_single_returns(scene: Scene) -> None:
     """As where an echo from a wire ends the pulse, or the numbers were lost on the way."""
     is_line = np.isin(scene.codes, (WIRE, PYLON))

@@ -4,7 +4,7 @@ import multiprocessing
 import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from kpconv.io.formats import write_cloud
 from kpconv.runtime import available_cores
 
 _WIDEST = 450  # metres
+# Real seas all lie near zero, so a model would learn where they fall in its cells.
+_HIGHEST_LIFT = 10  # metres
 _SPARE_PULSES = 6  # A square keeps this many times too many, for a sensor's pattern to pick from.
 _TILES_PER_JOB = 16  # A job reads its real tile once; smaller jobs share the cores more evenly.
 
@@ -78,6 +80,7 @@ def make_tile(recipe: Recipe, tile: PlannedTile, real: RealTile | None) -> Cloud
     edits = None if kind.edits is None else [EDITS[name] for name in kind.edits]
     strays = [name for name, chance in recipe.stray_faults.items() if rng.random() < chance]
     faults = [EDITS[name] for name in dict.fromkeys(kind.faults + strays)]
+    land = replace(land, xyz=land.xyz + np.array([0, 0, rng.uniform(0, _HIGHEST_LIFT)]))
     return rebuild(land, seed, density, edits, faults)
 
 
