@@ -9,6 +9,7 @@ from kpconv.datasets.simulator.training_tiles import write_tiles
 from kpconv.model.catalogue import BUILT_IN
 from kpconv.model.loading import load_checkpoint
 from kpconv.model.settings_file import read_settings
+from kpconv.runtime import claim_process
 from kpconv.training.runs import resume_run, start_run
 
 
@@ -36,6 +37,7 @@ def main() -> None:
     parser.add_argument("--tiles-only", action="store_true", help="write the tiles, and stop")
     parser.add_argument("--workers", type=int, help="processes that write tiles; one for each core")
     arguments = parser.parse_args()
+    claim_process()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     data, tiles, run = arguments.data, arguments.work / "tiles", arguments.work / "run"
 
