@@ -30,7 +30,7 @@ def train(run: Path, tiles: Path, data: Path, start: str | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="a folder for the training tiles and the run")
+    parser.add_argument("work", type=Path, help="a folder for the tiles, the run and the model")
     parser.add_argument("--data", type=Path, required=True, help="with aerial/ and surveys/ in it")
     parser.add_argument("--start", metavar="MODEL", help="weights to begin with, such as asprs")
     parser.add_argument("--install", action="store_true", help="make the result the built-in")
@@ -46,8 +46,13 @@ def main() -> None:
     if arguments.tiles_only:
         return
     train(run, tiles, data, arguments.start)
-    if arguments.install:
-        load_checkpoint(run, last=True).without_paths().save(BUILT_IN["asprs"].weights)
+    # The run's own validation is a few crops, so its "best" weights are only the luckiest.
+    model = load_checkpoint(run, last=True)
+    if model.epoch < model.config.epochs:
+        raise SystemExit("The training is not finished. Run the same command again to resume it.")
+    path = BUILT_IN["asprs"].weights if arguments.install else arguments.work / "asprs.tar"
+    model.without_paths().save(path)
+    logging.info("The model is %s.", path)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,48 @@
+"""The script that rebuilds the built-in model."""
+
+import importlib
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kpconv.model.loading import load_checkpoint
+
+
+@pytest.fixture
+def rebuild(trained, tmp_path, monkeypatch):
+    """Runs the script with `trained` as its run, and `installed.tar` as the built-in model."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "train_scripts")
+    script = importlib.import_module("train_asprs")
+    shutil.copytree(trained, tmp_path / "run")
+    for step in ("claim_process", "write_training_tiles", "train"):
+        monkeypatch.setattr(script, step, lambda *_: [])
+    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    built_in = SimpleNamespace(weights=tmp_path / "installed.tar")
+    monkeypatch.setattr(script, "BUILT_IN", {"asprs": built_in})
+
+    def run(*options):
+        monkeypatch.setattr("sys.argv", ["train_asprs.py", str(tmp_path), "--data", ".", *options])
+        script.main()
+
+    return run
+
+
+@pytest.mark.parametrize(("options", "name"), [([], "asprs.tar"), (["--install"], "installed.tar")])
+def test_a_finished_run_gives_its_last_weights(rebuild, trained, tmp_path, options, name):
+    rebuild(*options)
+    assert [path.name for path in tmp_path.glob("*.tar")] == [name]
+    model = load_checkpoint(tmp_path / name)
+    assert model.config.train_data == []
+    torch.testing.assert_close(model.weights, load_checkpoint(trained, last=True).weights)
+
+
+def test_a_stopped_run_does_not_replace_the_built_in_model(rebuild, tmp_path):
+    last = load_checkpoint(tmp_path / "run", last=True)
+    replace(last, config=last.config.replace(epochs=last.epoch + 1)).save(last.path)
+    with pytest.raises(SystemExit, match="not finished"):
+        rebuild("--install")
+    assert not list(tmp_path.glob("*.tar"))
