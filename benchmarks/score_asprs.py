@@ -30,6 +30,12 @@ _RARE = ("water", "bridge", "wire", "low_noise", "high_noise")
 _FEWEST_POINTS = 500  # of a rare class, for a file's IoU to count
 _FILTERS = ("smrf", "csf")
 _FAULTS = ("clean", "cloud", "photon_noise", "strips_apart", "ridge")
+_LIFTS = (0, 0.8, 1.6, 2.4, 3.2, 4)  # metres, through the height of a context cell
+_LEVEL_THINGS = {
+    "cr_sea_cliffs_west": "water",
+    "ca_power_corridor_pond": "water",
+    "de_river_bridges": "bridge",
+}
 
 
 def unlabelled(cloud: Cloud) -> Cloud:
@@ -155,6 +161,20 @@ def score_faults(predictor: Predictor, folder: Path) -> None:
         print(f"{name}: ground error {wrong.mean():.1%}; {_ious(tally)}")
 
 
+def score_heights(predictor: Predictor, folder: Path) -> None:
+    """Water and decks are level, so their scores change with where they fall among the cells."""
+    for tile, name in _LEVEL_THINGS.items():
+        cloud, ious = read_cloud(folder / f"{tile}.laz"), []
+        truth = classes_of(cloud.fields["classification"], CLASSES)
+        for lift in _LIFTS:
+            lifted = replace(unlabelled(cloud), xyz=cloud.xyz + np.array([0, 0, lift]))
+            tally = Tally(CLASSES)
+            tally.add(truth, classes_of(predictor.predict(lifted).labels, CLASSES))
+            ious.append(tally.scores().iou[name] or 0)
+        spread = f"{min(ious):.2f} to {max(ious):.2f}, mean {np.mean(ious):.2f}"
+        print(f"{tile}, raised by 0 to {_LIFTS[-1]} m: {name} {spread}")
+
+
 def plain_scenes() -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Made here and not by the simulator, which the model knows."""
     rng = np.random.default_rng(0)
@@ -180,6 +200,7 @@ def main() -> None:
     score_aerial(predictor, data / "aerial/val")
     score_noise(predictor, data / "awkward")
     score_faults(predictor, data / "awkward/surveys")
+    score_heights(predictor, data / "surveys/val")
     for name, xyz, truth in plain_scenes():
         right = predictor.predict(Cloud(xyz)).labels == truth
         print(f"{name}: {right.mean():.1%} right; {right[truth == truth.max()].mean():.1%} of it")
