@@ -27,6 +27,8 @@ crop_shape: cylinder
 crop_radius: 9
 sampling: tempered
 class_weights: [0.85, 0.7, 1, 1, 1.4, 3, 2, 2, 1, 1]
+# Without it, pylons and bridges have too few points to be learnt in good time.
+lovasz_weight: 0.5
 crops_per_batch: 8
 batch_points: 20000
 neighbor_limits: [16, 24, 28, 28, 26]
@@ -34,13 +36,13 @@ augment_scale: [0.85, 1.2]
 augment_noise: 0.01
 augment_returns_drop: 0.3
 batch_norm_momentum: 0.02
-learning_rate: 0.003
+learning_rate: 0.004
 weight_decay: 0.03
 warmup: 0.02
 steps_per_epoch: 500
 val_steps: 8
-epochs: 24
-checkpoint_every: 4
+epochs: 120
+checkpoint_every: 10
 average_weights: 0.998
 frozen_norms: 0.3
 # A run that starts from a model is free to leave its answers.
