@@ -146,7 +146,7 @@ class Engine:
         if self.config.judge_objects:
             judge_objects(cells, results, self.config)
         if self.config.check_airborne and all(part.lacks_unit for part in parts):
-            check_unit(name, cells, results, self._mean_confidence)
+            check_unit(name, cells, results, self.config, self._mean_confidence)
         if self.config.instance_sizes:
             results = results._replace(instances=self._instances(name, cells, wanted, results))
 

@@ -174,6 +174,15 @@ def test_a_file_with_no_unit_is_said_to_be_read_in_metres(cli, tile, tmp_path):
     assert "read in metres" not in given.err
 
 
+@pytest.mark.parametrize("model", ["asprs", "aerial"])
+def test_a_power_line_in_unstated_metres_is_not_taken_for_feet(real_data, model, monkeypatch):
+    monkeypatch.setattr("kpconv.inference.feet._MOST_DOUBT", 0)
+    monkeypatch.setattr("kpconv.inference.feet._CLEARLY_BETTER", 0)  # Its heights alone decide.
+    xyz = read_cloud(real_data / "data/surveys/val/nl_power_line_3.laz").xyz
+    under_the_line = Cloud(xyz[xyz[:, 1] < np.median(xyz[:, 1])])
+    assert (Predictor(model).predict(under_the_line).labels == 2).mean() > 0.5
+
+
 def test_a_forest_in_unstated_feet_is_refused(cli, real_data, tmp_path):
     cloud = read_cloud(real_data / "data/surveys/val/us_mountain_roads.laz")
     cloud = cloud[(cloud.xyz[:, :2] < np.median(cloud.xyz[:, :2], axis=0)).all(axis=1)]
