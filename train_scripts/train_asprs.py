@@ -4,28 +4,46 @@ import argparse
 import logging
 from pathlib import Path
 
+from ruamel.yaml import YAML
+
 from kpconv.datasets.simulator.recipe import read_recipe
 from kpconv.datasets.simulator.training_tiles import write_tiles
+from kpconv.io.files import write_text
 from kpconv.model.catalogue import BUILT_IN
 from kpconv.model.loading import load_checkpoint
 from kpconv.model.settings_file import read_settings
 from kpconv.runtime import claim_process
 from kpconv.training.runs import resume_run, start_run
 
+SETTINGS, TILES = (Path(__file__).with_name(name) for name in ("asprs.yaml", "asprs_tiles.yaml"))
+
+
+def keep_recipe(work: Path) -> None:
+    """A work folder keeps the recipe that it began with, since its tiles and run are of that."""
+    work.mkdir(parents=True, exist_ok=True)
+    for path in (SETTINGS, TILES):
+        if not (kept := work / path.name).exists():
+            write_text(kept, path.read_text(encoding="utf-8"))
+        if YAML(typ="safe").load(kept) != YAML(typ="safe").load(path):
+            raise SystemExit(f"{path} differs from {kept}. Undo the change, or name a new folder.")
+
 
 def write_training_tiles(data: Path, tiles: Path, workers: int | None = None) -> list[Path]:
     """Write those tiles of asprs_tiles.yaml that the folder `tiles` still lacks."""
-    recipe = read_recipe(Path(__file__).with_name("asprs_tiles.yaml"))
-    return write_tiles(recipe, data, tiles, workers)
+    return write_tiles(read_recipe(TILES), data, tiles, workers)
+
+
+def is_finished(run: Path) -> bool:
+    last = load_checkpoint(run, last=True)
+    return last.epoch >= last.config.epochs
 
 
 def train(run: Path, tiles: Path, data: Path, start: str | None) -> None:
-    settings = read_settings(Path(__file__).with_name("asprs.yaml"))
-    settings |= {"train_data": tiles, "val_data": [data / "surveys/val", data / "aerial/val"]}
-    if run.exists():
-        resume_run(run, {"epochs": settings["epochs"]}, None, None)
-    else:
-        start_run(settings, run, finetune=start)
+    if not run.exists():
+        folders = {"train_data": tiles, "val_data": [data / "surveys/val", data / "aerial/val"]}
+        start_run(read_settings(SETTINGS) | folders, run, finetune=start)
+    elif not is_finished(run):
+        resume_run(run, {}, None, None)
 
 
 def main() -> None:
@@ -41,17 +59,17 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     data, tiles, run = arguments.data, arguments.work / "tiles", arguments.work / "run"
 
+    keep_recipe(arguments.work)
     written = write_training_tiles(data, tiles, arguments.workers)
     logging.info("%s has its %d tiles.", tiles, len(written))
     if arguments.tiles_only:
         return
     train(run, tiles, data, arguments.start)
-    # The run's own validation is a few crops, so its "best" weights are only the luckiest.
-    model = load_checkpoint(run, last=True)
-    if model.epoch < model.config.epochs:
+    if not is_finished(run):
         raise SystemExit("The training is not finished. Run the same command again to resume it.")
     path = BUILT_IN["asprs"].weights if arguments.install else arguments.work / "asprs.tar"
-    model.without_paths().save(path)
+    # The run's own validation is a few crops, so its "best" weights are only the luckiest.
+    load_checkpoint(run, last=True).without_paths().save(path)
     logging.info("The model is %s.", path)
 
 

@@ -46,3 +46,20 @@ def test_a_stopped_run_does_not_replace_the_built_in_model(rebuild, tmp_path):
     with pytest.raises(SystemExit, match="not finished"):
         rebuild("--install")
     assert not list(tmp_path.glob("*.tar"))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("asprs.yaml", "cell_size: 0.3", "cell_size: 0.4"),
+        ("asprs_tiles.yaml", "count: 4", "count: 5"),
+    ],
+)
+def test_a_rebuild_does_not_go_on_with_another_recipe(rebuild, tmp_path, name, old, new):
+    rebuild("--tiles-only")
+    kept = tmp_path / name
+    kept.write_text("# A comment is no change.\n" + kept.read_text("utf-8"), "utf-8")
+    rebuild("--tiles-only")
+    kept.write_text(kept.read_text("utf-8").replace(old, new), "utf-8")
+    with pytest.raises(SystemExit, match=f"{name} differs from"):
+        rebuild()
