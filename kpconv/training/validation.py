@@ -19,6 +19,7 @@ from kpconv.errors import SettingsError
 from kpconv.geometry.arguments import to_numpy
 from kpconv.inference.engine import Engine
 from kpconv.metrics import Scores
+from kpconv.model.checkpoint import last_is_best
 from kpconv.nn.losses import CrossEntropy, OwnLoss
 from kpconv.nn.outputs import logits_of
 from kpconv.nn.plan import plan_for
@@ -77,8 +78,18 @@ class ValidationPass:
         name, score = self._engine.task.headline(scores)
         return Headline(name, score or 0, is_cost=False)
 
+    def _repeats_its_crops(self) -> bool:
+        """Scores that choose the model must compare, or the easiest crops would choose it.
+
+        Where the last weights are used anyway, new crops let the votes cover the data.
+        """
+        config = self._engine.config
+        return config.dataset is None and not last_is_best(config)
+
     def run(self, epoch: int, most_seconds: float) -> tuple[Scores, dict[str, str]]:
         """The scores, and a line for each of the task's logs."""
+        if self._repeats_its_crops():
+            self.loader.sampler.potentials, epoch = None, 0
         net, ranks, start = self._engine.net, self._ranks, time.monotonic()
         ranks.share_buffers(net)
         batches = self.loader.epoch(epoch, 0, ranks.rank, self._engine.device)
@@ -127,9 +138,8 @@ class LossValidationPass(ValidationPass):
         super().__init__(engine, loader, ranks, folder)
         self._loss = loss
 
-    def run(self, epoch: int, most_seconds: float) -> tuple[Scores, dict[str, str]]:
-        self.loader.sampler.potentials = None
-        return super().run(0, most_seconds)
+    def _repeats_its_crops(self) -> bool:
+        return True
 
     def _usual_headline(self, scores: Scores) -> Headline:
         return Headline("loss", scores.details["loss"], is_cost=True)

@@ -2,6 +2,7 @@ import dataclasses
 import errno
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -101,6 +102,18 @@ def test_a_run_folder_has_the_originals_files(trained, survey):
     np.testing.assert_array_equal(predictions.fields["class"], tile.fields["classification"])
     voted = predictions[predictions.fields["preds"] >= 0]
     assert (voted.fields["preds"] == voted.fields["class"]).mean() > 0.8
+
+
+@pytest.mark.parametrize(("folder", "distinct_scores"), [("val", 1), ("test", 3)])
+def test_only_scores_that_choose_the_best_are_of_the_same_crops(
+    survey, tmp_path, folder, distinct_scores
+):
+    shutil.copytree(survey / "train", tmp_path / "data/train")
+    shutil.copytree(survey / "val", tmp_path / "data" / folder)
+    data = {"train_data": tmp_path / "data", "val_data": [], "val_steps": 1}
+    learning_nothing = {"learning_rate": 1e-12, "epochs": 3, "steps_per_epoch": 1}
+    train(survey, tmp_path / "run", PointMlp, **data, **learning_nothing)
+    assert len(set((tmp_path / "run/val_IoUs.txt").read_text().splitlines())) == distinct_scores
 
 
 def test_a_network_of_ones_own_trains_tests_and_predicts(survey, tmp_path, tile):
