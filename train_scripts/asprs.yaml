@@ -16,7 +16,7 @@ features: [one, returns, above_terrain, ground_and_gaps]
 # The default network, with three more blocks and wider coarse levels.
 network: kpconvd_context
 architecture: [
-  stem_slim, cell_pool, kpconvd_slim, kpconvd_slim, cell_pool, kpconvd_slim,
+  stem, cell_pool, kpconvd_slim, kpconvd_slim, cell_pool, kpconvd_slim,
   context, kpconvd_slim, kpconvd_slim, cell_pool, kpconvd_slim, kpconvd_slim,
   nearest_upsample, unary, kpconvd_slim, nearest_upsample, unary, kpconvd_slim,
   nearest_upsample, unary, kpconvd_slim, nearest_upsample, unary,
