@@ -36,12 +36,13 @@ augment_scale: [0.85, 1.2]
 augment_noise: 0.01
 augment_returns_drop: 0.3
 batch_norm_momentum: 0.02
-learning_rate: 0.004
+learning_rate: 0.003
 weight_decay: 0.03
 warmup: 0.02
 steps_per_epoch: 500
 val_steps: 8
-epochs: 120
+# Enough for a run that starts from a model. See docs/built-in.md.
+epochs: 32
 checkpoint_every: 10
 average_weights: 0.998
 frozen_norms: 0.3

@@ -2,20 +2,26 @@
 
 import argparse
 import logging
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from ruamel.yaml import YAML
 
 from kpconv.datasets.simulator.recipe import read_recipe
 from kpconv.datasets.simulator.training_tiles import write_tiles
 from kpconv.io.files import write_text
 from kpconv.model.catalogue import BUILT_IN
+from kpconv.model.checkpoint import Checkpoint
 from kpconv.model.loading import load_checkpoint
 from kpconv.model.settings_file import read_settings
+from kpconv.nn.networks import LAST_LAYER
 from kpconv.runtime import claim_process
 from kpconv.training.runs import resume_run, start_run
 
 SETTINGS, TILES = (Path(__file__).with_name(name) for name in ("asprs.yaml", "asprs_tiles.yaml"))
+# Classes are not as common in real surveys as in the tiles. These were chosen on validation.
+ODDS = {"ground": 0.7, "water": 0.55, "bridge": 1.4, "other": 1.5}
 
 
 def keep_recipe(work: Path) -> None:
@@ -46,6 +52,13 @@ def train(run: Path, tiles: Path, data: Path, start: str | None) -> None:
         resume_run(run, {}, None, None)
 
 
+def with_odds(model: Checkpoint) -> Checkpoint:
+    """The model with the odds of its classes multiplied by ODDS."""
+    shifts = torch.tensor([ODDS.get(name, 1.0) for name in model.config.classes]).log()
+    _, bias = LAST_LAYER
+    return replace(model, weights=model.weights | {bias: model.weights[bias] + shifts})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the tiles, the run and the model")
@@ -68,8 +81,9 @@ def main() -> None:
     if not is_finished(run):
         raise SystemExit("The training is not finished. Run the same command again to resume it.")
     path = BUILT_IN["asprs"].weights if arguments.install else arguments.work / "asprs.tar"
-    # The run's own validation is a few crops, so its "best" weights are only the luckiest.
-    load_checkpoint(run, last=True).without_paths().save(path)
+    # The run validates on a few crops, so its score says little, and its "best" is the luckiest.
+    last = replace(load_checkpoint(run, last=True), score=None)
+    with_odds(last).without_paths().save(path)
     logging.info("The model is %s.", path)
 
 

@@ -1,6 +1,7 @@
 """The script that rebuilds the built-in model."""
 
 import importlib
+import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ def rebuild(trained, tmp_path, monkeypatch):
     for step in ("claim_process", "write_training_tiles", "train"):
         monkeypatch.setattr(script, step, lambda *_: [])
     monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    monkeypatch.setattr(script, "ODDS", {"building": 3})
     built_in = SimpleNamespace(weights=tmp_path / "installed.tar")
     monkeypatch.setattr(script, "BUILT_IN", {"asprs": built_in})
 
@@ -32,12 +34,16 @@ def rebuild(trained, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("options", "name"), [([], "asprs.tar"), (["--install"], "installed.tar")])
-def test_a_finished_run_gives_its_last_weights(rebuild, trained, tmp_path, options, name):
+def test_a_finished_run_gives_its_last_weights_with_new_odds(
+    rebuild, trained, tmp_path, options, name
+):
     rebuild(*options)
     assert [path.name for path in tmp_path.glob("*.tar")] == [name]
     model = load_checkpoint(tmp_path / name)
-    assert model.config.train_data == []
-    torch.testing.assert_close(model.weights, load_checkpoint(trained, last=True).weights)
+    assert model.config.train_data == [] and model.score is None
+    wanted = load_checkpoint(trained, last=True).weights
+    wanted["head.2.bias"][list(model.config.classes).index("building")] += math.log(3)
+    torch.testing.assert_close(model.weights, wanted)
 
 
 def test_a_stopped_run_does_not_replace_the_built_in_model(rebuild, tmp_path):
