@@ -184,7 +184,10 @@ def _conclude(
         typer.echo(format_changes(changes))
     typer.echo(summary)
     if failures:
-        lines = [f"  {path}: {reason}" for path, reason in failures.items()]
+        lines = [
+            f"  {reason}" if reason.startswith(str(path)) else f"  {path}: {reason}"
+            for path, reason in failures.items()
+        ]
         raise DataError("\n".join([f"{len(lines)} of the files failed:", *lines]))
 
 

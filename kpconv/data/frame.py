@@ -24,6 +24,7 @@ _EARTH_RADII = (6.35e6, 6.39e6)
 _LONGITUDE_AND_LATITUDE, _EARTH_CENTRED = "EPSG:4979", "EPSG:4978"
 _MOST_STRETCH = 0.02  # that a projection may have and be taken as true to scale
 _FEWEST_TO_JUDGE = 100  # points
+LOCAL_REACH = 10_000  # metres. Coordinates farther from their origin are those of a map.
 UPRIGHT = (0, 1, 2)
 
 
@@ -117,7 +118,10 @@ def frame_of(cloud: Cloud, reading: Reading) -> Frame:
     if cloud.crs and not reading.force_unit:
         east, north = _stretch(cloud.crs, *middle[:2].round(-3))
         scales = (scales[0] / east, scales[1] / north, scales[2])
-    if reading.check_up and reading.crop_shape == "cylinder" and len(sample) >= _FEWEST_TO_JUDGE:
+    # The sample of a large file is a slice of it, and a slice of a forest looks like a wall.
+    is_on_a_map = reading.up == "z" and abs(middle[2]) < LOCAL_REACH < np.abs(middle[:2]).min()
+    can_judge = reading.crop_shape == "cylinder" and len(sample) >= _FEWEST_TO_JUDGE
+    if reading.check_up and can_judge and not is_on_a_map:
         _check_upright(cloud.name, sample * scales, reading.up)
     return Frame(scales, axes)
 

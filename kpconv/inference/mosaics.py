@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kpconv.crs import horizontal_system
-from kpconv.data.frame import frame_of
+from kpconv.data.frame import LOCAL_REACH, frame_of
 from kpconv.data.source import Footprint, Source
 from kpconv.errors import KPConvError
 from kpconv.io.formats import read_chunks, read_extent
@@ -24,7 +24,6 @@ from kpconv.settings import CellSettings
 
 # Files that overlap more are other scans of one place, or have local coordinates.
 _MOST_OVERLAP = 0.25
-_LOCAL_REACH = 10_000  # metres. Coordinates farther from their origin are those of a map.
 # It bounds the temporary disk, and the work that an interruption loses.
 MOST_POINTS_IN_A_MOSAIC = 50_000_000
 
@@ -124,7 +123,7 @@ def _extent(source: Source, settings: CellSettings, trust_header: bool) -> _Exte
 
 
 def _is_georeferenced(crs: str | None, box: np.ndarray) -> bool:
-    return bool(crs) or bool(np.abs(box).max() > _LOCAL_REACH)
+    return bool(crs) or bool(np.abs(box).max() > LOCAL_REACH)
 
 
 def stand_alone(boxes: np.ndarray, crs: str | None) -> list[bool]:

@@ -14,7 +14,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from test_delivery import US_FOOT, save_las
 
-from kpconv import Config, Predictor, make_batch, read_cloud, write_cloud
+from kpconv import Cloud, Config, Predictor, make_batch, read_cloud, write_cloud
+from kpconv.data.frame import frame_of
 from kpconv.datasets.simulator import simulate_survey
 from kpconv.errors import DataError
 
@@ -242,6 +243,35 @@ def test_a_cloud_on_its_side_is_refused_until_up_is_given(cli, tile, tmp_path):
     cli(*command, "--set", "up=y")
     upright = Predictor("aerial").predict(tile).labels
     assert np.array_equal(read_cloud(tmp_path / "b.ply").fields["preds"], upright)
+
+
+def forest_in_scan_lines(lines, along):
+    """Each line is a profile through the trees, so a few of them look like a wall."""
+    rng, count = np.random.default_rng(0), lines * along
+    heights = rng.uniform(0, 20, count) * (rng.random(count) < 0.8)
+    return np.c_[np.arange(lines).repeat(along) * 2.0, rng.uniform(0, 100, count), heights]
+
+
+def test_a_files_first_scan_lines_do_not_decide_which_way_is_up(cli, tmp_path):
+    xyz = forest_in_scan_lines(50, 1000)
+    for name, shift in (("a", 0), ("b", 100)):
+        write_cloud(tmp_path / f"tiles/{name}.laz", Cloud(xyz + np.array([shift, 0, 0])))
+    cli("deliver", tmp_path / "tiles", "--out", tmp_path / "out", "--set", "check_airborne=false")
+    assert len(list(tmp_path.glob("out/dtm/*.tif"))) == 2
+
+
+def test_a_slice_of_a_map_is_upright():
+    """As the first chunk of a large file is."""
+    xyz, reading = forest_in_scan_lines(1, 2000), Config(crop_shape="cylinder")
+    assert frame_of(Cloud(xyz + np.array([6e5, 5e6, 300])), reading).axes == (0, 1, 2)
+    with pytest.raises(DataError, match="up=x"):
+        frame_of(Cloud(xyz + np.array([300, 6e5, 5e6])), reading)
+
+
+def test_a_file_that_fails_is_named_once(cli, tile, tmp_path):
+    write_cloud(tmp_path / "tiles/aside.laz", Cloud(tile.xyz[:, [1, 2, 0]]))
+    said = cli("deliver", tmp_path / "tiles", "--out", tmp_path / "out", status=2).err
+    assert "--set up=y" in said and said.splitlines()[-1].count("aside.laz") == 1
 
 
 def test_normals_turn_with_their_points(tile):

@@ -38,7 +38,8 @@ def extent(path: Path) -> tuple[Cloud, np.ndarray, int] | None:
     (high, low), slack = container.header["box"].T, np.abs(container.header["scales"])
     if not (len(xyz) and ((xyz >= low - slack) & (xyz <= high + slack))[:, :2].all()):
         return None
-    return _cloud(xyz, {}, stated, path), np.array([low, high]), file.count
+    # The first points are a scan line or two, which would be judged to lie on their side.
+    return _cloud(xyz[:1], {}, stated, path), np.array([low, high]), file.count
 
 
 def read(path: Path, columns: Sequence[str]) -> Iterator[Cloud]:
