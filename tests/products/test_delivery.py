@@ -173,7 +173,7 @@ def test_odd_tiles_do_not_stop_the_rest(cli, tile, tmp_path):
     delivered = files_in(tmp_path / "out/laz")
     assert delivered[:2] == ["no_crs.laz", "no_ground.laz"]
     for name in ("three.laz", "none.laz", "broken.laz"):
-        assert (name in delivered) != (f"  {tmp_path / 'in' / name}: " in said.err)
+        assert (name in delivered) != (f"\n  {tmp_path / 'in' / name} " in said.err)
     assert read_raster(tmp_path / "out/dtm/no_ground.tif")[0].mask.all()
     assert "broken.laz" in (tmp_path / "out/report.html").read_text()
 
