@@ -119,7 +119,8 @@ def frame_of(cloud: Cloud, reading: Reading) -> Frame:
         east, north = _stretch(cloud.crs, *middle[:2].round(-3))
         scales = (scales[0] / east, scales[1] / north, scales[2])
     # The sample of a large file is a slice of it, and a slice of a forest looks like a wall.
-    is_on_a_map = reading.up == "z" and abs(middle[2]) < LOCAL_REACH < np.abs(middle[:2]).min()
+    x, y, z = np.abs(middle * scales)
+    is_on_a_map = reading.up == "z" and z < LOCAL_REACH < min(x, y)
     can_judge = reading.crop_shape == "cylinder" and len(sample) >= _FEWEST_TO_JUDGE
     if reading.check_up and can_judge and not is_on_a_map:
         _check_upright(cloud.name, sample * scales, reading.up)

@@ -264,6 +264,8 @@ def test_a_slice_of_a_map_is_upright():
     """As the first chunk of a large file is."""
     xyz, reading = forest_in_scan_lines(1, 2000), Config(crop_shape="cylinder")
     assert frame_of(Cloud(xyz + np.array([6e5, 5e6, 300])), reading).axes == (0, 1, 2)
+    high_in_feet = Cloud(xyz + np.array([6e5, 5e6, 12_000]), units=(0.3048,) * 3)
+    assert frame_of(high_in_feet, reading).axes == (0, 1, 2)
     with pytest.raises(DataError, match="up=x"):
         frame_of(Cloud(xyz + np.array([300, 6e5, 5e6])), reading)
 
