@@ -63,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the tiles, the run and the model")
     parser.add_argument("--data", type=Path, required=True, help="with aerial/ and surveys/ in it")
-    parser.add_argument("--start", metavar="MODEL", help="weights to begin with, such as asprs")
+    parser.add_argument("--start", metavar="MODEL", default="asprs", help="first weights, or none")
     parser.add_argument("--install", action="store_true", help="make the result the built-in")
     parser.add_argument("--tiles-only", action="store_true", help="write the tiles, and stop")
     parser.add_argument("--workers", type=int, help="processes that write tiles; one for each core")
@@ -77,7 +77,7 @@ def main() -> None:
     logging.info("%s has its %d tiles.", tiles, len(written))
     if arguments.tiles_only:
         return
-    train(run, tiles, data, arguments.start)
+    train(run, tiles, data, None if arguments.start == "none" else arguments.start)
     if not is_finished(run):
         raise SystemExit("The training is not finished. Run the same command again to resume it.")
     path = BUILT_IN["asprs"].weights if arguments.install else arguments.work / "asprs.tar"

@@ -46,6 +46,14 @@ def test_a_finished_run_gives_its_last_weights_with_new_odds(
     torch.testing.assert_close(model.weights, wanted)
 
 
+@pytest.mark.parametrize(("options", "start"), [([], "asprs"), (["--start", "none"], None)])
+def test_a_rebuild_starts_from_the_built_in_model(rebuild, monkeypatch, options, start):
+    starts = []
+    monkeypatch.setattr("train_asprs.train", lambda *arguments: starts.append(arguments[-1]))
+    rebuild(*options)
+    assert starts == [start]
+
+
 def test_a_stopped_run_does_not_replace_the_built_in_model(rebuild, tmp_path):
     last = load_checkpoint(tmp_path / "run", last=True)
     replace(last, config=last.config.replace(epochs=last.epoch + 1)).save(last.path)
