@@ -179,7 +179,7 @@ def plain_scenes() -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Made here and not by the simulator, which the model knows."""
     rng = np.random.default_rng(0)
     for density in (1, 8):
-        for side in (70, 200):
+        for side in (70, 200, 280):
             xy = rng.uniform(-side / 2 - 40, side / 2 + 40, ((side + 80) ** 2 * density, 2))
             roof = (np.abs(xy) < side / 2).all(axis=1)
             z = 8 * roof + rng.normal(0, 0.02, len(xy))

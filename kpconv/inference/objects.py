@@ -3,7 +3,7 @@
 An object is a connected surface of one class, and its rim votes on it. Where the surface runs on
 into another class, the rim votes for that class; where ground ends in a sheer drop, for building;
 and elsewhere for the object as it is. The rim wins if it is surer than the model. Ground that is
-then part of a level sheet of water becomes water.
+part of a wide roof then becomes building, and ground in a level sheet of water becomes water.
 
 A rare class stays only where the model is sure of it, and otherwise gives way to its parent.
 Classes are known by their LAS codes.
@@ -22,6 +22,7 @@ from kpconv.geometry.extension import extension
 from kpconv.inference.labelling import CellResults
 from kpconv.inference.still_water import is_still_water
 from kpconv.inference.tiles import plan_tiles
+from kpconv.inference.wide_roofs import is_on_a_roof
 from kpconv.io.disk import GrowingArray, release, row_slices, take, zeros
 from kpconv.runtime import in_parallel
 from kpconv.settings import CellSettings
@@ -47,6 +48,14 @@ class _Pieces(NamedTuple):
     buckets: np.ndarray  # as those of cells
 
 
+class _Contacts(NamedTuple):
+    """Each pair of pieces in one pixel or in two that touch, both ways round."""
+
+    own: np.ndarray
+    other: np.ndarray
+    fall: np.ndarray  # from `own` down to `other`, in cells
+
+
 def judge_objects(cells: Cells, results: CellResults, settings: CellSettings) -> None:
     """Change the results in place. A cell's old class and its new one swap their probabilities."""
     surfaces = np.array([class_with_code(settings, code) for code in _SURFACE_CODES])
@@ -64,7 +73,9 @@ def judge_objects(cells: Cells, results: CellResults, settings: CellSettings) ->
         near = buckets_within(pieces.buckets, box[0] - OBJECT_REACH, box[1] + OBJECT_REACH)
         rows = rows_of(pieces.buckets[near])
         places, means = take(pieces.places, rows), take(pieces.means, rows)
-        kinds, confidence = _vote(places, means, settings.cell_size)
+        contacts = _contacts(places, means[:, 0], settings.cell_size)
+        kinds, confidence = _vote(places, means, contacts)
+        kinds[_is_ground_on_a_roof(places, means, contacts)] = _BUILDING
         classes = np.where(surfaces[kinds] < 0, surfaces[places[:, 2]], surfaces[kinds])
         classes = np.where(confidence < _SURE, parents[classes], classes)
         flat = np.flatnonzero(places[:, 2] <= _WATER)
@@ -139,14 +150,34 @@ def _compact_spans(cells: Cells) -> list[tuple[int, int]]:
     return list(itertools.pairwise([0, *edges.tolist(), len(cells)]))
 
 
-def _vote(places: np.ndarray, means: np.ndarray, cell_size: float) -> tuple[np.ndarray, np.ndarray]:
-    """For each piece, the kind that its object is found to be, and how surely."""
-    pixels, kinds = places * [1.0, 1.0, 0.0], places[:, 2]
-    heights, confidence, _, cells = means.T
+def _contacts(places: np.ndarray, heights: np.ndarray, cell_size: float) -> _Contacts:
+    pixels = places * [1.0, 1.0, 0.0]
     table = radius_neighbors(pixels, pixels, 1.5, threads=1)
     own, column = np.nonzero(table < len(table))
     other = table[own, column]
-    fall = (heights.take(own) - heights.take(other)) / cell_size
+    return _Contacts(own, other, (heights.take(own) - heights.take(other)) / cell_size)
+
+
+def _is_ground_on_a_roof(places: np.ndarray, means: np.ndarray, contacts: _Contacts) -> np.ndarray:
+    """Water counts as ground here, since a level roof is taken for either."""
+    (own, other, fall), kinds = contacts, places[:, 2]
+    _, confidence, wetness, _ = means.T
+    is_building, is_bridge = kinds == _BUILDING, kinds == _BRIDGE
+    is_seam = is_building.take(own) != is_building.take(other)
+    runs_on = np.abs(fall) < np.where(is_seam, _STEP, _DROP)
+    runs_on &= ~(is_bridge.take(own) | is_bridge.take(other))
+    # A doubt between ground and water is no reason to believe in a roof.
+    confidence = np.where(kinds == _GROUND, confidence + wetness, confidence)
+    buckets = places[:, :2] // _PIXELS
+    return is_on_a_roof(buckets, is_building, confidence, own[runs_on], other[runs_on])
+
+
+def _vote(
+    places: np.ndarray, means: np.ndarray, contacts: _Contacts
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each piece, the kind that its object is found to be, and how surely."""
+    (own, other, fall), kinds = contacts, places[:, 2]
+    _, confidence, _, cells = means.T
     is_joined = (kinds.take(own) == kinds.take(other)) & (np.abs(fall) < _DROP)
     objects = components(len(places), own[is_joined], other[is_joined])
     count = objects.max() + 1

@@ -47,6 +47,36 @@ def test_an_island_of_ground_on_a_roof_joins_the_roof(model):
     np.testing.assert_array_equal(found, np.where(roof, 6, 2))
 
 
+@pytest.mark.parametrize("code", [2, 9])
+@pytest.mark.parametrize(("side", "confidence"), [(150, 0.8), (30, 0.98)], ids=["wide", "sure"])
+def test_a_roof_outweighs_an_island_that_its_rim_cannot_outvote(side, confidence, code):
+    roof, island = square(270), square(side)
+    codes = np.select([island, roof], [code, 6], 2)
+    found = judged(8 * roof, codes, np.where(island, confidence, 0.99))
+    np.testing.assert_array_equal(found, np.where(roof, 6, 2))
+
+
+def test_a_hilltop_stays_ground_beside_a_roof_that_is_flush_with_it():
+    roof, hill = square(100, (100, 150)), XY[:, 0] > 150
+    codes = np.where(roof, 6, 2)
+    np.testing.assert_array_equal(judged(8 * (roof | hill), codes, 0.98), codes)
+
+
+def test_a_deck_stays_a_bridge_beside_a_roof_that_is_flush_with_it():
+    roof, deck = square(100, (100, 150)), square(20, (160, 150))
+    codes = np.select([roof, deck], [6, 17], 2)
+    np.testing.assert_array_equal(judged(8 * (roof | deck), codes, 0.99), codes)
+
+
+def test_a_roof_reaches_as_far_in_small_batches(monkeypatch):
+    codes = np.where(XY[:, 0] < 60, 6, 2)
+    confidence = np.where(codes == 6, 0.99, 0.51)
+    whole = judged(8, codes, confidence)
+    assert 170 < XY[whole == 6, 0].max() < 200
+    monkeypatch.setattr(objects, "_PIECES_AT_ONCE", 500)
+    np.testing.assert_array_equal(judged(8, codes, confidence), whole)
+
+
 def test_a_courtyard_stays_ground():
     roof = square(100) & ~square(30)
     codes = np.where(roof, 6, 2)
