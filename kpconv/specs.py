@@ -13,7 +13,9 @@ Link = Literal["balls", "cells", "samples"]
 SHAPE_TASKS = ("classification", "part_segmentation")
 # Seen from above, cells are stored in squares of this side. Context cells are cubes of it.
 BUCKET_IN_CELLS = 16
-OBJECT_REACH = 32  # in buckets: how far the land around a cell has a say in its object's class
+# In buckets: how far the land around a cell has a say in its object's class. Surfaces are judged
+# first, then specks against those, and last the forest floor where neither is left.
+OBJECT_REACH = 32 + 11 + 2
 INSTANCE_REACH = 22  # the same for an instance, in the radii of its class's typical one
 # The head, and the field of a batch, with each cell's way to the centre of its instance. The head
 # gives it in buckets.

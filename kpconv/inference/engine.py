@@ -14,7 +14,6 @@ from kpconv.cloud import Cloud
 from kpconv.config import Config
 from kpconv.data.batches import prefetch
 from kpconv.data.cells import CellCounts, Cells
-from kpconv.data.labels import class_with_code
 from kpconv.data.shapes import Shape, ShapeSubsampler, takes_whole_shapes
 from kpconv.data.source import Source
 from kpconv.data.subsampler import Margins, Part, Subsampler, subsample_source
@@ -28,15 +27,16 @@ from kpconv.inference.feet import check_unit
 from kpconv.inference.fused_tiles import FusedTiles
 from kpconv.inference.instances import find_instances
 from kpconv.inference.labelling import (
+    KEPT_CODES,
     CellResults,
     Instances,
     Labelling,
     Mosaic,
     best_classes,
-    share_of_water,
+    share_of_code,
 )
 from kpconv.inference.mosaics import plan_mosaics
-from kpconv.inference.objects import WATER_CODE, judge_objects
+from kpconv.inference.objects import judge_objects
 from kpconv.inference.shapes import label_shapes
 from kpconv.inference.tiles import Tiles
 from kpconv.inference.voting import plan_voting
@@ -164,7 +164,7 @@ class Engine:
             return CellResults.of_votes(self.task, cells, votes)
         # One tile decides a cell, so the votes need not wait on disk for others.
         best = self._add_up(name, cells, cutting, "best")
-        return CellResults(best[:, 0], best[:, 1], None, to_centres=best[:, 3:], wetness=best[:, 2])
+        return CellResults(best[:, 0], best[:, 1], None, to_centres=best[:, 4:], kept=best[:, 2:4])
 
     def _instances(self, name: str, cells: Cells, wanted: Cells, results: CellResults) -> Instances:
         """Those of the cells that are owned, from the votes of all that are `wanted`."""
@@ -211,7 +211,7 @@ class Engine:
 
         Outputs and embeddings have the sum of the weights as one more column.
         """
-        sums = np.zeros((0, 3 if result == "best" else len(self.config.classes)), np.float32)
+        sums = np.zeros((0, 4 if result == "best" else len(self.config.classes)), np.float32)
         with progress(name) as report, evaluating(self.net):
             if isinstance(cutting, FusedTiles):
                 pieces = self._from_tiles(name, cells, cutting, result)
@@ -236,8 +236,8 @@ class Engine:
                 return plan.probabilities(outputs)
             if result == "best":
                 probabilities = plan.probabilities(outputs)
-                water = class_with_code(self.config, WATER_CODE)
-                columns = *best_classes(probabilities), share_of_water(probabilities, water)
+                kept = (share_of_code(probabilities, code, self.config) for code in KEPT_CODES)
+                columns = *best_classes(probabilities), *kept
                 ways = plan.head_values(outputs, TO_CENTRE).T if self.config.instance_sizes else ()
                 return np.stack([*columns, *ways], axis=1, dtype=np.float32)
             values = plan.logits(outputs) if result == "outputs" else outputs

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from kpconv.data.cells import CellCounts, Cells, Role
-from kpconv.data.labels import class_codes
+from kpconv.data.labels import class_codes, class_with_code
 from kpconv.data.source import Source
 from kpconv.io.disk import release, zeros
 from kpconv.runtime import in_parallel
+from kpconv.settings import ClassScheme
 from kpconv.tasks.task import Tally, Task
+
+KEPT_CODES = (2, 9)  # Judging objects needs the probabilities of ground and water everywhere.
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class CellResults(NamedTuple):
     votes: np.ndarray | None  # (M, classes): weighted sums of probabilities, if they were asked for
     to_centres: np.ndarray | None = None  # (M, 3), if the pass that gave the classes gave them too
     instances: Instances | None = None
-    wetness: np.ndarray | None = None  # the probability of water, kept where the votes are not
+    kept: np.ndarray | None = None  # the probabilities of KEPT_CODES, where the votes are not
 
     @classmethod
     def of_votes(cls, task: Task, cells: Cells, votes: np.ndarray) -> "CellResults":
@@ -65,14 +68,14 @@ class CellResults(NamedTuple):
         list(in_parallel(decide, task.scored_together(len(votes))))
         return cls(classes, confidence, votes)
 
-    def wetness_of(self, rows: slice, water: int) -> np.ndarray:
-        """The probability of water. `water` is the place of that class, or -1 if there is none."""
-        if self.wetness is not None:
-            return self.wetness[rows]
+    def probability(self, rows: slice | np.ndarray, code: int, scheme: ClassScheme) -> np.ndarray:
+        """That of one of KEPT_CODES, or zero if no class has the code."""
+        if self.kept is not None:
+            return self.kept[rows, KEPT_CODES.index(code)]
         assert self.votes is not None
-        wetness = share_of_water(self.votes[rows], water)
+        shares = share_of_code(self.votes[rows], code, scheme)
         release(self.votes)
-        return wetness
+        return shares
 
 
 def best_classes(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,8 +84,9 @@ def best_classes(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return classes, _share_of(classes, probabilities)
 
 
-def share_of_water(votes: np.ndarray, water: int) -> np.ndarray:
-    return votes[:, water] / _totals(votes) if water >= 0 else np.zeros(len(votes), np.float32)
+def share_of_code(votes: np.ndarray, code: int, scheme: ClassScheme) -> np.ndarray:
+    place = class_with_code(scheme, code)
+    return votes[:, place] / _totals(votes) if place >= 0 else np.zeros(len(votes), np.float32)
 
 
 def _share_of(classes: np.ndarray, votes: np.ndarray) -> np.ndarray:

@@ -90,6 +90,49 @@ def test_ground_with_a_sheer_drop_all_round_is_a_roof_unless_the_model_is_sure(c
     assert set(found[top]) == {code} and set(found[~top]) == {2}
 
 
+@pytest.mark.parametrize(
+    ("side", "height", "code"),
+    [(30, 4, 6), (30, 0, 2), (200, 4, 6)],
+    ids=["a skylight", "a light well", "far from any ground"],
+)
+def test_a_speck_among_roofs_is_ground_only_at_the_level_of_ground_nearby(side, height, code):
+    roof, speck = square(side), square(2.4)
+    found = judged(np.where(speck, height, 10 * roof), np.where(roof & ~speck, 6, 2), 0.97)
+    assert set(found[speck]) == {code} and set(found[~roof]) == {2}
+
+
+@pytest.mark.parametrize(
+    ("height", "gradient", "code"),
+    [(6, 0, 5), (0, 0, 2), (0, 0.8, 2)],
+    ids=["in the crown", "under it", "under it on a slope"],
+)
+def test_a_speck_in_a_tree_is_not_ground_if_it_stands_above_the_land(height, gradient, code):
+    crown, speck = square(14.4), square(2.4)
+    z = gradient * XY[:, 0] + np.where(speck, height, 15 * crown)
+    found = judged(z, np.where(crown & ~speck, 5, 2), 0.97)
+    assert set(found[speck]) == {code} and set(found[~crown]) == {2}
+
+
+ECHOES = (np.round((XY - 0.45) / 0.9) % 16 == 2).all(axis=1)  # one in every third bucket
+
+
+@pytest.mark.parametrize(
+    ("code", "confidence", "runner_up", "expected"),
+    [(5, 0.9, 2, 2), (5, 0.97, 2, 5), (5, 0.7, 6, 5), (7, 0.9, 2, 7)],
+    ids=["it may be ground", "hardly", "it may be a roof", "it is noise"],
+)
+def test_the_lowest_echo_of_a_dense_forest_is_ground(code, confidence, runner_up, expected):
+    codes, sureness = np.where(ECHOES, code, 5), np.where(ECHOES, confidence, 0.99)
+    found = judged(20 * ~ECHOES, codes, sureness, runner_up=runner_up)
+    np.testing.assert_array_equal(found, np.where(ECHOES, expected, 5))
+
+
+def test_a_shrub_beside_known_ground_stays_a_shrub():
+    shrub = square(9.6, (148.8, 148.8))
+    codes = np.where(shrub, 5, 2)
+    np.testing.assert_array_equal(judged(shrub, codes, np.where(shrub, 0.7, 1), runner_up=2), codes)
+
+
 def test_a_blot_of_water_in_a_level_field_is_ground():
     found = judged(0, np.where(square(40), 9, 2), np.where(square(40), 0.8, 0.95))
     assert set(found) == {2}
@@ -171,7 +214,7 @@ def test_the_size_of_the_batches_changes_nothing(monkeypatch):
     z, confidence = rng.choice([0, 0, 0, 5], (30, 30))[*blocks], rng.uniform(0.4, 1, len(XY))
     codes = rng.choice([2, 2, 9, 6, 17, 5], (30, 30))[*blocks]
     whole = judged(z, codes, confidence)
-    monkeypatch.setattr(objects, "_CELLS_AT_ONCE", 5_000)
+    monkeypatch.setattr(objects.pieces, "_CELLS_AT_ONCE", 5_000)
     monkeypatch.setattr(objects, "_PIECES_AT_ONCE", 5_000)
     np.testing.assert_array_equal(judged(z, codes, confidence), whole)
     assert (whole != codes).mean() > 0.02
@@ -184,7 +227,9 @@ def test_a_file_labelled_apart_from_its_neighbour_judges_the_whole_object(
         confidence, rows = np.zeros(len(cells)), rows_of(cells.buckets[cells.bucket_owned])
         is_blot = (np.abs(cells.xyz[:, :2] - 150) < 30).all(axis=1)
         confidence[rows] = np.where(is_blot, 0.8, 0.99)[rows]
-        return CellResults(is_blot.astype(np.int16), confidence, None, wetness=0 * confidence)
+        return CellResults(
+            is_blot.astype(np.int16), confidence, None, kept=np.zeros((len(cells), 2))
+        )
 
     monkeypatch.setattr(Engine, "_decide", with_a_blot)
     land, west = Cloud(np.c_[XY, 0 * XY[:, 0]]), XY[:, 0] < 135

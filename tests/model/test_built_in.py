@@ -143,6 +143,23 @@ def test_both_of_two_misaligned_strips_are_ground(real_data):
     assert ground_error(*with_fault(real_data, "strips_apart")) < 0.02
 
 
+def test_no_ground_is_left_on_a_huge_roof_in_a_corner(real_data):
+    cloud = read_cloud(real_data / "data/surveys/val/us_industry_2.laz")
+    truth, found = cloud.fields["classification"], labels_of(cloud)
+    x, y, z = (cloud.xyz - cloud.xyz.min(axis=0)).T
+    roof = (x < 200) & (y > 290) & (z > 15)
+    assert roof.sum() > 50_000 and 2 not in truth[roof] and 2 not in found[roof]
+
+
+def test_dense_bush_has_ground_all_over_in_a_file_as_in_python(cli, real_data, tmp_path):
+    cloud = read_cloud(path := real_data / "data/surveys/train/nz_steep_bush.laz")
+    truth, found = cloud.fields["classification"], labels_of(cloud)
+    squares = (cloud.xyz[:, :2] - cloud.xyz[:, :2].min(axis=0)) // 20 @ [1, 1j]
+    assert np.isin(np.unique(squares[truth == 2]), squares[found == 2]).mean() > 0.9
+    cli("predict", "asprs", path, "--out", tmp_path / "out.laz")
+    np.testing.assert_array_equal(read_cloud(tmp_path / "out.laz").fields["preds"], found)
+
+
 def test_a_sea_is_water_and_its_cliffs_are_no_buildings(real_data):
     cloud = read_cloud(real_data / "data/surveys/val/cr_sea_cliffs_west.laz")
     truth, found = cloud.fields["classification"], labels_of(cloud)

@@ -8,43 +8,35 @@ import numpy as np
 
 from kpconv.geometry import radius_neighbors
 from kpconv.geometry.components import components
+from kpconv.inference.objects.pieces import WATER, Pieces
 
-# In pixels. A square's side and the run together must stay within the reach of an object.
+# In pixels. A square's side and the run together must stay within the reach of a surface.
 _SQUARE, _RUN, _FEWEST = 20, 20, 40
 # In metres.
 _SMOOTH = 0.03  # the deviation of the heights of a pixel and its eight neighbours
 _LEVEL = 0.025  # A patch needs a wetness of (its deviation / this) squared.
 _DEPTH = 0.05  # how far from a patch's level its water may lie
 _LEAST_WETNESS, _SURE_WETNESS = 0.1, 0.9  # what the most level patch needs, and the least level
-_MOST_TILT = (
-    0.001  # metres in a metre. A narrow patch of a field is level enough, but it is drained.
-)
+# Metres in a metre. A narrow patch of a field is level enough, but it is drained.
+_MOST_TILT = 0.001
 
 
-def is_still_water(
-    places: np.ndarray, heights: np.ndarray, wetness: np.ndarray, cells: np.ndarray, side: float
-) -> np.ndarray:
-    """Which pieces of ground or water are part of a level sheet.
-
-    Args:
-        places: (P, 2) whole numbers, each piece's pixel. Two pieces may share one.
-        heights: The mean z of each piece's cells.
-        wetness: Their mean probability of water.
-        cells: Their number.
-        side: Of a pixel, in metres.
-    """
-    if np.count_nonzero(wetness > _LEAST_WETNESS) == 0:
-        return np.zeros(len(places), bool)
-    first, pixel_of = _distinct(places)
-    pixels = places[first]
+def is_still_water(pieces: Pieces, side: float) -> np.ndarray:
+    """Which pieces of ground or water are part of a level sheet. A pixel's `side` is in metres."""
+    is_still, flat = np.zeros(len(pieces.kinds), bool), np.flatnonzero(pieces.kinds <= WATER)
+    if not (pieces.wetness[flat] > _LEAST_WETNESS).any():
+        return is_still
+    first, pixel_of = _distinct(pieces.pixels[flat])
+    pixels, cells = pieces.pixels[flat[first]], pieces.cells[flat]
     heights, wetness = (
         np.bincount(pixel_of, values * cells) / np.bincount(pixel_of, cells)
-        for values in (heights.astype(float), wetness)
+        for values in (pieces.heights[flat].astype(float), pieces.wetness[flat])
     )
     points = np.pad(pixels.astype(float), [(0, 0), (0, 1)])
     neighbours = radius_neighbors(points, points, 1.5, threads=1)
     levels = _levels_of_patches(pixels, neighbours, heights, wetness, side)
-    return _flood(neighbours, heights, levels)[pixel_of]
+    is_still[flat] = _flood(neighbours, heights, levels)[pixel_of]
+    return is_still
 
 
 def _levels_of_patches(
