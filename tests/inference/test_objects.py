@@ -103,10 +103,10 @@ def test_a_speck_among_roofs_is_ground_only_at_the_level_of_ground_nearby(side, 
 
 @pytest.mark.parametrize(
     ("height", "gradient", "code"),
-    [(6, 0, 5), (0, 0, 2), (0, 0.8, 2)],
-    ids=["in the crown", "under it", "under it on a slope"],
+    [(8, 0, 5), (0, 0, 2), (0, 0.8, 2), (-4, 0, 2), (-15, 0, 1)],
+    ids=["in the crown", "under it", "on a slope", "in a gully", "far below"],
 )
-def test_a_speck_in_a_tree_is_not_ground_if_it_stands_above_the_land(height, gradient, code):
+def test_a_speck_at_a_tree_is_ground_only_near_the_level_of_the_land(height, gradient, code):
     crown, speck = square(14.4), square(2.4)
     z = gradient * XY[:, 0] + np.where(speck, height, 15 * crown)
     found = judged(z, np.where(crown & ~speck, 5, 2), 0.97)

@@ -20,7 +20,7 @@ from kpconv.inference.objects.pieces import (
     cut_into_pieces,
 )
 from kpconv.inference.objects.rims import vote
-from kpconv.inference.objects.specks import raised_specks
+from kpconv.inference.objects.specks import find_strays
 from kpconv.inference.objects.still_water import is_still_water
 from kpconv.inference.objects.wide_roofs import is_on_a_roof
 from kpconv.inference.tiles import plan_tiles
@@ -30,7 +30,7 @@ from kpconv.settings import CellSettings
 from kpconv.specs import OBJECT_REACH
 
 _PARENT_CODES = {9: 2, 17: 6, 14: 1, 15: 1, 7: 1, 18: 1}
-_VEGETATION_CODE = 5
+_STRAY_CODES = (6, 5, 1)  # What lies in a pit may be real, as in a well, so it is not noise.
 _SURE = 0.6  # the confidence that a rare class needs
 _PIECES_AT_ONCE = 100_000
 
@@ -79,15 +79,15 @@ def _classes_of(pieces: Pieces, settings: CellSettings) -> np.ndarray:
 
     kinds, confidence = vote(pieces)
     kinds[is_on_a_roof(pieces)] = BUILDING
-    among_roofs, in_the_open = raised_specks(pieces, kinds, settings.cell_size)
-    kinds[among_roofs] = BUILDING
+    strays = find_strays(pieces, kinds, settings.cell_size)
 
     classes = np.where(surfaces[kinds] < 0, surfaces[pieces.kinds], surfaces[kinds])
     classes = np.where(confidence < _SURE, _parent_classes(settings)[classes], classes)
     is_still = is_still_water(pieces, settings.bucket_size / PIXELS)
     classes[is_still & (classes == surfaces[GROUND])] = surfaces[WATER]
-    if (vegetation := class_with_code(settings, _VEGETATION_CODE)) >= 0:
-        classes[in_the_open] = vegetation
+    for rows, code in zip(strays, _STRAY_CODES, strict=True):
+        if (found := class_with_code(settings, code)) >= 0:
+            classes[rows] = found
     return classes
 
 
