@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from kpconv import Predictor, read_cloud
 from kpconv.report.survey import PALETTE
 
-TILES = ["us_industry_2", "fi_rocky_park", "br_school_quinta_do_sol", "fr_forest_houses"]
-LENGTHS = [160, 70, 50, 40]  # of each slice, in metres
+TILES = ["cr_sea_cliffs_west", "fi_rocky_park", "br_school_quinta_do_sol", "fr_forest_houses"]
+LENGTHS = [60, 70, 50, 40]  # of each slice, in metres
 
 predictor, figure = Predictor("asprs"), Figure(figsize=(12, 5.5), layout="constrained")
 for axes, name, length in zip(figure.subplots(2, 2).flat, TILES, LENGTHS, strict=True):
