@@ -48,10 +48,10 @@ class Source:
             name or path.stem, (path,), lambda: read_chunks(path, columns), ",".join(columns)
         )
 
-    def for_labelling(self, settings: CellSettings) -> "Source":
-        """Of one file: a copy that decodes only what the model reads."""
+    def for_labelling(self, settings: CellSettings, also: Sequence[str] = ()) -> "Source":
+        """Of one file: a copy that decodes only what the model reads, and `also` those fields."""
         needed = [field for name in settings.features for field in find_feature(name).fields]
-        needed += ["classification", "withheld", *settings.batch_fields]
+        needed += ["classification", "withheld", *settings.batch_fields, *also]
         return replace(self, read=lambda: read_chunks(self.files[0], settings.columns, needed))
 
     def positions(self) -> Iterator[tuple[slice, np.ndarray]]:

@@ -32,6 +32,7 @@ class Facts(pydantic.BaseModel):
     names: dict[int, str] = {}  # of the codes that a model or a user has named
     doubts: list[Place] = []
     blunders: list[Place] = []
+    steps: list[Place] = []  # between flight strips
 
     laz: str | None = None  # the SHA-256 of the file that the rest was made from
     edits: list[str] = []  # the digests of the strokes that it has taken, or of whole files of them

@@ -38,6 +38,7 @@ from kpconv.products.layout import Grid, Layout, map_scales, window_of
 from kpconv.products.points import HEIGHT, as_classified, as_points, gather, own_codes
 from kpconv.products.rasters import open_raster, render_rasters
 from kpconv.products.scene import Scene
+from kpconv.products.strips import STRIP, GroundSamples, steps_between, steps_within
 from kpconv.products.sums import save_sums
 from kpconv.settings import CellSettings
 
@@ -96,6 +97,7 @@ class MosaicProducts:
         self._folder, self._names, self._grid, self._layout = folder, names, grid, layout
         self._classifier, self._config = classifier, config
         self._stored, self._tiles = GrowingArray(), dict[Path, _Tile]()
+        self._ground = dict[str, GroundSamples]()  # of each file, by its name
         self._has_supplied_ground = self._has_margins = False
         # The files of a mosaic share their units, which the first one tells.
         self._scales, self._pixels = (1.0, 1.0), grid.pixels(1)
@@ -103,19 +105,20 @@ class MosaicProducts:
     def add(self, source: Source, labelling: Labelling | None = None) -> None:
         """Without a `labelling`, the file keeps its classes."""
         path, first = source.files[0], self._stored.rows
-        chunks = self._read(source, labelling)
+        chunks = self._read(source.for_labelling(self._config, also=[STRIP]), labelling)
         start = next(chunks)
         scales, crs = map_scales(start[0], self._config), crs_for(start[0], self._config)
         classes = {} if labelling else start[0].predicted_classes
-        doubts, kept = Doubts(), set[int]()
+        doubts, kept, ground = Doubts(), set[int](), GroundSamples()
         if not self._tiles:
             self._scales, self._pixels = scales, self._grid.pixels(scales[0])
 
         def parts() -> Iterator[np.ndarray]:
-            for _, points, confidence in itertools.chain([start], chunks):
+            for cloud, points, confidence in itertools.chain([start], chunks):
                 self._stored.append(points)
                 kept.update(np.bincount(points["code"][points["is_kept"]]).nonzero()[0].tolist())
                 doubts.add(points, confidence, scales[0])
+                ground.add(points, scales, cloud.fields.get(STRIP))
                 yield points
 
         own = self._grid.pixels(scales[0])
@@ -135,26 +138,31 @@ class MosaicProducts:
                 kept=sorted(kept),
                 names=names,
                 doubts=doubts.places(density, scales[0], names),
+                steps=steps_within(ground, scales[0]),
                 sums=save_sums(self._folder.sums(self._names[path]), own),
             )
             self._pixels.absorb(own)
+            self._ground[self._names[path]] = ground
         self._tiles[path] = _Tile(rows, facts, classes)
 
     def add_margin(
         self, source: Source, labelling: Labelling | None = None, box: np.ndarray | None = None
     ) -> None:
         """Of an adjoining file: the points that were labelled, or those in a `box` in metres."""
+        ground = GroundSamples()
 
         def parts() -> Iterator[np.ndarray]:
             for cloud, points, _ in self._read(source, labelling):
                 if box is not None:
                     xy = frame_of(cloud, self._config).in_metres(cloud.xyz)[:, :2]
                     points["is_real"] &= ((xy >= box[0]) & (xy <= box[1])).all(axis=1)
+                ground.add(points, self._scales)
                 yield points
 
         own = self._grid.pixels(self._scales[0])  # so that a damaged file leaves no points
         gather(parts(), own, self._layout.points)
         self._pixels.absorb(own)
+        self._ground[self._names[source.files[0]]] = ground
         self._has_margins = True
 
     def _read(
@@ -184,6 +192,10 @@ class MosaicProducts:
                 "If the folder was delivered with it, give --ground model. "
                 "`predict` fills that field only with --into classification."
             )
+        steps = steps_between(self._ground, self._scales[0])
+        for path, tile in self._tiles.items():
+            if tile.facts:
+                tile.facts.steps += steps[self._names[path]]
         sums = [tile.facts.sums for tile in self._tiles.values() if tile.facts]
         scene = Scene(self._pixels, self._scales[1], sums, self._folder.caches)
         scene.find_water(self._has_margins)

@@ -62,9 +62,10 @@ def write_report(path: Path, names: list[str], control: Cloud | None) -> list[st
         return []
     repeats, control = folder.repeats(held), standing_control(folder, control)
     tiles = {name: facts for name, facts in held.items() if name not in {*failures, *repeats}}
-    remarks = _remarks(folder, {*names, *held, *failures}, held, failures, repeats)
-    check = None if control is None else check_control(folder, held, control)
     places = _places_in(tiles)
+    steps = _remarks_on_steps(places)
+    remarks = [*_remarks(folder, {*names, *held, *failures}, held, failures, repeats), *steps]
+    check = None if control is None else check_control(folder, held, control)
 
     parts = [f"<p>{escape(remark)}</p>" for remark in remarks]
     parts += draw_maps(folder, tiles, places[:_MOST_PLACES], check)
@@ -80,7 +81,8 @@ def write_report(path: Path, names: list[str], control: Cloud | None) -> list[st
     save_page(path / REPORT, f"Delivery {path.resolve().name}", parts, path)
     listed = f"{len(places):,} places to look at: {path / REVIEW}"
     objects = [f"Buildings, trees and water: {path / OBJECTS}"] if (path / OBJECTS).exists() else []
-    return [*(check.summary() if check else ()), *objects, listed, f"The report: {path / REPORT}"]
+    findings = [*(check.summary() if check else ()), *steps]
+    return [*findings, *objects, listed, f"The report: {path / REPORT}"]
 
 
 def _remarks(
@@ -118,22 +120,31 @@ def _remarks(
         yield f"Edited in another program, and left as they are: {', '.join(edited)}."
 
 
+def _remarks_on_steps(places: Sequence[Entry]) -> list[str]:
+    """No correction of the classes mends a step, so it is said first, whatever its rank."""
+    steps = [entry for entry in places if entry.place.kind == "step"]
+    if not steps:
+        return []
+    count = f"{len(steps):,} places, the worst" if len(steps) > 1 else "one place,"
+    return [f"Flight strips disagree in {count} in {steps[0].file}. {steps[0].place.description}"]
+
+
 def _places_in(tiles: dict[str, Facts]) -> list[Entry]:
-    """Tiles that overlap have the same blunders, and each is listed once."""
+    """Tiles that overlap have the same blunders and steps, and each is listed once."""
     found = {
         (place.kind, place.x, place.y, place.cost): Found(
             place, name, facts.crs, facts.scales[0], ("laz",)
         )
         for name, facts in tiles.items()
-        for place in (*facts.blunders, *facts.doubts)
+        for place in (*facts.blunders, *facts.steps, *facts.doubts)
     }
     return rank_places(list(found.values()))
 
 
 def _places(places: Sequence[Entry]) -> Iterator[str]:
     yield (
-        f"<p>The costliest of the {len(places):,} in {REVIEW}. A bump or a pit costs its area "
-        "times the square of its height, and a doubt the square metres that are likely wrong. "
+        f"<p>The costliest of the {len(places):,} in {REVIEW}. A bump, a pit or a step costs its "
+        "area times the square of its height, and a doubt the square metres that are likely wrong. "
         "Coordinates are in the files' own units. Run a command in this folder to open its place."
         "</p>"
     )
