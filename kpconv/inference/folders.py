@@ -119,15 +119,15 @@ class FolderRun(Run):
             )
         for source in own:
             with self.attempting(source):
-                # Only a table reads `columns`, which may be given for the control points alone.
-                columns = [] if is_las(source.files[0]) else self.config.columns
-                job = Job(
-                    source, self._files_of(source), self.folder, " ".join([self._options, *columns])
-                )
-                if self._must_do(source, job):
+                if self._must_do(source, job := self._job_of(source)):
                     self._jobs[source.files[0]] = job
                     wanted.append(source)
         return wanted
+
+    def _job_of(self, source: Source) -> Job:
+        # Only a table reads `columns`, which may be given for the control points alone.
+        columns = [] if is_las(source.files[0]) else self.config.columns
+        return Job(source, self._files_of(source), self.folder, " ".join([self._options, *columns]))
 
     def numbered(self, mosaic: Mosaic) -> Mosaic:
         return with_survey_numbers(mosaic, self.folder)

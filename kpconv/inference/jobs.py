@@ -62,6 +62,12 @@ def input_content_of(output: Path) -> str:
     return str(jobs[-1]["input"][-1]) if jobs else ""
 
 
+def was_made_from(output: Path, path: Path) -> bool:
+    """Whether an output was last made from that file, as the file is now."""
+    jobs = [record.job for record in records_of(output) if record.job]
+    return bool(jobs) and path.is_file() and _was_read(_Input.of(path), [jobs[-1]["input"]])
+
+
 def _short(text: str | Path) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
 

@@ -21,13 +21,14 @@ from kpconv.inference.engine import Engine
 from kpconv.inference.folders import FolderRun, pair_outputs
 from kpconv.inference.jobs import Job, input_content_of
 from kpconv.inference.labelling import Mosaic
-from kpconv.inference.mosaics import MOST_POINTS_IN_A_MOSAIC
+from kpconv.inference.mosaics import MOST_POINTS_IN_A_MOSAIC, shard_of
 from kpconv.inference.output import check_las_codes
 from kpconv.io.decoded import decoding_once
 from kpconv.io.formats import read_extent
 from kpconv.io.ownership import State
 from kpconv.products.choices import Asked
 from kpconv.products.codes import Scheme, las_scheme
+from kpconv.products.earlier_inputs import earlier_inputs, warn_of_missing_neighbors
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.layout import Grid, Layout, choose_grid, map_scales
 from kpconv.products.legend import Legend
@@ -72,21 +73,27 @@ def deliver(
     outputs = pair_outputs(paths, out, lambda name: "laz" / name.with_suffix(".laz"))
     outputs = {path: laz for path, laz in outputs.items() if not any(map(path.samefile, not_tiles))}
     names = {path: folder.name_of(laz) for path, laz in outputs.items()}
+    earlier = earlier_inputs(folder, outputs, choices)
+    every_name = names | {path: folder.name_of(laz) for path, laz in earlier.items()}
 
-    layout = Layout(list(outputs), config)
+    layout = Layout(list(every_name), config)
     # Measuring the density reads files too. Those of one mosaic can wait on disk to be labelled.
     is_one_mosaic = layout.points <= MOST_POINTS_IN_A_MOSAIC and shard[1] == 1
-    with decoding_once(outputs.keys() if is_one_mosaic else set(), layout.points):
+    with decoding_once(every_name.keys() if is_one_mosaic else set(), layout.points):
         standing = _standing_resolutions(folder, set(names.values()), layout)
         grid = choose_grid(choices.resolution, layout, standing)
-        delivery = Delivery(grid, classifier, folder, layout, names, config)
-        run = DeliveryRun(engine, outputs, delivery, shard, asked)
+        delivery = Delivery(grid, classifier, folder, layout, every_name, config)
+        run = DeliveryRun(engine, outputs, earlier, delivery, shard, asked)
         if classifier is None:
             _deliver_as_classified(run, delivery)
         else:
             label_files(run)
     for path in run.inputs:
         folder.note_outcome(names[path], path, run.failures.get(path))
+        if path not in run.failures:
+            folder.note_input(names[path], path)
+    if classifier:
+        warn_of_missing_neighbors(folder, run.outcome.written, set(every_name.values()))
     return run, list(names.values())
 
 
@@ -162,23 +169,39 @@ class Delivery:
 
 
 class DeliveryRun(FolderRun):
-    """Labels no delivered tile again merely because an option was left out."""
+    """Labels no delivered tile again merely because an option was left out.
+
+    The `earlier` inputs were not named, so they are labelled again only for a new neighbour.
+    """
 
     def __init__(
         self,
         engine: Engine | Config,
         outputs: dict[Path, Path],
+        earlier: dict[Path, Path],
         delivery: Delivery,
         shard: tuple[int, int],
         asked: Asked,
     ) -> None:
-        super().__init__(engine, outputs, delivery, 1, delivery.folder.path, shard)
-        self._delivered, self._asked = delivery.folder, asked
+        super().__init__(engine, outputs | earlier, delivery, 1, delivery.folder.path, shard)
+        self._delivered, self._asked, self._earlier = delivery.folder, asked, earlier
         self.held = set[Path]()  # the tiles that keep the classes of other options
         self.recorded = {"choices": asked.choices.as_recorded(delivery.folder)}
         self._systems = {facts.crs for facts in delivery.folder.tiles().values()}
         tiles = map(delivery.folder.laz, delivery.folder.names())
         self._delivered_inputs = set(map(input_content_of, tiles))
+
+    def still_to_do(self, sources: Sequence[Source]) -> Sequence[Source]:
+        wanted = [*super().still_to_do([s for s in sources if s.files[0] not in self._earlier])]
+        for source in shard_of([s for s in sources if s.files[0] in self._earlier], *self._shard):
+            with self.attempting(source):
+                job = self._job_of(source)
+                is_as_written = job.was_asked_before() and not job.edited()
+                if is_as_written and not job.is_done(self.config, self._lasting_inputs()):
+                    _log.info("%s is done again: it has a new neighbour.", source.files[0])
+                    self._jobs[source.files[0]] = job
+                    wanted.append(source)
+        return wanted
 
     def _asks_for_other_classes(self, out: Path, job: Job) -> bool:
         name = self._delivered.name_of(out)

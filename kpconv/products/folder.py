@@ -18,7 +18,7 @@ from kpconv.products.kept_results import Caches
 from kpconv.products.rasters import open_raster
 
 RASTERS = ("dtm", "dsm", "chm")
-_FAILURE_VERSION = 1
+_FAILURE_VERSION = _INPUT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,25 @@ class DeliveryFolder:
         newest = {content: name for name, content in contents.items()}
         return {name: newest[each] for name, each in contents.items() if newest[each] != name}
 
+    def note_input(self, name: str, source: Path) -> None:
+        """So that a later call can label its own tiles together with this one."""
+        with contextlib.suppress(OSError, ValueError):  # It may be on another drive.
+            if self.input_of(name) != source.resolve():
+                content = {"format_version": _INPUT_VERSION, "input": self._way_to(source)}
+                write_text(self._note(name, ".input"), json.dumps(content))
+
+    def input_of(self, name: str) -> Path | None:
+        """Where the tile's input was last seen."""
+        try:
+            way = json.loads(self._note(name, ".input").read_bytes())["input"]
+        except (OSError, ValueError, KeyError):
+            return None
+        return (self.path / way).resolve()
+
+    def _way_to(self, source: Path) -> str:
+        """From the folder, since a project may move, and a client gets the notes."""
+        return os.path.relpath(source.resolve(), self.path.resolve())
+
     def note_outcome(self, name: str, source: Path, failure: str | None) -> None:
         """So that the report of a later call, or of another shard, lists a failure too."""
         note = self._note(name, ".failure")
@@ -134,7 +153,7 @@ class DeliveryFolder:
             # The report goes to a client, who has no use for our folders' names.
             reason = failure.replace(str(source), source.name).replace(f"{self.path}{os.sep}", "")
             with contextlib.suppress(OSError, ValueError):  # It may be the disk that failed.
-                place = os.path.relpath(source.resolve(), self.path.resolve())
+                place = self._way_to(source)
                 content = {"format_version": _FAILURE_VERSION, "input": place, "reason": reason}
                 write_text(note, json.dumps(content))
 
