@@ -118,8 +118,8 @@ ECHOES = (np.round((XY - 0.45) / 0.9) % 16 == 2).all(axis=1)  # one in every thi
 
 @pytest.mark.parametrize(
     ("code", "confidence", "runner_up", "expected"),
-    [(5, 0.9, 2, 2), (5, 0.97, 2, 5), (5, 0.7, 6, 5), (7, 0.9, 2, 7)],
-    ids=["it may be ground", "hardly", "it may be a roof", "it is noise"],
+    [(5, 0.9, 2, 2), (5, 0.97, 2, 5), (5, 0.7, 6, 5), (7, 0.9, 2, 7), (1, 0.9, 2, 1)],
+    ids=["it may be ground", "hardly", "it may be a roof", "it is noise", "it may be noise"],
 )
 def test_the_lowest_echo_of_a_dense_forest_is_ground(code, confidence, runner_up, expected):
     codes, sureness = np.where(ECHOES, code, 5), np.where(ECHOES, confidence, 0.99)

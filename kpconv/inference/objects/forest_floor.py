@@ -13,7 +13,8 @@ from kpconv.inference.labelling import CellResults
 from kpconv.io.disk import take
 from kpconv.settings import CellSettings
 
-_GROUND_CODE, _LOW_NOISE_CODE = 2, 7
+_GROUND_CODE = 2
+_NOISE_CODES = 7, 1  # Low noise is "other" to a model with no class for it.
 _LEAST_PROBABILITY = 0.05
 _BUCKETS_AT_ONCE = 500
 
@@ -27,10 +28,11 @@ def lone_ground(
     is_bare = np.abs(places - nearest).max(axis=1) > 1
     is_labelled = take(results.confidence, cells.buckets[is_bare, 2]) > 0
     bare, found = cells.buckets[is_bare][is_labelled], [np.empty(0, np.intp)]
+    noise = [class_with_code(settings, code) for code in _NOISE_CODES]
     for first in range(0, len(bare), _BUCKETS_AT_ONCE):
         lowest = _lowest_cells(cells, bare[first : first + _BUCKETS_AT_ONCE])
         is_likely = results.probability(lowest, _GROUND_CODE, settings) > _LEAST_PROBABILITY
-        is_noise = take(results.classes, lowest) == class_with_code(settings, _LOW_NOISE_CODE)
+        is_noise = np.isin(take(results.classes, lowest), noise)
         found.append(lowest[is_likely & ~is_noise])
     return np.concatenate(found)
 
