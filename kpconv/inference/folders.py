@@ -93,6 +93,7 @@ class FolderRun(Run):
         super().__init__(engine, outputs, product, votes)
         self.folder, self._shard, self._jobs = folder, shard, dict[Path, Job]()
         self.inputs = list[Path]()  # that fall to this process
+        self._stand_ins = {path for path, out in outputs.items() if path == out}
         self.outcome = Outcome(folder)
         self.recorded: dict[str, Any] = {}  # in the manifest, with each job
         numbering = numbering_of(folder) if self.config.instance_sizes else ""
@@ -127,7 +128,8 @@ class FolderRun(Run):
     def _job_of(self, source: Source) -> Job:
         # Only a table reads `columns`, which may be given for the control points alone.
         columns = [] if is_las(source.files[0]) else self.config.columns
-        return Job(source, self._files_of(source), self.folder, " ".join([self._options, *columns]))
+        options = " ".join([self._options, *columns])
+        return Job(source, self._files_of(source), self.folder, options, self._stand_ins)
 
     def numbered(self, mosaic: Mosaic) -> Mosaic:
         return with_survey_numbers(mosaic, self.folder)

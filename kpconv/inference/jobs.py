@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,18 @@ class _Input:
     size: int
     written: int
     stamp: str
+    content: str = ""  # its digest, if that is on record
 
     @classmethod
     def of(cls, path: Path) -> "_Input":
         status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns, _short(stamp_of(path)))
+
+    @classmethod
+    def behind(cls, output: Path) -> "_Input":
+        """The input that an output was made from, and now stands in for."""
+        stamp, content = _last_input_of(output)
+        return replace(cls.of(output), stamp=stamp, content=content)
 
     def described(self) -> list[str]:
         return [self.stamp, _content(self)]
@@ -53,19 +60,31 @@ class _Input:
 
 @functools.lru_cache(4096)
 def _content(file: _Input) -> str:
-    return digest_of(file.path)[:20]
+    return file.content or digest_of(file.path)[:20]
+
+
+def _last_input_of(output: Path) -> list[str]:
+    """The stamp and the digest of what an output was last made from. Empty if none is recorded."""
+    jobs = [record.job for record in records_of(output) if record.job]
+    return list(jobs[-1]["input"]) if jobs else ["", ""]
 
 
 def input_content_of(output: Path) -> str:
     """The digest of the input that an output was last made from. Empty if none is recorded."""
-    jobs = [record.job for record in records_of(output) if record.job]
-    return str(jobs[-1]["input"][-1]) if jobs else ""
+    return _last_input_of(output)[-1]
+
+
+def content_of_input(path: Path) -> str:
+    """As `input_content_of` gives it. Empty if the file cannot be read."""
+    try:
+        return _content(_Input.of(path))
+    except OSError:
+        return ""
 
 
 def was_made_from(output: Path, path: Path) -> bool:
     """Whether an output was last made from that file, as the file is now."""
-    jobs = [record.job for record in records_of(output) if record.job]
-    return bool(jobs) and path.is_file() and _was_read(_Input.of(path), [jobs[-1]["input"]])
+    return path.is_file() and _was_read(_Input.of(path), [_last_input_of(output)])
 
 
 def _short(text: str | Path) -> str:
@@ -75,8 +94,18 @@ def _short(text: str | Path) -> str:
 class Job:
     """One input of a run over a folder, and the files that are made of it."""
 
-    def __init__(self, source: Source, files: list[Path], folder: Path, options: str) -> None:
-        self._own, *self._neighbors = map(_Input.of, source.files)
+    def __init__(
+        self,
+        source: Source,
+        files: list[Path],
+        folder: Path,
+        options: str,
+        stand_ins: Collection[Path],
+    ) -> None:
+        """The `stand_ins` are outputs that are read in place of their inputs."""
+        self._own, *self._neighbors = (
+            _Input.behind(path) if path in stand_ins else _Input.of(path) for path in source.files
+        )
         self._folder, self._options = folder, options
         self._standings = {file: standing_of(file, trust_time=True) for file in files}
         self._past = [
@@ -94,16 +123,14 @@ class Job:
         return described | {"input": self._own.described(), "neighbors": neighbors}
 
     def is_done(self, config: CellSettings, lasting: Collection[str]) -> bool:
-        """Whether every file is as this run would write it.
+        """Whether every file is as this run would write it."""
+        is_as_asked = not self.edited() and self.was_asked_before()
+        return is_as_asked and self.had_these_neighbors(config, lasting)
 
-        An input whose content is among the `lasting` ones is a neighbour even once it is gone.
-        """
-        neighbors = (past["neighbors"] for past in self._past if past)
-        return (
-            not self.edited()
-            and self.was_asked_before()
-            and all(self._has_neighbors(past, config, lasting) for past in neighbors)
-        )
+    def had_these_neighbors(self, config: CellSettings, lasting: Collection[str]) -> bool:
+        """An input whose content is among the `lasting` ones counts even once it is gone."""
+        pasts = (past["neighbors"] for past in self._past if past)
+        return all(self._has_neighbors(past, config, lasting) for past in pasts)
 
     def was_asked_before(self) -> bool:
         """Whether every file was made from this input with these options, whatever it holds now."""

@@ -4,6 +4,7 @@ They are in each tile's line of the manifest, which outlasts the hidden folder o
 """
 
 import contextlib
+import itertools
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -92,8 +93,10 @@ def standing_choices(folder: DeliveryFolder, stems: Collection[str]) -> Choices:
     """Those of the newest tile; of one with the name of an input, if there is any."""
 
     def rank(name: str) -> tuple[bool, int]:
-        times = [record.time or 0 for record in records_of(folder.laz(name))]
-        return folder.laz(name).stem in stems, max(times, default=0)
+        # A LAZ whose heights were renewed since has the job that it was labelled with.
+        runs = itertools.groupby(records_of(folder.laz(name)), lambda record: record.job)
+        labelled = [next(records).time or 0 for _, records in runs]
+        return folder.laz(name).stem in stems, max(labelled, default=0)
 
     if (newest := max(folder.names(), key=rank, default=None)) is None:
         return Choices()

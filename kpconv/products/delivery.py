@@ -5,30 +5,28 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from kpconv.config import Config
-from kpconv.data.frame import crs_for
 from kpconv.data.labels import LAS_GROUND
 from kpconv.data.source import Source
-from kpconv.errors import DataError, KPConvError, SettingsError
+from kpconv.errors import KPConvError, SettingsError
 from kpconv.inference.driver import Writer, decoding_mosaic_once, label_files, mosaics_to_do
 from kpconv.inference.engine import Engine
 from kpconv.inference.folders import FolderRun, pair_outputs
-from kpconv.inference.jobs import Job, input_content_of
 from kpconv.inference.labelling import Mosaic
-from kpconv.inference.mosaics import MOST_POINTS_IN_A_MOSAIC, shard_of
+from kpconv.inference.mosaics import MOST_POINTS_IN_A_MOSAIC
 from kpconv.inference.output import check_las_codes
 from kpconv.io.decoded import decoding_once
 from kpconv.io.formats import read_extent
-from kpconv.io.ownership import State
 from kpconv.products.choices import Asked
 from kpconv.products.codes import Scheme, las_scheme
-from kpconv.products.earlier_inputs import earlier_inputs, warn_of_missing_neighbors
+from kpconv.products.delivery_run import DeliveryRun
+from kpconv.products.earlier_inputs import earlier_inputs
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.layout import Grid, Layout, choose_grid, map_scales
 from kpconv.products.legend import Legend
@@ -46,7 +44,7 @@ def deliver(
     asked: Asked,
     shard: tuple[int, int],
     not_tiles: Sequence[Path],
-) -> tuple["DeliveryRun", list[str]]:
+) -> tuple[DeliveryRun, list[str]]:
     """Returns what was done, and the name of every tile among the `paths`.
 
     With settings in place of an engine, the files keep all their own classes.
@@ -73,7 +71,7 @@ def deliver(
     outputs = pair_outputs(paths, out, lambda name: "laz" / name.with_suffix(".laz"))
     outputs = {path: laz for path, laz in outputs.items() if not any(map(path.samefile, not_tiles))}
     names = {path: folder.name_of(laz) for path, laz in outputs.items()}
-    earlier = earlier_inputs(folder, outputs, choices)
+    earlier = earlier_inputs(folder, outputs, config)
     every_name = names | {path: folder.name_of(laz) for path, laz in earlier.items()}
 
     layout = Layout(list(every_name), config)
@@ -83,7 +81,7 @@ def deliver(
         standing = _standing_resolutions(folder, set(names.values()), layout)
         grid = choose_grid(choices.resolution, layout, standing)
         delivery = Delivery(grid, classifier, folder, layout, every_name, config)
-        run = DeliveryRun(engine, outputs, earlier, delivery, shard, asked)
+        run = DeliveryRun(engine, outputs, earlier, delivery, folder, shard, asked)
         if classifier is None:
             _deliver_as_classified(run, delivery)
         else:
@@ -92,8 +90,6 @@ def deliver(
         folder.note_outcome(names[path], path, run.failures.get(path))
         if path not in run.failures:
             folder.note_input(names[path], path)
-    if classifier:
-        warn_of_missing_neighbors(folder, run.outcome.written, set(every_name.values()))
     return run, list(names.values())
 
 
@@ -166,105 +162,6 @@ class Delivery:
             products.add_margin(source, labelling)
         write = products.finish()
         return lambda _, path, out, opener: write(path, opener)
-
-
-class DeliveryRun(FolderRun):
-    """Labels no delivered tile again merely because an option was left out.
-
-    The `earlier` inputs were not named, so they are labelled again only for a new neighbour.
-    """
-
-    def __init__(
-        self,
-        engine: Engine | Config,
-        outputs: dict[Path, Path],
-        earlier: dict[Path, Path],
-        delivery: Delivery,
-        shard: tuple[int, int],
-        asked: Asked,
-    ) -> None:
-        super().__init__(engine, outputs | earlier, delivery, 1, delivery.folder.path, shard)
-        self._delivered, self._asked, self._earlier = delivery.folder, asked, earlier
-        self.held = set[Path]()  # the tiles that keep the classes of other options
-        self.recorded = {"choices": asked.choices.as_recorded(delivery.folder)}
-        self._systems = {facts.crs for facts in delivery.folder.tiles().values()}
-        tiles = map(delivery.folder.laz, delivery.folder.names())
-        self._delivered_inputs = set(map(input_content_of, tiles))
-
-    def still_to_do(self, sources: Sequence[Source]) -> Sequence[Source]:
-        wanted = [*super().still_to_do([s for s in sources if s.files[0] not in self._earlier])]
-        for source in shard_of([s for s in sources if s.files[0] in self._earlier], *self._shard):
-            with self.attempting(source):
-                job = self._job_of(source)
-                is_as_written = job.was_asked_before() and not job.edited()
-                if is_as_written and not job.is_done(self.config, self._lasting_inputs()):
-                    _log.info("%s is done again: it has a new neighbour.", source.files[0])
-                    self._jobs[source.files[0]] = job
-                    wanted.append(source)
-        return wanted
-
-    def _asks_for_other_classes(self, out: Path, job: Job) -> bool:
-        name = self._delivered.name_of(out)
-        return job.has_other_options() and not self._asked.only_corrects(self._delivered, name)
-
-    def _must_do(self, source: Source, job: Job) -> bool:
-        must_do, choices = super()._must_do(source, job), self._asked.choices
-        if must_do and (unknown := self._asked.unknown(choices)):
-            remedies = {"model": "--model", "set": "--set, or --set default"}
-            raise DataError(
-                f"{source.files[0]} is to be labelled as {self.folder} was, but that folder's "
-                f"--{unknown[0]} is not known, or is no longer there. Give {remedies[unknown[0]]}."
-            )
-        if must_do:
-            self._check_remembered_unit(source.files[0])
-        return must_do
-
-    def _check_remembered_unit(self, path: Path) -> None:
-        """It beats a file's own only where it has done so for a tile of the same system."""
-        given = self._asked.given.get("set", {})
-        remembered = {name: None for name in ("force_unit", "z_unit") if name not in given}
-        cloud = read_extent(path, self.config.columns, trust_header=True)[0]
-        crs = crs_for(cloud, self.config) if cloud.crs else None
-        if crs is None or crs == crs_for(cloud, self.config.replace(**remembered)):
-            return
-        if crs not in self._systems:
-            raise DataError(
-                f"{path} states other units than those that {self.folder} was delivered with. If "
-                "the file is right, add --set default. If not, give the unit again with --set."
-            )
-
-    def _lasting_inputs(self) -> Collection[str]:
-        return self._delivered_inputs
-
-    def _keeps_its_classes(self, path: Path, out: Path, job: Job) -> bool:
-        if job.state_of(out) is State.EDITED and not job.had_this_input(out):
-            job.check_same_input()
-            raise DataError(
-                f"{path} has changed since it was delivered, and {out} holds corrections. "
-                "Restore the input; or move that LAZ away, and the new input is delivered "
-                "without them."
-            )
-        if job.state_of(out) is not State.UNCHANGED or not job.has_other_options():
-            return False
-        folder, name = self._delivered, self._delivered.name_of(out)
-        options = " and ".join(f"--{option}" for option in self._asked.left_out(folder, name))
-        if not job.had_this_input(out):
-            if options:
-                job.check_same_input()
-                raise DataError(
-                    f"{path} has changed, and was delivered with other options. Give {options}."
-                )
-            return False
-        only_corrects = self._asked.only_corrects(folder, name)
-        if options and not only_corrects:
-            _log.warning(
-                "%s was delivered with other options, so it keeps its classes. "
-                "To label it again, give %s.",
-                *(out, options),
-            )
-        if options or only_corrects:
-            self.held.add(out)
-        return out in self.held
 
 
 def _deliver_as_classified(run: FolderRun, delivery: Delivery) -> None:
