@@ -36,7 +36,7 @@ augment_scale: [0.85, 1.2]
 augment_noise: 0.01
 augment_returns_drop: 0.3
 batch_norm_momentum: 0.02
-learning_rate: 0.003
+learning_rate: 0.002
 weight_decay: 0.03
 warmup: 0.02
 steps_per_epoch: 500

@@ -44,9 +44,9 @@ kinds:
   # Real land, from other sensors.
   sparse: {count: 42, land: dense, density: [0.2, 3]}
   dense: {count: 45, land: dense, density: [6, 30]}
-  again: {count: 120, land: fully_labelled, side: whole}
+  again: {count: 156, land: fully_labelled, side: whole}
   real_water: {count: 16, land: real_water, side: 300, density: [0.5, 6]}
-  real_bridges: {count: 9, land: real_bridges, side: 220, density: [0.5, 8]}
+  real_bridges: {count: 15, land: real_bridges, side: 220, density: [0.5, 8]}
   real_rock: {count: 6, land: real_rock, side: 170, density: [0.7, 8]}
   real_wires: {count: 4, land: real_wires, side: 300, density: [0.7, 6]}
 
@@ -71,6 +71,8 @@ kinds:
   spoil_heaps: {count: 10, land: flat, edits: [add_quarry, add_heap, add_terraces], side: 260, density: [0.15, 12]}
   sparse_quarries: {count: 28, land: wooded, edits: [add_clearing, add_hills, add_quarry, add_terraces], side: 340, density: [0.15, 3]}
   bare_sparse_quarries: {count: 24, land: lowland, edits: [add_hills, add_quarry, add_quarry, add_terraces], side: 420, density: [0.12, 1]}
+  pits: {count: 28, land: lowland, edits: [add_house, add_pits], side: 160, density: [0.6, 12]}
+  bare_pits: {count: 6, land: flat, edits: [level, add_pits], side: 140, density: [1, 12]}
   cliffs: {count: 14, land: flat, edits: [add_cliff, add_house], side: 180}
 
   # Woods.
@@ -91,6 +93,7 @@ kinds:
   seas: {count: 30, land: lowland, edits: [add_sea], side: 280, density: [0.6, 8]}
   rivers: {count: 26, land: lowland, edits: [add_river], side: 220, density: [0.6, 10]}
   ponds: {count: 22, land: lowland, edits: [add_pond, add_house], side: 220, density: [0.5, 10]}
+  small_ponds: {count: 20, land: lowland, edits: [add_undergrowth, add_pond], side: 100, density: [2, 12]}
   forest_lakes: {count: 22, land: wooded, edits: [add_undergrowth, add_pond, add_lake], side: 250, density: [0.4, 6]}
   still_forest_lakes: {count: 36, land: wooded, edits: [add_undergrowth, add_still_lake], side: 240, density: [0.4, 6]}
   still_ponds: {count: 18, land: lowland, edits: [add_still_lake, add_house], side: 200, density: [0.5, 10]}
@@ -104,6 +107,7 @@ kinds:
   # Bridges.
   river_bridges: {count: 30, land: lowland, edits: [add_river_bridge], side: 130, density: [1, 12]}
   long_bridges: {count: 30, land: lowland, edits: [add_long_bridge], side: 280, density: [0.5, 8]}
+  cut_bridges: {count: 24, land: lowland, edits: [add_river_bridge], faults: [clip_to_corridor], side: 110, density: [2, 12]}
   viaducts: {count: 16, land: lowland, edits: [add_viaduct], side: 240, density: [0.5, 8]}
   overpasses: {count: 12, land: flat, edits: [add_bridges, add_embankment, add_street_wires], side: 200}
   sparse_overpasses: {count: 10, land: flat, edits: [add_bridges, add_embankment, add_embankment, add_hall], side: 340, density: [0.15, 3]}
@@ -127,7 +131,7 @@ kinds:
   clouds: {count: 18, land: dense, faults: [add_cloud], side: 130, density: [1, 14]}
   photon_noise: {count: 20, land: dense, faults: [add_photon_noise], side: 100, density: [2, 20]}
   strips_apart: {count: 10, land: dense, faults: [misalign_strips], side: 110, density: [2, 16]}
-  town_strips_apart: {count: 8, land: gardens, faults: [misalign_strips], side: 90, density: [4, 20]}
+  town_strips_apart: {count: 32, land: gardens, faults: [misalign_strips], side: 90, density: [4, 20]}
   blurred_hill_towns: {count: 36, land: streets, faults: [blur_positions], side: 240, density: [0.3, 1.5],
     edits: [add_hills, add_hills, add_terraces, add_embankment, add_hall, add_house, add_house, add_house, add_house]}
   blurred_earthworks: {count: 36, land: lowland, faults: [blur_positions], side: 420, density: [0.12, 0.8],

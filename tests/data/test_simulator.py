@@ -69,6 +69,14 @@ def test_water_is_level_lies_below_the_land_and_loses_pulses(edit, relief):
         assert len(scene.xyz) < len(plain())
 
 
+def test_pits_are_ground_and_leave_most_of_the_land_where_it_was():
+    for seed in SEEDS:
+        scene = edited(seed, "add_pits")
+        z = scene.xyz[:, 2]
+        assert set(scene.codes) == {GROUND}
+        assert -12.5 < z.min() < -1.4 and z.max() < 0.2 and np.median(z) == 0
+
+
 def test_a_level_field_is_sunk_but_stays_ground_and_keeps_its_pulses():
     for seed in SEEDS:
         scene = edited(seed, "add_level_field")

@@ -135,6 +135,19 @@ def add_heap(scene: Scene) -> None:
     reshape(scene, lambda xy: np.interp(ring(xy), [0, foot], [height, 0]))
 
 
+def add_pits(scene: Scene) -> None:
+    """Sinkholes, craters or excavations. However sheer, they make no roof of the land around."""
+    rings = [_from_ring(scene, scene.draw(1.5, 12)) for _ in range(round(scene.draw(2, 20)))]
+    depths = [scene.draw(1.5, 12) for _ in rings]
+    slope = np.tan(np.radians(scene.rng.uniform(45, 85)))
+
+    def rise(xy: np.ndarray) -> np.ndarray:
+        pits = zip(rings, depths, strict=True)
+        return np.min([np.interp(ring(xy), [0, d / slope], [-d, 0]) for ring, d in pits], axis=0)
+
+    reshape(scene, rise)
+
+
 def add_water(scene: Scene) -> None:
     """A lake or a river."""
     line, half = _from_line(scene), scene.draw(3, 30)
