@@ -6,7 +6,7 @@ import functools
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 _log = logging.getLogger("kpconv")
 _SECONDS_BETWEEN_LINES = 30
@@ -18,6 +18,12 @@ Report = Callable[[float, str], None]  # the share that is done, and a note
 def warn_once(message: str) -> None:
     """For what is noticed each time that a file is read, which is more than once."""
     _log.warning("%s", message)
+
+
+def first_few(names: Sequence[str], most: int = 1) -> str:
+    """A long list cut short for a message, as in "a, b and 12 more"."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def duration(seconds: float) -> str:

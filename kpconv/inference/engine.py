@@ -47,7 +47,7 @@ from kpconv.nn import KPCNN, KPFCNN
 from kpconv.nn.networks import with_outputs_of
 from kpconv.nn.outputs import by_name, logits_of
 from kpconv.nn.plan import Plan, can_fuse, plan_for
-from kpconv.progress import progress
+from kpconv.progress import first_few, progress
 from kpconv.runtime import autocast, evaluating
 from kpconv.settings.network import LOGITS
 from kpconv.specs import NETWORKS, TO_CENTRE
@@ -135,7 +135,7 @@ class Engine:
     ) -> Mosaic:
         """The cells are those of all the `parts`, and `counts` has an entry for each of these."""
         self._check_gives_classes()
-        name = parts[0].source.name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
+        name = first_few([part.source.name for part in parts])
         if self.config.check_airborne:
             check_airborne(name, cells, self.config)
         for part, own in zip(parts, counts, strict=True):

@@ -74,7 +74,7 @@ def input_content_of(output: Path) -> str:
     return _last_input_of(output)[-1]
 
 
-def content_of_input(path: Path) -> str:
+def digest_input(path: Path) -> str:
     """As `input_content_of` gives it. Empty if the file cannot be read."""
     try:
         return _content(_Input.of(path))

@@ -17,6 +17,7 @@ from kpconv.io.formats import read_extent
 from kpconv.io.ownership import State
 from kpconv.products.choices import Asked, choices_of
 from kpconv.products.folder import DeliveryFolder
+from kpconv.progress import first_few
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class DeliveryRun(FolderRun):
             _log.warning(
                 "Labelled with other neighbours than there are now, so a roof at an edge may be "
                 "ground: %s. The input was not found, or had other options. Deliver it again.",
-                left[0] + (f" and {len(left) - 1:,} more" if left[1:] else ""),
+                first_few(left),
             )
         return wanted
 

@@ -6,7 +6,7 @@ A roof that is cut by a tile's edge can pass for ground, unless the model sees b
 from pathlib import Path
 
 from kpconv.errors import KPConvError
-from kpconv.inference.jobs import content_of_input, input_content_of, was_made_from
+from kpconv.inference.jobs import digest_input, input_content_of, was_made_from
 from kpconv.io.formats import read_extent
 from kpconv.products.facts import Facts
 from kpconv.products.folder import DeliveryFolder
@@ -28,7 +28,7 @@ def earlier_inputs(
         return {}
     # An input that was renamed or copied must not be its own neighbour.
     contents = {
-        input_content_of(laz) if was_made_from(laz, path) else content_of_input(path)
+        input_content_of(laz) if was_made_from(laz, path) else digest_input(path)
         for path, laz in named.items()
     }
     found = {}

@@ -22,7 +22,7 @@ from kpconv.io.ownership import REVIEW, records_of
 from kpconv.model.loading import count_parameters, load_checkpoint, names_a_model
 from kpconv.products.folder import DeliveryFolder
 from kpconv.products.places import LAYER
-from kpconv.progress import progress
+from kpconv.progress import first_few, progress
 from kpconv.report.summary import FileSummary, summarize_file
 
 Facts = dict[str, Any]
@@ -167,8 +167,7 @@ def _problems_of(summary: FileSummary, config: Config) -> Iterator[str]:
 
 
 def _some(files: list[Facts]) -> str:
-    names = ", ".join(Path(file["path"]).name for file in files[:3])
-    return names + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
+    return first_few([Path(file["path"]).name for file in files], 3)
 
 
 def _problems_together(files: list[Facts]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from kpconv.data.labels import LAS_NOISE, allowed_classes, classes_of, is_among,
 from kpconv.errors import SettingsError
 from kpconv.geometry import grid_subsample, nearest_neighbors
 from kpconv.io.palette import distinct_colors
+from kpconv.progress import first_few
 from kpconv.report.colors import Layer, class_layer, layers_of
 from kpconv.report.picture import check_target, draw_layers, png_of, save
 from kpconv.report.summary import stored_codes
@@ -72,8 +73,7 @@ def view_file(
 
 
 def _title(files: list[Path]) -> str:
-    names = ", ".join(file.name for file in files[:2])
-    return names if len(files) <= 2 else f"{names} and {len(files) - 2:,} more"
+    return first_few([file.name for file in files], 2)
 
 
 def _frame(viewed: Viewed) -> tuple[np.ndarray, np.ndarray]:
